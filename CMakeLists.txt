@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.20)
+project(tilewright LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+option(TILEWRIGHT_TESTS "Build the C++ tests" OFF)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(tilewright_core STATIC ${core_sources})
+target_include_directories(tilewright_core PUBLIC src)
+target_compile_options(tilewright_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(tilewright_core PUBLIC ${CMAKE_DL_LIBS})
+
+if(TILEWRIGHT_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(tilewright_tests ${test_sources})
+  target_include_directories(tilewright_tests PRIVATE tests/cpp)
+  target_link_libraries(tilewright_tests PRIVATE tilewright_core GTest::gtest_main)
+endif()

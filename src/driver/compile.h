@@ -1,0 +1,27 @@
+// From a traced function to source text.
+#pragma once
+
+#include "ir/function.h"
+#include "target/options.h"
+#include "target/target.h"
+
+namespace tw {
+
+/// The layout that inference gave one of the author's fragments.
+struct FragmentLayout {
+  std::string name;
+  std::vector<int64_t> shape;
+  TableRef table;
+};
+
+struct Compiled {
+  Function program;    ///< Thread IR for CUDA, which the simulator runs; in any case the launch plan.
+  std::string source;  ///< CUDA C++ or C.
+  Report report;
+  std::vector<FragmentLayout> layouts;
+};
+
+/// Keeps no state and needs no GPU. Throws KernelError for a program that breaks a rule or does not fit the target.
+Compiled compile(const Function& function, const Target& target, const Options& options = {});
+
+}  // namespace tw

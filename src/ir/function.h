@@ -1,0 +1,107 @@
+// A whole program. Once lowered, it is also its own launch plan: all but the kernels' bodies is data for the runtime.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "ir/stmt.h"
+
+namespace tw {
+
+/// Where each element of a buffer lies in memory.
+struct IndexMap {
+  Exprs vars;   ///< One per dimension of `shape`.
+  Exprs shape;  ///< Holds as many elements as the buffer, in the same row-major order.
+  Expr offset;  ///< In elements.
+  Expr size;    ///< In elements, padding included.
+};
+
+/// What is known of a buffer's storage within one kernel: first the author's annotations, then the passes' decisions.
+struct Placement {
+  /// Who keeps threads from racing on a shared buffer.
+  enum class Ordering : uint8_t {
+    Automatic,  ///< Barrier placement, unless the author turned it off.
+    Always,     ///< Barrier placement: this is the compiler's own scratch.
+    Scheduled,  ///< The waits that the scheduler wrote.
+  };
+
+  TableRef table;               ///< Of a fragment. The author's counts threads from the team that uses it.
+  std::optional<IndexMap> map;  ///< Of a shared or global buffer; if absent, its strides hold.
+  Expr safe_value;              ///< Of a global buffer: what reads outside it yield. Null for zero.
+  std::vector<int> arrivals;    ///< Of an array of mbarriers: each one's count. Lowering initialises them.
+  Ordering ordering = Ordering::Automatic;
+  int64_t offset = -1;  ///< Of a shared buffer in thread IR: bytes into the block's memory, which is 1024-aligned.
+};
+
+/// The arguments of cuTensorMapEncodeTiled, innermost dimension first. Elements outside the tensor read as zero.
+struct TensorMap {
+  Expr var;       ///< The pointer by which TMA instructions name the map.
+  Buffer tensor;  ///< Gives the base address.
+  Type type;
+  Exprs extents;
+  Exprs byte_strides;  ///< Of every dimension but the innermost.
+  std::vector<int> box;
+  int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
+};
+
+struct Kernel {
+  std::string name;
+  SourceLoc loc;
+  std::array<Expr, 3> grid;   ///< Over the function's symbols. If any is not positive, nothing runs.
+  std::array<Expr, 3> block;  ///< The variables that hold the block's indices.
+  std::array<int, 3> threads = {128, 1, 1};
+  Expr thread;  ///< The variable that holds the thread's flat index, x fastest.
+  Stmt body;
+  std::map<Buffer, Placement, ByAge> placements;  ///< By storage, never by view.
+  std::string imported_source;
+  int min_blocks_per_sm = 0;  ///< 0: no promise.
+  int block_panel = 0;        ///< T.use_swizzle: rows of the grid to walk together; negative for columns. A hint.
+
+  // Set by lowering. The machine code takes the three lists in this order, tensor maps by value.
+  std::vector<Buffer> buffer_args;  ///< Tensors and scratch of the function.
+  std::vector<TensorMap> tensor_maps;
+  Exprs scalar_args;  ///< Scalar parameters and symbols.
+  int64_t shared_bytes = 0;
+  bool cooperative = false;
+
+  int thread_count() const { return threads[0] * threads[1] * threads[2]; }
+  /// The placement of `buffer`'s storage, or a default one.
+  const Placement& placement(const Buffer& buffer) const;
+};
+
+/// Exactly one of `tensor` and `scalar` is set.
+struct Param {
+  Buffer tensor;
+  Expr scalar;
+  bool is_pointer = false;           ///< Declared T.ptr: the argument's shape, strides and type are not checked.
+  bool may_alias = false;            ///< The author allows it to overlap another argument.
+  Access access = Access::ReadWrite;  ///< Lowering narrows it to what the kernels do.
+
+  const std::string& name() const { return tensor ? tensor->name : scalar->text; }
+};
+
+/// A condition over the symbols and scalar parameters that the author stated. A call that breaks it is an error.
+struct Requirement {
+  Expr condition;
+  SourceLoc loc;
+};
+
+/// Any variable in a tensor's shape or strides that is no scalar parameter is a *symbol*, bound at each call.
+struct Function {
+  std::string name;
+  SourceLoc loc;
+  std::vector<Param> params;
+  std::vector<Buffer> scratch;  ///< Global buffers that each call allocates, uninitialised.
+  std::vector<Requirement> requirements;
+  std::vector<Kernel> kernels;  ///< Run in order.
+
+  // What lowering assumed and could not prove. A call that breaks any of it needs the variant compiled without.
+  bool assumes_aligned = false;   ///< Every accessed tensor starts on 16 bytes, and each of `assumptions` holds.
+  bool assumes_disjoint = false;  ///< No written tensor overlaps another that is accessed, `may_alias` ones apart.
+  Exprs assumptions;
+};
+
+/// The function's symbols, in order of first appearance.
+Exprs symbols_of(const Function& function);
+
+}  // namespace tw

@@ -1,0 +1,42 @@
+// The plain, in-order meaning of each tile operation, as loops. Targets start from these where they have nothing better.
+#pragma once
+
+#include "ir/stmt.h"
+
+namespace tw {
+
+/// The extents other than the literal 1: the iteration space of a copy.
+Exprs varying_extents(const Region& region);
+/// The indices of the element at `position`, which has an entry for each varying extent.
+Exprs element_at(const Region& region, const Exprs& position);
+/// The indices of the element at (`row`, `column`) of the region's last two dimensions.
+Exprs matrix_element(const Region& region, const Expr& row, const Expr& column);
+/// Is the region all of its buffer?
+bool is_whole(const Region& region);
+
+/// A variable for each extent, named i, j, k and so on.
+Exprs index_vars(const Exprs& extents);
+/// Nested loops of one kind, the first variable outermost.
+Stmt loop_nest(SourceLoc loc, const Exprs& vars, const Exprs& extents, Stmt body, For::Kind kind = For::Kind::Serial);
+
+struct GemmShape {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+};
+GemmShape shape_of(const Gemm& gemm);
+
+/// What an element contributes: itself, or its magnitude, in `type`.
+Expr term_of(Combiner combiner, Type type, const Expr& element);
+Expr combine(Combiner combiner, const Expr& a, const Expr& b);
+Expr identity_of(Combiner combiner, Type type);
+
+/// A Parallel loop, or serial loops if one side is local.
+Stmt as_loops(SourceLoc loc, const Copy& copy);
+/// A Parallel loop over the accumulator around a serial sum, in the accumulator's type.
+Stmt as_loops(SourceLoc loc, const Gemm& gemm);
+/// A loop over the results (Parallel, unless they are local) around a serial one along the axis.
+Stmt as_loops(SourceLoc loc, const Reduce& reduce);
+Stmt as_loops(SourceLoc loc, const Scan& scan);
+
+}  // namespace tw

@@ -1,0 +1,21 @@
+// What the author and the caller may ask of a compilation.
+#pragma once
+
+namespace tw {
+
+struct Options {
+  bool fast_math = false;
+  bool automatic_barriers = true;
+  bool bounds_checks = true;  ///< On single global elements; tile operations always keep theirs.
+  bool warp_specialization = true;
+  bool tma = true;
+  bool wgmma = true;
+  bool async_copy = true;
+  bool line_directives = false;
+
+  // The runtime clears these for a call that breaks them; see Function::assumes_aligned.
+  bool assume_aligned = true;
+  bool assume_disjoint = true;
+};
+
+}  // namespace tw
