@@ -28,3 +28,12 @@ if(TILEWRIGHT_TESTS)
   target_include_directories(tilewright_tests PRIVATE tests/cpp)
   target_link_libraries(tilewright_tests PRIVATE tilewright_core GTest::gtest_main)
 endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_core PRIVATE tilewright_core)
+install(TARGETS _core LIBRARY DESTINATION tilewright)

@@ -1,0 +1,3 @@
+#include "bindings.h"
+
+NB_MODULE(_core, m) { m.doc() = "Tilewright's compiler, simulator and runtime. Private: it changes between releases."; }

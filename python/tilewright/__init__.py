@@ -1,0 +1,1 @@
+"""Tilewright: an independent compiler for the TileLang kernel language."""
