@@ -1,0 +1,61 @@
+"""What every test shares: the `gpu` marker, a private cache, and a device to run kernels on."""
+
+import dataclasses
+import os
+
+import pytest
+
+
+def gpu_arch():
+    from tilewright import target
+
+    return target.gpu_arch()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_arch() is None:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No test sees what an earlier run compiled, or leaves anything in the user's cache."""
+    os.environ["TILELANG_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TILELANG_PRINT_ON_COMPILATION"] = "0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """Runs kernels for one architecture on host arrays: on the GPU if there is one that can, else in the simulator."""
+
+    arch: str
+
+    @property
+    def is_gpu(self):
+        from tilewright import target
+
+        gpu = gpu_arch()
+        return gpu is not None and target.runs_on(self.arch, gpu)
+
+    def kernel(self, program, *args, **kwargs):
+        """Of a PrimFunc with the options of `tilelang.compile`, or of a jit function with its own arguments."""
+        import tilewright
+
+        target = {"kind": "cuda", "arch": self.arch}
+        if isinstance(program, tilewright.JITImpl):
+            with tilewright.Target(target):
+                return program.compile(*args, **kwargs)
+        return tilewright.compile(program, *args, target=target, **kwargs)
+
+    def run(self, kernel, *arrays):
+        return kernel.offload(*arrays) if self.is_gpu else kernel.simulate(*arrays)
+
+    def compile(self, program, *args, **kwargs):
+        """As `kernel`, but gives a function of NumPy or torch CPU arrays."""
+        kernel = self.kernel(program, *args, **kwargs)
+        return lambda *arrays: self.run(kernel, *arrays)
+
+
+@pytest.fixture(params=["sm_80", "sm_90a"])
+def device(request):
+    return Device(request.param)
