@@ -1,0 +1,190 @@
+// `_core.ir`, from which the tracer builds programs: errors, layouts, statements and functions.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "ir/text.h"
+#include "ir/tile_ops.h"
+#include "layout/annotations.h"
+#include "layout/swizzle.h"
+
+namespace tw::python {
+namespace {
+
+using namespace nb::literals;
+
+struct TableHandle {
+  TableRef table;
+};
+
+nb::object file_of(const SourceLoc& loc) { return loc.known() ? nb::cast(*loc.file) : nb::none(); }
+
+void raise(const char* kind, const nb::tuple& args) {
+  nb::object type = nb::module_::import_("tilewright.errors").attr(kind);
+  PyErr_SetObject(type.ptr(), type(*args).ptr());
+}
+
+void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const KernelError& error) {
+    nb::list notes;
+    for (const KernelError::Note& note : error.notes) {
+      notes.append(nb::make_tuple(file_of(note.loc), note.loc.line, note.text));
+    }
+    raise("KernelError", nb::make_tuple(error.what(), error.remedy, file_of(error.loc), error.loc.line, notes));
+  } catch (const InternalError& error) {
+    raise("InternalError", nb::make_tuple(error.what()));
+  }
+}
+
+void bind_layouts(nb::module_& m) {
+  nb::class_<TableHandle>(m, "Table")
+      .def_prop_ro("columns", [](const TableHandle& handle) { return handle.table->columns; })
+      .def_prop_ro("cells", [](const TableHandle& handle) { return handle.table->cells; });
+  nb::class_<IndexMap>(m, "IndexMap")
+      .def(nb::init<Exprs, Exprs, Expr, Expr>())
+      .def_ro("vars", &IndexMap::vars, nb::rv_policy::copy)
+      .def_ro("offset", &IndexMap::offset, nb::rv_policy::copy)
+      .def_ro("size", &IndexMap::size, nb::rv_policy::copy);
+  m.def("tabulate_fragment", [](const Exprs& vars, const std::vector<int64_t>& shape, const Expr& thread,
+                                const std::optional<Expr>& slot, const Expr& replica, int replicas) {
+    return TableHandle{tabulate_fragment(vars, shape, thread, slot.value_or(Expr()), replica, replicas)};
+  }, "vars"_a, "shape"_a, "thread"_a, "slot"_a.none(), "replica"_a, "replicas"_a);
+  m.def("make_index_map", &make_index_map);
+  m.def("widest_swizzle", &widest_swizzle);
+  m.def("swizzled_map", &swizzled_map);
+}
+
+void bind_statements(nb::module_& m) {
+  nb::enum_<For::Kind>(m, "LoopKind")
+      .value("Serial", For::Kind::Serial)
+      .value("Unrolled", For::Kind::Unrolled)
+      .value("Vectorized", For::Kind::Vectorized)
+      .value("Pipelined", For::Kind::Pipelined);
+  nb::enum_<Jump::Kind>(m, "JumpKind")
+      .value("Break", Jump::Kind::Break)
+      .value("Continue", Jump::Kind::Continue)
+      .value("ExitThread", Jump::Kind::ExitThread);
+  nb::class_<Stmt>(m, "Stmt").def_prop_ro("is_empty", &is_empty);
+
+  m.def("seq", &seq);
+  m.def("store", &store);
+  m.def("when", &when);
+  m.def("let", [](SourceLoc loc, const Expr& var, const Expr& value) { return make_stmt(loc, Let{var, value}); });
+  m.def("alloc", [](SourceLoc loc, const Buffer& buffer, const std::optional<Expr>& pointer) {
+    return make_stmt(loc, Alloc{buffer, pointer.value_or(Expr())});
+  }, "loc"_a, "buffer"_a, "pointer"_a = nb::none());
+  m.def("evaluate", [](SourceLoc loc, const Expr& value) { return make_stmt(loc, Eval{value}); });
+  m.def("jump", [](SourceLoc loc, Jump::Kind kind) { return make_stmt(loc, Jump{kind}); });
+  m.def("for_loop", [](SourceLoc loc, const Expr& var, const Expr& start, const Expr& stop, const Stmt& body,
+                       For::Kind kind, int factor) { return make_stmt(loc, For{var, start, stop, body, kind, factor}); });
+  m.def("while_loop",
+        [](SourceLoc loc, const Expr& condition, const Stmt& body) { return make_stmt(loc, While{condition, body}); });
+}
+
+void bind_tile_operations(nb::module_& m) {
+  nb::enum_<Copy::Mode>(m, "CopyMode")
+      .value("Plain", Copy::Mode::Plain)
+      .value("Async", Copy::Mode::Async)
+      .value("Bulk", Copy::Mode::Bulk);
+  nb::enum_<Gemm::Policy>(m, "Policy")
+      .value("Square", Gemm::Policy::Square)
+      .value("FullRow", Gemm::Policy::FullRow)
+      .value("FullCol", Gemm::Policy::FullCol);
+  nb::enum_<Combiner>(m, "Combiner")
+      .value("Sum", Combiner::Sum)
+      .value("Max", Combiner::Max)
+      .value("Min", Combiner::Min)
+      .value("AbsSum", Combiner::AbsSum)
+      .value("AbsMax", Combiner::AbsMax)
+      .value("BitAnd", Combiner::BitAnd)
+      .value("BitOr", Combiner::BitOr)
+      .value("BitXor", Combiner::BitXor)
+      .value("NanMax", Combiner::NanMax)
+      .value("NanMin", Combiner::NanMin);
+  nb::class_<Region>(m, "Region").def(nb::init<Expr, Exprs>());
+
+  m.def("combine", &combine);
+  m.def("identity_of", &identity_of);
+  m.def("parallel", [](SourceLoc loc, const Exprs& vars, const Exprs& extents, const Stmt& body,
+                       const TableHandle* layout, bool asynchronous) {
+    return make_stmt(loc, Parallel{vars, extents, body, layout ? layout->table : nullptr, asynchronous});
+  }, "loc"_a, "vars"_a, "extents"_a, "body"_a, "layout"_a = nb::none(), "asynchronous"_a = false);
+  m.def("copy", [](SourceLoc loc, const Region& from, const Region& to, Copy::Mode mode,
+                   const std::optional<Expr>& barrier, bool allow_bulk) {
+    return make_stmt(loc, Copy{from, to, mode, barrier.value_or(Expr()), allow_bulk});
+  }, "loc"_a, "source"_a, "target"_a, "mode"_a, "barrier"_a = nb::none(), "allow_bulk"_a = true);
+  m.def("gemm", [](SourceLoc loc, const Region& a, const Region& b, const Region& acc, bool transpose_a,
+                   bool transpose_b, const Expr& clear, Gemm::Policy policy, bool asynchronous) {
+    return make_stmt(loc, Gemm{a, b, acc, transpose_a, transpose_b, clear, policy, asynchronous});
+  });
+  m.def("reduce", [](SourceLoc loc, const Region& from, const Region& to, int axis, Combiner combiner, bool clear) {
+    return make_stmt(loc, Reduce{from, to, axis, combiner, clear});
+  });
+  m.def("scan", [](SourceLoc loc, const Region& from, const Region& to, int axis, Combiner combiner, bool reverse) {
+    return make_stmt(loc, Scan{from, to, axis, combiner, reverse});
+  });
+}
+
+void bind_functions(nb::module_& m) {
+  nb::class_<Kernel>(m, "Kernel")
+      .def(nb::init<>())
+      .def_rw("name", &Kernel::name)
+      .def_rw("loc", &Kernel::loc)
+      .def_rw("grid", &Kernel::grid)
+      .def_rw("block", &Kernel::block)
+      .def_rw("threads", &Kernel::threads)
+      .def_rw("thread", &Kernel::thread)
+      .def_rw("body", &Kernel::body)
+      .def_rw("imported_source", &Kernel::imported_source)
+      .def_rw("min_blocks_per_sm", &Kernel::min_blocks_per_sm)
+      .def_rw("block_panel", &Kernel::block_panel)
+      .def("set_table",
+           [](Kernel& k, const Buffer& b, const TableHandle& layout) { k.placements[storage_of(b)].table = layout.table; })
+      .def("set_map", [](Kernel& k, const Buffer& b, const IndexMap& map) { k.placements[storage_of(b)].map = map; })
+      .def("set_safe_value",
+           [](Kernel& k, const Buffer& b, const Expr& value) { k.placements[storage_of(b)].safe_value = value; })
+      .def("set_arrivals", [](Kernel& k, const Buffer& b, const std::vector<int>& arrivals) {
+        k.placements[storage_of(b)].arrivals = arrivals;
+      });
+
+  nb::class_<Param>(m, "Param")
+      .def_static("of_scalar", [](const Expr& var) { return Param{.scalar = var}; })
+      .def_static("of_tensor", [](const Buffer& tensor, bool is_pointer, bool may_alias) {
+        return Param{.tensor = tensor, .is_pointer = is_pointer, .may_alias = may_alias};
+      });
+  nb::class_<Requirement>(m, "Requirement").def(nb::init<Expr, SourceLoc>());
+
+  nb::class_<Function>(m, "Function")
+      .def(nb::init<std::string, SourceLoc, std::vector<Param>, std::vector<Buffer>, std::vector<Requirement>,
+                    std::vector<Kernel>>())
+      .def_ro("name", &Function::name)
+      .def("renamed", [](Function function, const std::string& name) {
+        for (Kernel& kernel : function.kernels) kernel.name.replace(0, function.name.size(), name);
+        function.name = name;
+        return function;
+      })
+      .def("text", [](const Function& function, bool locations) { return print(function, {.locations = locations}); },
+           "locations"_a = false);
+}
+
+}  // namespace
+
+void bind_ir(nb::module_& core) {
+  nb::register_exception_translator(translate_errors);
+  nb::module_ m = core.def_submodule("ir");
+  nb::class_<SourceLoc>(m, "SourceLoc").def(nb::init<>()).def_static("at", &SourceLoc::at);
+  bind_ir_expressions(m);
+  bind_layouts(m);
+  bind_statements(m);
+  bind_tile_operations(m);
+  bind_functions(m);
+  core.attr("Function") = m.attr("Function");
+}
+
+}  // namespace tw::python

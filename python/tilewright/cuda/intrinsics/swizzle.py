@@ -1,0 +1,30 @@
+"""The shared-memory swizzles that keep ldmatrix free of bank conflicts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.errors import KernelValueError
+from tilewright.layout import Layout, make_linear_layout, make_swizzled_layout
+from tilewright.tracing import Buffer
+from tilewright.tracing.expressions import as_dtype
+
+
+def make_mma_swizzle_layout(shared_buf: Buffer, is_smooth: bool = False) -> Layout:
+    """The standard swizzle if rows are a multiple of 64 bytes long, and else row-major order."""
+    if is_smooth or shared_buf.shape[-1] * shared_buf.dtype.bits % 512 != 0:
+        return make_linear_layout(shared_buf)
+    return make_swizzled_layout(shared_buf)
+
+
+def get_swizzle_layout(
+    row_idx: Any, col_idx: Any, row_size: int, dtype: Any, swizzle_bytes: int | None = None
+) -> tuple[Any, Any]:
+    """Where an element goes when 16-byte chunks are exchanged within each row."""
+    bits = as_dtype(dtype).bits
+    row_bytes = int(row_size) * bits // 8
+    width = min(128, row_bytes) if swizzle_bytes is None else swizzle_bytes
+    if width not in (32, 64, 128) or row_bytes % width:
+        raise KernelValueError(f"rows of {row_bytes} bytes cannot be swizzled in panels of {width}")
+    chunk = 128 // bits
+    return row_idx, ((col_idx // chunk) ^ (row_idx % 8 // (128 // width))) * chunk + col_idx % chunk

@@ -1,0 +1,85 @@
+"""What Tilewright raises when a kernel is wrong, or when it is wrong itself."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Iterable
+from typing import NamedTuple
+
+__all__ = ["InternalError", "KernelError", "KernelWarning", "Note", "UnsupportedError"]
+
+
+class Note(NamedTuple):
+    """Another line that bears on an error."""
+
+    file: str | None
+    line: int
+    text: str
+
+
+class KernelError(RuntimeError):
+    """A mistake in a kernel: the rule it breaks, where, and a way out."""
+
+    def __init__(
+        self,
+        message: str,
+        remedy: str = "",
+        file: str | None = None,
+        line: int = 0,
+        notes: Iterable[tuple[str | None, int, str]] = (),
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.remedy = remedy
+        self.file = file
+        self.line = line
+        self.notes = [Note(*note) for note in notes]
+
+    def __str__(self) -> str:
+        parts = [_cite(self.file, self.line, self.message)]
+        parts += [_cite(note.file, note.line, f"note: {note.text}") for note in self.notes]
+        if self.remedy:
+            parts.append(f"help: {self.remedy}")
+        return "\n".join(parts)
+
+
+def _cite(file: str | None, line: int, text: str) -> str:
+    if file is None:
+        return text
+    source = linecache.getline(file, line).strip()
+    return f"{file}:{line}: {text}" + (f"\n    {source}" if source else "")
+
+
+# The language prescribes a built-in exception type for some mistakes. These are both that and a KernelError.
+
+
+class KernelTypeError(KernelError, TypeError):
+    pass
+
+
+class KernelValueError(KernelError, ValueError):
+    pass
+
+
+class KernelIndexError(KernelError, IndexError):
+    pass
+
+
+class KernelAssertionError(KernelError, AssertionError):
+    pass
+
+
+class UnsupportedError(KernelError, NotImplementedError):
+    """Something that Tilewright does not implement."""
+
+
+class NotTracingError(KernelError):
+    """A part of the language was used outside any kernel program."""
+
+
+class InternalError(Exception):
+    """A bug in Tilewright, whatever the program."""
+
+
+class KernelWarning(UserWarning):
+    """Something in a kernel that is legal, and probably not what its author meant."""

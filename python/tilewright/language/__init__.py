@@ -1,0 +1,68 @@
+"""The kernel language, which programs import as `T`."""
+
+from __future__ import annotations
+
+from tilewright.language import (
+    _allocation,
+    _annotations,
+    _arithmetic,
+    _atomics,
+    _control,
+    _copies,
+    _debugging,
+    _externs,
+    _functions,
+    _launch,
+    _mbarriers,
+    _products,
+    _reducers,
+    _reductions,
+    _tensors,
+    _warps,
+    dtypes,
+    fp8,
+)
+from tilewright.layout import Fragment, Layout
+from tilewright.tracing import PrimFunc, Var, dtype
+from tilewright.tracing.buffers import Cell as Ref
+from tilewright.tracing.expressions import Expr as PrimExpr
+from tilewright.tracing.programs import macro, prim_func
+
+_PARTS = (
+    _allocation,
+    _annotations,
+    _arithmetic,
+    _atomics,
+    _control,
+    _copies,
+    _debugging,
+    _externs,
+    _functions,
+    _launch,
+    _mbarriers,
+    _products,
+    _reducers,
+    _reductions,
+    _tensors,
+    _warps,
+)
+_GATHERED = {
+    **{name: getattr(part, name) for part in _PARTS for name in part.__all__},
+    **{name: getattr(dtypes, name) for name in dtypes.NAMES},
+}
+globals().update(_GATHERED)
+
+__all__ = [
+    "Fragment",
+    "Layout",
+    "PrimExpr",
+    "PrimFunc",
+    "Ref",
+    "Var",
+    "dtype",
+    "dtypes",
+    "fp8",
+    "macro",
+    "prim_func",
+    *_GATHERED,
+]

@@ -1,0 +1,150 @@
+"""What an author says about a whole kernel or program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelTypeError, KernelValueError
+from tilewright.layout import Fragment, Layout
+from tilewright.tracing import state
+from tilewright.tracing.buffers import Buffer, provably, show_shape
+from tilewright.tracing.expressions import Literal, as_condition, convert, require_int
+from tilewright.tracing.parameters import TensorParameter
+
+__all__ = [
+    "annotate_compile_flags",
+    "annotate_consumer_reg_alloc",
+    "annotate_l2_hit_ratio",
+    "annotate_layout",
+    "annotate_min_blocks_per_sm",
+    "annotate_pass_configs",
+    "annotate_producer_reg_dealloc",
+    "annotate_restrict_buffers",
+    "annotate_safe_value",
+    "assume",
+    "disable_warp_group_reg_alloc",
+    "import_source",
+    "no_set_max_nreg",
+    "use_swizzle",
+]
+
+
+def _as_buffer(value: Any, what: str) -> Buffer:
+    if not isinstance(value, Buffer):
+        raise KernelTypeError(f"{what} applies to whole buffers, not to `{value}`")
+    return value
+
+
+def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
+    """Pins each buffer's layout for the whole kernel. On a global tensor, that really permutes its memory."""
+    for buffer, layout in layout_map.items():
+        _pin(_as_buffer(buffer, "T.annotate_layout"), layout)
+
+
+def _pin(buffer: Buffer, layout: Any) -> None:
+    trace = state.current("T.annotate_layout")
+    if (buffer.space is ir.Space.Fragment) != isinstance(layout, Fragment):
+        raise KernelTypeError(
+            f"`{buffer}` is in the scope {buffer.scope()}, so it cannot have the layout `{layout}`",
+            "give a fragment a T.Fragment, and any other buffer a T.Layout or a function of its indices",
+        )
+    if not isinstance(layout, Layout):
+        layout = Layout(buffer.shape, layout)
+    shape = layout.get_input_shape()
+    leading = len(buffer.shape) - len(shape)
+    if leading > 0 and not isinstance(layout, Fragment) and provably(math.prod(buffer.shape[leading:]) == math.prod(shape)):
+        layout = layout.expand(buffer.shape[:leading])
+    if not provably(math.prod(layout.get_input_shape()) == buffer.size):
+        raise KernelValueError(
+            f"`{buffer}` has the shape {show_shape(buffer.shape)}, but its layout is for {show_shape(shape)}"
+        )
+    if not provably(buffer.size == buffer.storage.size):
+        raise KernelValueError(
+            f"`{buffer}` views `{buffer.storage}` as elements of another width, so it cannot have a layout of its own",
+            f"annotate `{buffer.storage}`",
+        )
+    if isinstance(layout, Fragment):
+        table = layout._table
+        trace.annotate(lambda kernel: kernel.set_table(buffer.node, table))
+    else:
+        index_map = layout._index_map()
+        trace.annotate(lambda kernel: kernel.set_map(buffer.node, index_map))
+
+
+def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
+    """Sets what a read outside each global tensor yields, in place of zero."""
+    values = {
+        _as_buffer(buffer, "T.annotate_safe_value"): convert(value, buffer.dtype)
+        for buffer, value in safe_value_map.items()
+    }
+
+    def annotate(kernel: ir.Kernel) -> None:
+        for buffer, value in values.items():
+            kernel.set_safe_value(buffer.node, value.node)
+
+    state.current("T.annotate_safe_value").annotate(annotate)
+
+
+def annotate_restrict_buffers(*buffers: Buffer) -> None:
+    """Allows these parameters to overlap others."""
+    storages = [_as_buffer(buffer, "T.annotate_restrict_buffers").storage for buffer in buffers]
+    trace = state.current("T.annotate_restrict_buffers")
+    for param in trace.params + trace.outputs:
+        if isinstance(param, TensorParameter) and param.buffer in storages:
+            param.may_alias = True
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Suggests walking the grid `panel_size` rows, or columns, at a time."""
+    if order not in ("row", "column", "col"):
+        raise KernelValueError(f"{order!r} is no order for T.use_swizzle", 'use "row" or "column"')
+    panel = require_int(panel_size, "`panel_size`") * (1 if order == "row" else -1) if enable else 0
+    state.current("T.use_swizzle").annotate(lambda kernel: setattr(kernel, "block_panel", panel))
+
+
+def annotate_min_blocks_per_sm(n: int) -> None:
+    """Keeps the kernel small enough for `n` blocks to share a multiprocessor."""
+    count = require_int(n, "the number of blocks")
+    state.current("T.annotate_min_blocks_per_sm").annotate(lambda kernel: setattr(kernel, "min_blocks_per_sm", count))
+
+
+def import_source(source: str | None = None) -> None:
+    """Puts CUDA text before the kernel, for T.call_extern to call."""
+    trace = state.current("T.import_source")
+    if source:
+        (trace.launch or trace).sources.append(source)
+
+
+def assume(cond: Any) -> None:
+    """Promises that `cond` holds from here on. Each call checks it first, where the host can."""
+    trace, condition = state.current("T.assume"), as_condition(cond)
+    if isinstance(condition, Literal) and condition:
+        return
+    is_checked = trace.require(condition)
+    if isinstance(condition, Literal):
+        return
+    if trace.launch is not None:
+        trace.emit(state.effect("assume", condition))
+    elif is_checked:
+        trace.declare(state.effect("assume", condition))
+
+
+def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
+    """Sets options from inside the program. Those given to the decorator win."""
+    state.current("T.annotate_pass_configs").pass_configs.update(configs)
+
+
+def annotate_compile_flags(flags: str | Sequence[str]) -> None:
+    """Adds flags for the device compiler."""
+    state.current("T.annotate_compile_flags").compile_flags.extend([flags] if isinstance(flags, str) else flags)
+
+
+def _hint(*args: Any, **kwargs: Any) -> None:
+    """A hint on registers or caches, whose use the compiler decides for itself."""
+
+
+no_set_max_nreg = disable_warp_group_reg_alloc = annotate_l2_hit_ratio = _hint
+annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = _hint

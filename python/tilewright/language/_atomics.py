@@ -1,0 +1,112 @@
+"""Atomic operations, on one element or on a whole tile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelValueError, UnsupportedError
+from tilewright.language._copies import paired_regions
+from tilewright.tracing import state
+from tilewright.tracing.buffers import Buffer, Element, Region, as_element, as_region
+from tilewright.tracing.expressions import Expr, Var, call, convert, wrap
+from tilewright.tracing.loops import for_each
+from tilewright.tracing.state import Operation
+
+__all__ = [
+    "atomic_add",
+    "atomic_addx2",
+    "atomic_addx4",
+    "atomic_load",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_store",
+]
+
+_ORDERS = {"relaxed": 0, "consume": 1, "acquire": 1, "release": 2, "acq_rel": 3, "seq_cst": 4}  # As tw::MemoryOrder.
+
+
+def _order(what: str, name: str | None, excluded: tuple[str, ...] = ()) -> int:
+    allowed = [order for order in _ORDERS if order not in excluded]
+    if (name or "relaxed") not in allowed:
+        raise KernelValueError(f"T.{what} does not support memory_order={name!r}", f"use one of {', '.join(allowed)}")
+    return _ORDERS[name or "relaxed"]
+
+
+def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool) -> Expr | Operation:
+    order, loc = _order(op, memory_order), state.here()
+
+    def update(element: Element, operand: Any) -> Expr:
+        return call(op, element.address(), convert(operand, element.dtype), order)
+
+    is_tile = isinstance(value, (Buffer, Region))
+    if not is_tile and not isinstance(dst, (Buffer, Region)):
+        result = update(as_element(dst, f"the destination of T.{op}"), value)
+        return result if return_prev else Operation(ir.evaluate(loc, result.node))
+    if return_prev:
+        raise UnsupportedError(f"T.{op} on a whole tile cannot return the previous values", "update single elements")
+    source, target = paired_regions(value, dst, f"T.{op}") if is_tile else (None, as_region(dst, f"T.{op}"))
+    scalar = None if is_tile else state.once(convert(value, target.dtype))
+
+    def at(position: list[Var]) -> ir.Stmt:
+        return ir.evaluate(loc, update(target.at(position), scalar if source is None else source.at(position)).node)
+
+    per_thread = source is not None and source.buffer.space is ir.Space.Local
+    return Operation(for_each(loc, target.varying, at, per_thread))
+
+
+def atomic_add(
+    dst: Any,
+    value: Any,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    use_tma: bool = False,
+    annotations: Any = None,
+) -> Any:
+    """Adds atomically: to an element, once for each thread that gets here; to a tile, once for each element."""
+    return _update("atomic_add", dst, value, memory_order, return_prev)
+
+
+def atomic_max(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
+) -> Any:
+    return _update("atomic_max", dst, value, memory_order, return_prev)
+
+
+def atomic_min(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
+) -> Any:
+    return _update("atomic_min", dst, value, memory_order, return_prev)
+
+
+def atomic_or(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    return _update("atomic_or", dst, value, memory_order, return_prev)
+
+
+def _add_adjacent(lanes: int, dst: Any, value: Any, return_prev: bool) -> Any:
+    target, source = (as_element(side, f"an operand of T.atomic_addx{lanes}") for side in (dst, value))
+    terms = ir.pack([convert(source.advanced(lane), target.dtype).node for lane in range(lanes)])
+    result = call("atomic_add", target.address(), wrap(terms), _ORDERS["relaxed"])
+    return result if return_prev else Operation(ir.evaluate(state.here(), result.node))
+
+
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> Any:
+    """Adds the two elements from `value` on to the two from `dst` on."""
+    return _add_adjacent(2, dst, value, return_prev)
+
+
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> Any:
+    """Adds the four elements from `value` on to the four from `dst` on."""
+    return _add_adjacent(4, dst, value, return_prev)
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Expr:
+    address = as_element(src, "the source of T.atomic_load").address(ir.Access.Read)
+    return call("atomic_load", address, _order("atomic_load", memory_order, ("release", "acq_rel")))
+
+
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> Operation:
+    element = as_element(dst, "the destination of T.atomic_store")
+    order = _order("atomic_store", memory_order, ("consume", "acquire", "acq_rel"))
+    return state.operation("atomic_store", element.address(ir.Access.Write), convert(src, element.dtype), order)

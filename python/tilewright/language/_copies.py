@@ -1,0 +1,225 @@
+"""Moving and filling tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelValueError, UnsupportedError
+from tilewright.language._control import loop_table
+from tilewright.language._launch import shuffle_elect
+from tilewright.language._mbarriers import barrier_address
+from tilewright.tracing import state
+from tilewright.tracing.buffers import (
+    Buffer,
+    Element,
+    Region,
+    Span,
+    as_place,
+    as_region,
+    is_one,
+    provably,
+    show_shape,
+    unflatten,
+)
+from tilewright.tracing.expressions import Expr, Index, Var, call, convert, select
+from tilewright.tracing.loops import for_each
+from tilewright.tracing.state import Operation, effect
+
+__all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "tma_copy", "transpose"]
+
+_NEARNESS_TO_REGISTERS = {ir.Space.Global: 0, ir.Space.Shared: 1, ir.Space.Fragment: 2, ir.Space.Local: 2}
+
+
+def _borrow_extents(start: Element, other: Region, what: str) -> Region:
+    """The region that begins at `start` and has the extents of `other` in its last dimensions."""
+    rank, extents = len(start.indices), list(other.shape)
+    while len(extents) > rank and any(map(is_one, extents)):
+        del extents[[is_one(extent) for extent in extents].index(True)]
+    if len(extents) > rank:
+        raise KernelValueError(
+            f"{what} cannot start at `{start}`: `{other}` spans {len(extents)} dimensions, "
+            f"and `{start.buffer}` has {rank}",
+            "give both sides the same shape, with T.reshape if need be",
+        )
+    padded = [1] * (rank - len(extents)) + extents
+    return Region(start.buffer, [Span(index, extent) for index, extent in zip(start.indices, padded, strict=True)])
+
+
+def paired_regions(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
+    """The two regions of a copy or a tile-wide atomic, with equal extents once those of 1 are dropped."""
+    first, second = as_place(src, f"the source of {what}"), as_place(dst, f"the destination of {what}")
+    source, target = as_region(first, what), as_region(second, what)
+    if isinstance(first, Element):
+        source = _borrow_extents(first, target, what)
+    elif isinstance(second, Element):
+        target = _borrow_extents(second, source, what)
+
+    def mismatch(remedy: str) -> KernelValueError:
+        return KernelValueError(
+            f"{what} cannot pair `{src}`, of shape {show_shape(source.shape)}, "
+            f"with `{dst}`, of shape {show_shape(target.shape)}",
+            remedy,
+        )
+
+    if len(source.varying) != len(target.varying):
+        raise mismatch("give both sides the same number of extents other than 1")
+    pairs = list(zip(source.varying, target.varying, strict=True))
+    if isinstance(src, Buffer) and isinstance(dst, Buffer) and not all(provably(a == b) for a, b in pairs):
+        raise mismatch("two whole buffers need equal shapes; slice the larger, or give a start point in it")
+    if _NEARNESS_TO_REGISTERS[source.buffer.space] >= _NEARNESS_TO_REGISTERS[target.buffer.space]:
+        return source, target.resized(source.varying)
+    if any(provably(b < a) for a, b in pairs):
+        raise mismatch("the destination is smaller than the source; slice the source to fit")
+    return source.resized(target.varying), target
+
+
+def assign_each(
+    target: Region, value: Callable[[list[Var]], Expr], per_thread: bool = False, **options: Any
+) -> ir.Stmt:
+    loc = state.here()
+
+    def assign(position: list[Var]) -> ir.Stmt:
+        return ir.store(loc, target.buffer.node, target.at(position).index_nodes, value(position).node)
+
+    return for_each(loc, target.varying, assign, per_thread or target.buffer.space is ir.Space.Local, **options)
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    *,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    prefer_instruction: str | None = None,
+    annotations: Any = None,
+    loop_layout: Any = None,
+) -> Operation:
+    """Copies a tile, converting its elements. Either side may be a buffer, a slice, or an element to start at."""
+    source, target = paired_regions(src, dst, "T.copy")
+    loc = state.here()
+    if all(isinstance(as_place(side, "T.copy"), Element) for side in (src, dst)):
+        return Operation(ir.store(loc, target.buffer.node, target.first.index_nodes, source.first.node))
+    table = loop_table(target.varying, loop_layout, annotations)
+    if table is not None:
+        return Operation(assign_each(target, source.at, source.buffer.space is ir.Space.Local, table=table))
+    allow_bulk = not (annotations or {}).get("disable_tma", disable_tma)
+    return Operation(ir.copy(loc, source.node, target.node, ir.CopyMode.Plain, allow_bulk=allow_bulk))
+
+
+def async_copy(
+    src: Any, dst: Any, *, coalesced_width: int | None = None, annotations: Any = None, loop_layout: Any = None
+) -> Operation:
+    """Starts a copy from global to shared memory, as one group for T.ptx_wait_group to await."""
+    source, target = paired_regions(src, dst, "T.async_copy")
+    statement = ir.copy(state.here(), source.node, target.node, ir.CopyMode.Async)
+    table = loop_table(target.varying, loop_layout, annotations)
+    if table is not None:
+        statement = assign_each(target, source.at, table=table, asynchronous=True)
+    return Operation(statement, effect("cp_async_commit"))
+
+
+def tma_copy(
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    cluster_mask: Any = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> Operation:
+    """Has one thread start a TMA copy. A load adds its bytes to `barrier`; T.tma_store_wait awaits a store."""
+    if cluster_mask:
+        raise UnsupportedError("thread-block clusters, and so `cluster_mask`, are not supported")
+    source, target = paired_regions(src, dst, "T.tma_copy")
+    loc = state.here()
+    if target.buffer.space is ir.Space.Global:
+        steps = [ir.copy(loc, source.node, target.node, ir.CopyMode.Bulk), effect("tma_commit")]
+    elif barrier is None:
+        raise KernelValueError(
+            f"T.tma_copy into `{target.buffer}` needs a barrier to count its bytes",
+            "pass barrier=..., from T.alloc_barrier, or use T.copy",
+        )
+    else:
+        address = barrier_address(barrier)
+        size = math.prod(target.shape) * target.dtype.bits * target.dtype.lanes // 8
+        load = ir.copy(loc, source.node, target.node, ir.CopyMode.Bulk, address.node)
+        steps = [effect("mbar_expect", address, size), load]
+    return Operation(ir.when(loc, shuffle_elect(leader_scope_threads or 0).node, ir.seq(steps), ir.seq([])))
+
+
+def fill(buffer: Any, value: Any, annotations: Any = None) -> Operation:
+    """Sets every element of a buffer or a slice."""
+    target = as_region(buffer, "what T.fill or T.clear sets")
+    element = state.once(convert(value, target.dtype))
+    if element.node.reads(target.buffer.node):
+        element = state.current().snapshot("value", element)
+    return Operation(assign_each(target, lambda position: element))
+
+
+def clear(buffer: Any, annotations: Any = None) -> Operation:
+    """Sets every element of a buffer or a slice to zero."""
+    return fill(buffer, 0)
+
+
+def transpose(src: Any, dst: Any, annotations: Any = None) -> Operation:
+    """Copies a tile with its last two dimensions swapped."""
+    source, target = as_region(src, "the source of T.transpose"), as_region(dst, "the destination of T.transpose")
+    rank = len(source.shape)
+    swapped = (*source.shape[:-2], *reversed(source.shape[-2:]))
+    if rank < 2 or len(target.shape) != rank or not all(map(provably, map(_equal, swapped, target.shape))):
+        raise KernelValueError(
+            f"T.transpose cannot turn `{src}`, of shape {show_shape(source.shape)}, "
+            f"into `{dst}`, of shape {show_shape(target.shape)}",
+            "give the destination the source's shape with the last two extents swapped",
+        )
+    if source.buffer.storage is target.buffer.storage:
+        raise KernelValueError(f"T.transpose cannot work in place on `{source.buffer}`", "use a second buffer")
+
+    def element(position: list[Var]) -> Expr:
+        both_vary = not any(map(is_one, target.shape[-2:]))
+        return source.at([*position[:-2], *reversed(position[-2:])] if both_vary else position)
+
+    return Operation(assign_each(target, element, source.buffer.space is ir.Space.Local))
+
+
+def _equal(a: Index, b: Index) -> Any:
+    return a == b
+
+
+def im2col(
+    img: Any,
+    col: Any,
+    nhw_step: Any,
+    c_step: Any,
+    kernel: int,
+    stride: int,
+    dilation: int,
+    pad: int,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> Operation:
+    """Gathers one tile of the matrix that turns a convolution over the NHWC image into a product."""
+    image, target = as_region(img, "the image of T.im2col"), as_region(col, "the tile of T.im2col")
+    if len(image.shape) != 4 or len(target.varying) != 2:
+        raise KernelValueError(f"T.im2col needs a four-dimensional image and a matrix, but got `{img}` and `{col}`")
+    batch, height, width, channels = image.shape
+    rows, columns = target.varying
+    out_height, out_width = ((size + 2 * pad - (kernel - 1) * dilation - 1) // stride + 1 for size in (height, width))
+
+    def element(position: list[Var]) -> Expr:
+        n, out_y, out_x = unflatten(nhw_step * rows + position[0], (batch, out_height, out_width))
+        tap_y, tap_x, channel = unflatten(c_step * columns + position[1], (kernel, kernel, channels))
+        y, x = out_y * stride + tap_y * dilation - pad, out_x * stride + tap_x * dilation - pad
+        inside = call("and", call("and", y >= 0, y < height), call("and", x >= 0, x < width))
+        indices = [span.min + index for span, index in zip(image.region, (n, y, x, channel), strict=True)]
+        return select(inside, Element(image.buffer, indices), convert(0, image.dtype))
+
+    return Operation(assign_each(target, element))
+
+
+c2d_im2col = im2col

@@ -1,0 +1,141 @@
+"""Pointers, and calls of CUDA functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelTypeError
+from tilewright.language import _warps
+from tilewright.language._arithmetic import reinterpret
+from tilewright.language._functions import apply
+from tilewright.tracing import state
+from tilewright.tracing.buffers import Address, Buffer, Region, access_named, as_element
+from tilewright.tracing.dtypes import FLOAT32, HANDLE, UINT32, UINT64, VOID
+from tilewright.tracing.expressions import Expr, as_dtype, call, convert, node_of, select, wrap
+from tilewright.tracing.state import Operation, once
+
+__all__ = ["__ffs", "__ldg", "access_ptr", "address_of", "call_extern", "call_pure_extern"]
+
+
+def address_of(obj: Any) -> Address:
+    """A pointer to an element, through which it may be read and written."""
+    return as_element(obj, "the argument of T.address_of").address()
+
+
+def access_ptr(
+    base: Any, access_type: Any = "r", *extents: Any, offset: Any = 0, extent: Any = None, ignore_last_ndim: int = 0
+) -> Address:
+    """A pointer to an element, through which the buffer will only be read ("r"), written ("w"), or both ("rw")."""
+    element = as_element(base, "the argument of T.access_ptr")
+    if ignore_last_ndim:
+        element = element.buffer[[*element.indices[:-ignore_last_ndim], *[0] * ignore_last_ndim]]
+    return element.advanced(offset).address(access_named(access_type))
+
+
+def __ldg(load_or_buf: Any, index: Any = None) -> Expr:
+    """The element. The compiler itself decides which loads go through the read-only cache."""
+    return as_element(load_or_buf, "the argument of T.__ldg").advanced(0 if index is None else index)
+
+
+def __ffs(value: Any) -> Expr:
+    """The position, from 1, of the lowest set bit; or 0."""
+    bits = once(value)
+    bits = convert(bits, UINT64 if bits.dtype.bits == 64 else UINT32)
+    return bits.dtype.bits - convert(call("leading_zeros", bits & -bits), "int32")
+
+
+def _to_half_towards_zero(dtype: str) -> Callable[[Any], Expr]:
+    def narrow(value: Any) -> Expr:
+        exact = once(convert(value, FLOAT32))
+        nearest = convert(exact, dtype)
+        inner = reinterpret(reinterpret(nearest, "uint16") - convert(1, "uint16"), dtype)
+        return select(abs(convert(nearest, FLOAT32)) > abs(exact), inner, nearest)
+
+    return narrow
+
+
+def _typed(dtype: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with its arguments converted as C would."""
+    return lambda *values: function(*(convert(value, dtype) for value in values))
+
+
+def _op(name: str) -> Callable[..., Expr]:
+    return lambda *values: call(name, *values)
+
+
+def _math(name: str) -> Callable[..., Expr]:
+    return _typed(FLOAT32, lambda *values: apply(name, *values))
+
+
+def _bits_as(source: str, target: str) -> Callable[..., Expr]:
+    return _typed(source, lambda value: reinterpret(value, target))
+
+
+#: CUDA's functions that are ordinary operations here, so that every target and the simulator know them.
+_INTRINSICS: dict[str, Callable[..., Any]] = {
+    "__syncthreads": _warps.sync_threads,
+    "__syncwarp": _warps.sync_warp,
+    "__activemask": _warps.activemask,
+    "__shfl_sync": _warps.mask_first(_warps.shfl_sync),
+    "__shfl_xor_sync": _warps.mask_first(_warps.shfl_xor),
+    "__shfl_up_sync": _warps.mask_first(_warps.shfl_up),
+    "__shfl_down_sync": _warps.mask_first(_warps.shfl_down),
+    "__ballot_sync": lambda mask, predicate: _warps.ballot_sync(predicate, mask),
+    "__any_sync": lambda mask, predicate: _warps.any_sync(predicate, mask),
+    "__all_sync": lambda mask, predicate: _warps.all_sync(predicate, mask),
+    "__match_any_sync": lambda mask, value: _warps.match_any_sync(value, mask),
+    "__popc": _typed(UINT32, _op("popcount")),
+    "__popcll": _typed(UINT64, _op("popcount")),
+    "__clz": _typed(UINT32, _op("leading_zeros")),
+    "__clzll": _typed(UINT64, _op("leading_zeros")),
+    "__ffs": _typed(UINT32, __ffs),
+    "__ffsll": _typed(UINT64, __ffs),
+    "__float_as_int": _bits_as("float32", "int32"),
+    "__float_as_uint": _bits_as("float32", "uint32"),
+    "__int_as_float": _bits_as("int32", "float32"),
+    "__uint_as_float": _bits_as("uint32", "float32"),
+    "__float2half_rn": _typed(FLOAT32, as_dtype("float16")),
+    "__float2half_rz": _to_half_towards_zero("float16"),
+    "__float2bfloat16_rn": _typed(FLOAT32, as_dtype("bfloat16")),
+    "__float2bfloat16_rz": _to_half_towards_zero("bfloat16"),
+    "fabsf": _typed(FLOAT32, _op("abs")),
+    "fmaxf": _typed(FLOAT32, _op("max")),
+    "fminf": _typed(FLOAT32, _op("min")),
+    "fmaf": _typed(FLOAT32, _op("fma")),
+    "__fmaf_rn": _typed(FLOAT32, _op("fma")),
+    "rintf": _math("nearbyint"),
+    **{f"{name}f": _math(name) for name in "exp exp2 log log2 sqrt rsqrt tanh erf sin cos floor ceil pow".split()},
+    **{f"__{name}f": _math(f"fast_{name}") for name in "exp exp10 log log2 log10 sin cos tan".split()},
+}
+
+
+def _argument(value: Any) -> ir.Expr:
+    if isinstance(value, str):
+        return ir.make_string(value)
+    return address_of(value).node if isinstance(value, (Buffer, Region)) else node_of(value)
+
+
+def _call(arguments: tuple[Any, ...], dtype: Any, pure: bool) -> Any:
+    if dtype is None and arguments:
+        dtype, arguments = arguments[0], arguments[1:]
+    if not arguments or not isinstance(arguments[0], str):
+        raise KernelTypeError("T.call_extern takes a dtype, the function's name, and then its arguments")
+    name, *values = arguments
+    result_type = VOID if as_dtype(dtype) is HANDLE else as_dtype(dtype)
+    if name in _INTRINSICS:
+        result = _INTRINSICS[name](*values)
+        return convert(result, result_type) if isinstance(result, Expr) and result_type is not VOID else result
+    node = ir.extern_call(result_type.type, name, [_argument(value) for value in values], pure)
+    return Operation(ir.evaluate(state.here(), node)) if result_type is VOID else wrap(node)
+
+
+def call_extern(*arguments: Any, dtype: Any = None) -> Any:
+    """`call_extern(dtype, name, *args)` calls a function of CUDA's or of imported source. "handle" means no result."""
+    return _call(arguments, dtype, pure=False)
+
+
+def call_pure_extern(*arguments: Any, dtype: Any = None) -> Any:
+    """As T.call_extern, for a function whose result depends only on its arguments."""
+    return _call(arguments, dtype, pure=True)

@@ -1,0 +1,156 @@
+"""Functions of floats. Each keeps its argument's dtype, and takes an integer as float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelTypeError, KernelValueError
+from tilewright.tracing.dtypes import FLOAT32, FLOAT64
+from tilewright.tracing.expressions import Expr, as_expr, call, convert, operands, wrap
+from tilewright.tracing.state import once
+
+_EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fmod copysign atan2".split() + [
+    f"{inverse}{name}{hyperbolic}" for inverse in ("", "a") for name in ("sin", "cos", "tan") for hyperbolic in ("", "h")
+]
+_APPROXIMATE = "exp exp10 log log2 log10 sin cos tan".split()
+
+
+def _as_float(value: Any) -> Any:
+    return value if isinstance(value, float) or as_expr(value).dtype.is_float else convert(value, FLOAT32)
+
+
+def apply(name: str, *values: Any) -> Expr:
+    if not any(as_expr(value).dtype.is_float for value in values):
+        values = tuple(map(_as_float, values))
+    return wrap(ir.math(name, operands(values)))
+
+
+def _function(name: str) -> Callable[..., Expr]:
+    def function(*values: Any, dtype: Any = None) -> Expr:
+        return apply(name, *values)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _rounding(name: str) -> Callable[..., Expr]:
+    def function(x: Any, dtype: Any = None) -> Expr:
+        return apply(name, x) if as_expr(x).dtype.is_float else as_expr(x)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "nearbyint"))
+_ROUNDING_MODES = {"ties-to-even": nearbyint, "ties-away-from-zero": _rounding("round")}
+
+
+def round(x: Any, rounding_mode: str = "ties-to-even", dtype: Any = None) -> Expr:
+    if rounding_mode not in _ROUNDING_MODES:
+        raise KernelValueError(f"{rounding_mode!r} is no rounding mode", f"use {' or '.join(_ROUNDING_MODES)}")
+    return _ROUNDING_MODES[rounding_mode](x)
+
+
+def sigmoid(x: Any, dtype: Any = None) -> Expr:
+    value = as_expr(_as_float(x))
+    one = convert(1, value.dtype)
+    return one / (one + apply("exp", -value))
+
+
+def isnan(x: Any) -> Expr:
+    value = once(x)
+    return call("!=", value, value)
+
+
+def _magnitude(x: Any) -> Expr:
+    value = as_expr(x)
+    return abs(value if value.dtype is FLOAT64 else convert(value, FLOAT32.with_lanes(value.dtype.lanes)))
+
+
+def isinf(x: Any) -> Expr:
+    return call("==", _magnitude(x), math.inf)
+
+
+def isfinite(x: Any) -> Expr:
+    return call("<", _magnitude(x), math.inf)
+
+
+def _rounded(name: str, values: tuple[Any, ...], mode: str) -> Expr:
+    """CUDA's intrinsic for one correctly rounded operation, which is never fused or approximated."""
+    if mode not in ("rn", "rz", "ru", "rd"):
+        raise KernelValueError(f"Invalid rounding mode {mode!r}", "use rn, rz, ru or rd")
+    kind = call("+", *values[:2]).dtype if len(values) > 1 else as_expr(values[0]).dtype
+    if kind not in (FLOAT32, FLOAT64):
+        raise KernelTypeError(f"correctly rounded operations take float32 or float64, not {kind}")
+    prefix = {("fma", FLOAT32): "fmaf", ("fma", FLOAT64): "fma"}.get((name, kind), "fd"[kind is FLOAT64] + name)
+    return wrap(ir.extern_call(kind.type, f"__{prefix}_{mode}", [convert(v, kind).node for v in values], True))
+
+
+def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _rounded("add", (x, y), rounding_mode)
+
+
+def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _rounded("sub", (x, y), rounding_mode)
+
+
+def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _rounded("mul", (x, y), rounding_mode)
+
+
+def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _rounded("div", (x, y), rounding_mode)
+
+
+def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Expr:
+    return call("fma", x, y, z) if rounding_mode == "rn" else _rounded("fma", (x, y, z), rounding_mode)
+
+
+def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Expr:
+    return _rounded("rcp", (x,), rounding_mode)
+
+
+def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
+    return _rounded("sqrt", (x,), rounding_mode)
+
+
+def ieee_frsqrt(x: Any) -> Expr:
+    return _rounded("rsqrt", (convert(x, FLOAT32),), "rn")
+
+
+def fmul(x: Any, y: Any) -> Expr:
+    """A product that is rounded even if it is then added to something."""
+    product = call("*", x, y)
+    return _rounded("mul", (x, y), "rn") if product.dtype in (FLOAT32, FLOAT64) else product
+
+
+_GENERATED = {
+    **{name: _function(name) for name in (*_EXACT, "fast_rcp")},
+    **{f"__{name}": _function(f"fast_{name}") for name in _APPROXIMATE},
+}
+globals().update(_GENERATED)
+
+__all__ = [
+    *_GENERATED,
+    "ceil",
+    "floor",
+    "fmul",
+    "ieee_add",
+    "ieee_fdiv",
+    "ieee_fmaf",
+    "ieee_frcp",
+    "ieee_frsqrt",
+    "ieee_fsqrt",
+    "ieee_mul",
+    "ieee_sub",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "nearbyint",
+    "round",
+    "sigmoid",
+    "trunc",
+]

@@ -1,0 +1,190 @@
+"""Launching a kernel, and where in the grid and the block a thread is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelError, KernelValueError, UnsupportedError
+from tilewright.tracing import state
+from tilewright.tracing.buffers import as_shape, simplified
+from tilewright.tracing.expressions import Expr, Index, Var, as_index, call, node_of, require_int, select, wrap
+from tilewright.tracing.frames import Frame, open_guard, pick_names
+from tilewright.tracing.state import BlockKind, FirstKernelReached, Launch, Trace
+
+__all__ = [
+    "Kernel",
+    "get_block_binding",
+    "get_block_bindings",
+    "get_block_extent",
+    "get_block_extents",
+    "get_lane_idx",
+    "get_thread_binding",
+    "get_thread_bindings",
+    "get_thread_extent",
+    "get_thread_extents",
+    "get_warp_group_idx",
+    "get_warp_idx",
+    "get_warp_idx_sync",
+    "shuffle_elect",
+    "ws",
+]
+
+WARP_SIZE, WARP_GROUP_SIZE, MAX_THREADS = 32, 128, 1024
+_BLOCK_NAMES = ["bx", "by", "bz"]
+
+
+class Kernel(Frame):
+    """Runs its body in every thread of a grid of blocks, and yields the block's indices."""
+
+    def __init__(
+        self,
+        *blocks: Any,
+        threads: Any = None,
+        prelude: str | None = None,
+        cluster_dims: Any = None,
+        is_cpu: bool = False,
+    ) -> None:
+        if state.current("T.Kernel").constant_symbols is not None:
+            raise FirstKernelReached
+        self._grid = [simplified(extent) for extent in as_shape(blocks)]
+        counts = as_shape((1 if is_cpu else WARP_GROUP_SIZE) if threads is None else threads)
+        self._threads = [require_int(count, "`threads`") for count in counts]
+        self._prelude = prelude
+        if len(self._grid) > 3 or len(self._threads) > 3:
+            raise KernelValueError("a grid and a block have at most three dimensions each")
+        if min(self._threads, default=0) < 1 or math.prod(self._threads) > MAX_THREADS:
+            raise KernelValueError(f"a block has from 1 to {MAX_THREADS} threads, but `threads` is {threads}")
+        if cluster_dims is not None and math.prod(as_shape(cluster_dims)) != 1:
+            raise UnsupportedError("thread-block clusters are not supported")
+
+    def open(self, trace: Trace, names: Sequence[str]) -> Any:
+        if trace.launch is not None:
+            raise KernelError("a T.Kernel cannot be inside another", "close the first; kernels run in order")
+        rank, loc = len(self._grid), trace.loc()
+        indices = [Var(name) for name in pick_names(names, _BLOCK_NAMES[:rank]) + _BLOCK_NAMES[rank:]]
+        threads = self._threads + [1] * (3 - len(self._threads))
+        thread = Var("tx" if threads[1:] == [1, 1] else "tid")
+        grid = self._grid + [1] * (3 - rank)
+        launch = Launch(grid, indices, threads, thread, [], [self._prelude] if self._prelude else [])
+        conditions = [self._host_condition(block) for block in trace.blocks[1:]]
+        for extent in grid:
+            if not trace.is_launch_value(node_of(extent)):
+                raise KernelValueError(
+                    f"the grid's extent `{extent}` does not follow from the arguments' shapes and scalar parameters",
+                    "pass it as a scalar parameter, or use its symbols in a tensor's shape",
+                )
+
+        def finish(body: ir.Stmt) -> None:
+            trace.launch = None
+            for condition in conditions:
+                launch.grid[0] = select(condition, launch.grid[0], 0)
+            trace.add_kernel(launch, loc, body)
+
+        trace.launch = launch
+        facts = trace.open(BlockKind.KERNEL, finish).facts
+        for var, extent in zip([*indices, thread], [*grid, launch.thread_count], strict=True):
+            facts.bind_range(var.node, node_of(0), node_of(extent))
+        return indices[0] if rank == 1 else indices[:rank]
+
+    @staticmethod
+    def _host_condition(block: state.Block) -> Expr:
+        if block.condition is None or not state.current().is_launch_value(block.condition):
+            raise UnsupportedError(
+                "a T.Kernel cannot be inside a device loop, or under a condition that reads memory",
+                "loop over a list or tuple to launch it several times, or move the loop into the kernel",
+            )
+        return wrap(block.condition)
+
+
+def _launch(what: str) -> Launch:
+    return state.current(what).kernel(what)
+
+
+def get_thread_binding(dim: int = 0) -> Expr:
+    """threadIdx in one dimension."""
+    launch = _launch("T.get_thread_binding")
+    below, extent = math.prod(launch.threads[:dim]), launch.threads[dim]
+    index = launch.thread if below == 1 else launch.thread // below
+    return index if below * extent == launch.thread_count else index % extent
+
+
+def get_thread_bindings() -> list[Expr]:
+    return [get_thread_binding(dim) for dim in range(3)]
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    return get_thread_extents()[dim]
+
+
+def get_thread_extents() -> list[int]:
+    return list(_launch("T.get_thread_extent").threads)
+
+
+def get_block_binding(dim: int = 0) -> Var:
+    """blockIdx in one dimension."""
+    return get_block_bindings()[dim]
+
+
+def get_block_bindings() -> list[Var]:
+    return list(_launch("T.get_block_binding").block)
+
+
+def get_block_extent(dim: int = 0) -> Index:
+    return get_block_extents()[dim]
+
+
+def get_block_extents() -> list[Index]:
+    return [as_index(extent) for extent in _launch("T.get_block_extent").grid]
+
+
+def flat_thread(what: str) -> Var:
+    return _launch(what).thread
+
+
+def get_lane_idx(warp_size: Any = None) -> Expr:
+    return flat_thread("T.get_lane_idx") % (WARP_SIZE if warp_size is None else warp_size)
+
+
+def get_warp_idx(warp_size: Any = None) -> Expr:
+    return flat_thread("T.get_warp_idx") // (WARP_SIZE if warp_size is None else warp_size)
+
+
+get_warp_idx_sync = get_warp_idx
+
+
+def get_warp_group_idx(warp_size: Any = None, warps_per_group: Any = None) -> Expr:
+    return get_warp_idx(warp_size) // (WARP_GROUP_SIZE // WARP_SIZE if warps_per_group is None else warps_per_group)
+
+
+def shuffle_elect(thread_extent: int) -> Expr:
+    """True in the first of every `thread_extent` threads; for 0, in the first of those that run this code."""
+    count = require_int(thread_extent, "T.shuffle_elect's extent")
+    thread = flat_thread("T.shuffle_elect")
+    return call("team_leader") if count == 0 else call("==", thread % count, 0)
+
+
+class ws(Frame):
+    """Runs its body only in the given warp groups, of 128 threads each."""
+
+    def __init__(self, *warp_group_idx: int) -> None:
+        self._groups = sorted({require_int(group, "a warp group's number") for group in warp_group_idx})
+        if not self._groups:
+            raise KernelValueError("T.ws needs at least one warp group")
+
+    def open(self, trace: Trace, names: Sequence[str]) -> None:
+        launch = trace.kernel("T.ws")
+        if self._groups[0] < 0 or self._groups[-1] * WARP_GROUP_SIZE >= launch.thread_count:
+            raise KernelValueError(
+                f"T.ws names the warp groups {self._groups}, but the block has {launch.thread_count} threads",
+                "number the groups from 0, and give T.Kernel 128 threads for each",
+            )
+        starts = [group for group in self._groups if group - 1 not in self._groups]
+        ends = [group + 1 for group in self._groups if group + 1 not in self._groups]
+        condition: Any = False
+        for start, end in zip(starts, ends, strict=True):
+            inside = call("and", launch.thread >= start * WARP_GROUP_SIZE, launch.thread < end * WARP_GROUP_SIZE)
+            condition = call("or", condition, wrap(trace.facts.simplify(inside.node)))
+        open_guard(trace, condition)

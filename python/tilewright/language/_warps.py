@@ -1,0 +1,256 @@
+"""How threads meet: barriers, shuffles, votes, and reductions across a warp or a thread axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelError, KernelTypeError, KernelValueError, UnsupportedError
+from tilewright.language._allocation import allocate
+from tilewright.language._launch import WARP_SIZE, get_thread_bindings
+from tilewright.tracing import state
+from tilewright.tracing.buffers import Buffer, Element, as_element, provably
+from tilewright.tracing.dtypes import INT32, UINT32, UINT64
+from tilewright.tracing.expressions import Expr, as_condition, as_expr, call, convert, select, static_int
+from tilewright.tracing.frames import Frame
+from tilewright.tracing.loops import SerialLoop
+from tilewright.tracing.state import Operation, Trace, effect, once, operation
+
+__all__ = [
+    "activemask",
+    "all_sync",
+    "any_sync",
+    "attr",
+    "ballot",
+    "ballot_sync",
+    "comm_reducer",
+    "match_all_sync",
+    "match_any_sync",
+    "named_barrier_arrive",
+    "shfl_down",
+    "shfl_sync",
+    "shfl_up",
+    "shfl_xor",
+    "sync_grid",
+    "sync_threads",
+    "sync_warp",
+    "syncthreads_and",
+    "syncthreads_count",
+    "syncthreads_or",
+    "tvm_storage_sync",
+    "tvm_thread_allreduce",
+    "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up",
+    "warp_reduce_bitand",
+    "warp_reduce_bitor",
+    "warp_reduce_max",
+    "warp_reduce_min",
+    "warp_reduce_sum",
+]
+
+ALL_LANES = 0xFFFFFFFF
+Combine = Callable[[Expr, Expr], Any]
+
+
+def _thread_count(what: str) -> int:
+    return state.current(what).kernel(what).thread_count
+
+
+def _mask(mask: Any) -> Expr:
+    return convert(ALL_LANES if mask is None else mask, UINT32)
+
+
+# Barriers.
+
+
+def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Operation:
+    """Waits for the threads that run this code; or, at a numbered barrier, for `arrive_count` of the block's."""
+    if barrier_id is None and arrive_count is None:
+        return operation("sync_team")
+    if barrier_id is None:
+        raise KernelValueError("T.sync_threads needs a `barrier_id` to go with `arrive_count`")
+    return operation("named_sync", barrier_id, _thread_count("T.sync_threads") if arrive_count is None else arrive_count)
+
+
+def tvm_storage_sync(storage_scope: str) -> Operation:
+    return sync_warp() if storage_scope == "warp" else sync_grid() if storage_scope == "global" else sync_threads()
+
+
+def named_barrier_arrive(barrier_id: Any, thread_count: Any) -> Operation:
+    """Arrives at a numbered barrier without waiting."""
+    return operation("named_arrive", barrier_id, thread_count)
+
+
+def sync_warp(mask: Any = None) -> Operation:
+    return operation("sync_warp", _mask(mask))
+
+
+def sync_grid() -> Operation:
+    """Waits for every thread of every block, all of which must fit on the GPU at once."""
+    return operation("sync_grid")
+
+
+def _predicate(value: Any) -> Expr:
+    if as_expr(value).dtype.is_float:
+        raise KernelTypeError(f"a vote requires an integer or boolean predicate, but `{value}` is a float")
+    return as_condition(value)
+
+
+def syncthreads_count(predicate: Any) -> Expr:
+    return call("sync_count", _predicate(predicate))
+
+
+def syncthreads_and(predicate: Any) -> Expr:
+    return convert(syncthreads_count(~_predicate(predicate)) == 0, INT32)
+
+
+def syncthreads_or(predicate: Any) -> Expr:
+    return convert(syncthreads_count(predicate) != 0, INT32)
+
+
+# Shuffles and votes.
+
+
+def shfl_sync(value: Any, srcLane: Any, width: Any = WARP_SIZE, mask: Any = ALL_LANES) -> Expr:
+    return call("shuffle", value, convert(srcLane, INT32), width, _mask(mask))
+
+
+def shfl_xor(value: Any, delta: Any, width: Any = WARP_SIZE, mask: Any = ALL_LANES) -> Expr:
+    return call("shuffle_xor", value, convert(delta, INT32), width, _mask(mask))
+
+
+def shfl_up(value: Any, delta: Any, width: Any = WARP_SIZE, mask: Any = ALL_LANES) -> Expr:
+    return call("shuffle_up", value, convert(delta, INT32), width, _mask(mask))
+
+
+def shfl_down(value: Any, delta: Any, width: Any = WARP_SIZE, mask: Any = ALL_LANES) -> Expr:
+    return call("shuffle_down", value, convert(delta, INT32), width, _mask(mask))
+
+
+def mask_first(shuffle: Callable[..., Expr]) -> Callable[..., Expr]:
+    """The shuffle with its arguments in CUDA's order."""
+
+    def reordered(mask: Any, value: Any, lane: Any, width: Any = WARP_SIZE, warp_size: Any = WARP_SIZE) -> Expr:
+        return shuffle(value, lane, width, mask)
+
+    return reordered
+
+
+tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(mask_first, (shfl_sync, shfl_up, shfl_down))
+
+
+def ballot_sync(predicate: Any, mask: Any = ALL_LANES) -> Expr:
+    """A uint64 with a bit for each lane in which `predicate` holds."""
+    return convert(call("ballot", _predicate(predicate), _mask(mask)), UINT64)
+
+
+def ballot(predicate: Any) -> Expr:
+    return ballot_sync(predicate)
+
+
+def any_sync(predicate: Any, mask: Any = ALL_LANES) -> Expr:
+    return convert(as_condition(call("ballot", _predicate(predicate), _mask(mask))), INT32)
+
+
+def all_sync(predicate: Any, mask: Any = ALL_LANES) -> Expr:
+    return 1 - any_sync(~_predicate(predicate), mask)
+
+
+def activemask() -> Expr:
+    return convert(call("active_mask"), UINT64)
+
+
+def match_any_sync(value: Any, mask: Any = ALL_LANES) -> Expr:
+    """The lanes that hold the same `value` as this one."""
+    return call("match_any", value, _mask(mask))
+
+
+def match_all_sync(value: Any, mask: Any = ALL_LANES) -> Expr:
+    """`mask` if all its lanes hold the same `value`, and else 0."""
+    lanes = once(_mask(mask))
+    return select(match_any_sync(value, lanes) == lanes, lanes, convert(0, UINT32))
+
+
+# Reductions across threads.
+
+
+def _butterfly(value: Any, combine: Combine, lanes: int, mask: int = ALL_LANES) -> Expr:
+    """Combines `value` across each group of `lanes` neighbours, a power of two."""
+    trace = state.current("a reduction across threads")
+    result = trace.snapshot("partial", as_expr(value))
+    while lanes := lanes // 2:
+        other = trace.snapshot("other", shfl_xor(result, lanes, mask=mask))
+        result = trace.snapshot("partial", convert(combine(result, other), result.dtype))
+    return result
+
+
+def _warp_reduction(op: str) -> Callable[[Any], Expr]:
+    def reduction(value: Any) -> Expr:
+        """Combines `value` across the warp, and gives every lane the result."""
+        return _butterfly(value, lambda a, b: call(op, a, b), WARP_SIZE)
+
+    return reduction
+
+
+warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ("+", "max", "min"))
+warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ("&", "|"))
+
+
+class comm_reducer:
+    """A commutative function of two values and its identity, for T.attr to hand to T.tvm_thread_allreduce."""
+
+    def __init__(self, combiner: Combine, identity: Sequence[Any]) -> None:
+        if len(identity) != 1:
+            raise UnsupportedError("T.comm_reducer can combine only one value at a time")
+        self.combine = combiner
+        self.identity = identity[0]
+
+
+class attr(Frame):
+    """Does nothing, except to supply a T.comm_reducer to the T.tvm_thread_allreduce inside it."""
+
+    def __init__(self, node: Any, attr_key: str, value: Any) -> None:
+        self._node = node
+
+    def open(self, trace: Trace, names: Sequence[str]) -> None:
+        if isinstance(self._node, comm_reducer):
+            trace.thread_reducer = self._node
+
+
+def tvm_thread_allreduce(size: Any, value: Any, condition: Any, out: Any, *axes: Any, dtype: Any = None) -> None:
+    """Combines `value` across the threads that differ only in the given thread index, and stores that to `out`."""
+    trace = state.current("T.tvm_thread_allreduce")
+    launch, reducer = trace.kernel("T.tvm_thread_allreduce"), trace.thread_reducer
+    if reducer is None:
+        raise KernelError(
+            "T.tvm_thread_allreduce does not know how to combine values",
+            'put it inside `with T.attr(T.comm_reducer(function, [identity]), "reduce_scope", 0):`',
+        )
+    indices = get_thread_bindings()
+    dims = [dim for dim in range(3) if any(provably(indices[dim] == axis) for axis in axes)]
+    if static_int(size) != 1 or len(axes) != 1 or not dims:
+        raise UnsupportedError("T.tvm_thread_allreduce takes one value and one thread index")
+    dim = max(dims, key=launch.threads.__getitem__)
+    count, stride = launch.threads[dim], [1, launch.threads[0], launch.threads[0] * launch.threads[1]][dim]
+    target = as_element(out, "the result of T.tvm_thread_allreduce")
+    partial = convert(select(condition, value, convert(reducer.identity, as_expr(value).dtype)), target.dtype)
+
+    # Shuffles combine what they can within a warp; what is left goes through shared memory.
+    is_whole_warps = launch.thread_count % WARP_SIZE == 0
+    lanes = min(count & -count, WARP_SIZE) if stride == 1 and (is_whole_warps or launch.thread_count < WARP_SIZE) else 1
+    partial = _butterfly(partial, reducer.combine, lanes, ALL_LANES if is_whole_warps else 2**launch.thread_count - 1)
+    if lanes == count:
+        target.store(partial)
+        return
+    partials = allocate(Buffer(launch.thread_count // lanes, target.dtype, ir.Space.Shared, name="partials"))
+    first = (launch.thread - indices[dim] * stride) // lanes
+    trace.emit(effect("sync_team"))
+    Element(partials, [launch.thread // lanes]).store(partial)
+    trace.emit(effect("sync_team"))
+    total = allocate(Buffer((), target.dtype, ir.Space.Local, name="total")).first
+    total.store(Element(partials, [first]))
+    with SerialLoop(1, count // lanes) as step:
+        total.store(reducer.combine(total, Element(partials, [first + step * stride])))
+    target.store(total)

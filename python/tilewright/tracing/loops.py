@@ -1,0 +1,115 @@
+"""Sequential and parallel device loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelValueError
+from tilewright.tracing.buffers import simplified
+from tilewright.tracing.dtypes import INT32, INT64
+from tilewright.tracing.expressions import Expr, Index, Var, as_expr, as_index, convert, node_of, nodes_of
+from tilewright.tracing.frames import Loop, index_names, pick_names
+from tilewright.tracing.state import BlockKind, Trace
+
+
+def _counter_type(*bounds: Index) -> Any:
+    """Counters are signed, and wide enough for their bounds."""
+    return INT64 if any(as_expr(bound).dtype.bits == 64 for bound in bounds) else INT32
+
+
+class SerialLoop(Loop):
+    def __init__(
+        self,
+        start: Any,
+        stop: Any = None,
+        step: Any = None,
+        kind: ir.LoopKind = ir.LoopKind.Serial,
+        factor: int = 0,
+    ) -> None:
+        if stop is None:
+            start, stop = 0, start
+        self.start = as_index(start, "a loop's start")
+        self.stop = as_index(stop, "a loop's end")
+        self.step = as_index(1 if step is None else step, "a loop's step")
+        self.kind = kind
+        self.factor = factor
+        if isinstance(self.step, int) and self.step == 0:
+            raise KernelValueError("a loop's step must be non-zero")
+
+    def open(self, trace: Trace, names: Sequence[str]) -> Expr:
+        (name,) = pick_names(names, ["i"])
+        kind = _counter_type(self.start, self.stop, self.step)
+        start, stop, step = (convert(bound, kind) for bound in (self.start, self.stop, self.step))
+        if isinstance(self.step, int) and self.step == 1:
+            return self._open_counter(trace, Var(name, kind), start, stop)
+        start, step = trace.snapshot(f"{name}_start", start), trace.snapshot(f"{name}_step", step)
+        backwards = isinstance(self.step, int) and self.step < 0
+        distance, stride = (start - stop, -step) if backwards else (stop - start, step)
+        trips = convert(simplified((distance + (stride - 1)) // stride), kind)
+        counter = self._open_counter(trace, Var(f"{name}_count", kind), convert(0, kind), trips)
+        return trace.snapshot(name, start + counter * step)
+
+    def _open_counter(self, trace: Trace, var: Var, start: Expr, stop: Expr) -> Var:
+        loc = trace.loc()
+        block = trace.open(
+            BlockKind.LOOP,
+            lambda body: ir.for_loop(loc, var.node, start.node, stop.node, body, self.kind, self.factor),
+            self,
+        )
+        block.facts.bind_range(var.node, start.node, stop.node)
+        return var
+
+
+class ParallelLoop(Loop):
+    def __init__(self, extents: Sequence[Any], table: ir.Table | None = None) -> None:
+        if not extents:
+            raise KernelValueError("T.Parallel needs at least one extent")
+        self.extents = [simplified(as_index(extent, "an extent of T.Parallel")) for extent in extents]
+        self.table = table
+        self.vars: list[Var] = []
+        #: Statements that the body asks to have before and after the whole loop.
+        self.before: list[ir.Stmt] = []
+        self.after: list[ir.Stmt] = []
+
+    def open(self, trace: Trace, names: Sequence[str]) -> Any:
+        loc = trace.loc()
+        self.vars = parallel_vars(self.extents, names)
+        self.before, self.after = [], []
+        extents = [convert(extent, var.dtype).node for extent, var in zip(self.extents, self.vars, strict=True)]
+
+        def finish(body: ir.Stmt) -> ir.Stmt:
+            return ir.seq([*self.before, ir.parallel(loc, nodes_of(self.vars), extents, body, self.table), *self.after])
+
+        block = trace.open(BlockKind.PARALLEL, finish, self)
+        for var, extent in zip(self.vars, extents, strict=True):
+            block.facts.bind_range(var.node, convert(0, var.dtype).node, extent)
+        return self.vars[0] if len(self.vars) == 1 else tuple(self.vars)
+
+
+def parallel_vars(extents: Sequence[Index], names: Sequence[str] = ()) -> list[Var]:
+    chosen = pick_names(names, index_names(len(extents)))
+    return [Var(name, _counter_type(extent)) for name, extent in zip(chosen, extents, strict=True)]
+
+
+def for_each(
+    loc: ir.SourceLoc,
+    extents: Sequence[Index],
+    body: Callable[[list[Var]], ir.Stmt],
+    per_thread: bool = False,
+    table: ir.Table | None = None,
+    asynchronous: bool = False,
+) -> ir.Stmt:
+    """`body` at every position of a tile: shared among the team, or whole in each thread."""
+    if not extents and not per_thread:
+        return ir.parallel(loc, [Var("i").node], [node_of(1)], body([]), table, asynchronous)
+    variables = parallel_vars(extents)
+    bounds = [convert(extent, var.dtype).node for extent, var in zip(extents, variables, strict=True)]
+    statement = body(variables)
+    if not per_thread:
+        return ir.parallel(loc, nodes_of(variables), bounds, statement, table, asynchronous)
+    for var, bound in reversed(list(zip(variables, bounds, strict=True))):
+        kind = ir.LoopKind.Unrolled if bound.op == "int" else ir.LoopKind.Serial
+        statement = ir.for_loop(loc, var.node, convert(0, var.dtype).node, bound, statement, kind, 0)
+    return statement

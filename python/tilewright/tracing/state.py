@@ -1,0 +1,279 @@
+"""The program being traced on this thread: its parameters, its kernels, and the blocks that are still open."""
+
+from __future__ import annotations
+
+import enum
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelError, KernelWarning, NotTracingError
+from tilewright.tracing.expressions import Expr, Index, Literal, Var, as_condition, as_expr, nodes_of
+
+if TYPE_CHECKING:
+    from tilewright.tracing.buffers import Buffer, Element
+    from tilewright.tracing.parameters import TensorParameter
+
+#: A statement, or a way to make it once its buffer has been given the author's name.
+Pending = ir.Stmt | Callable[[], ir.Stmt]
+
+
+def _made(pending: Pending) -> ir.Stmt:
+    return pending() if callable(pending) else pending
+
+
+class BlockKind(enum.Enum):
+    FUNCTION = enum.auto()
+    KERNEL = enum.auto()
+    BRANCH = enum.auto()
+    LOOP = enum.auto()
+    PARALLEL = enum.auto()
+
+
+@dataclass(eq=False)
+class Block:
+    """A body under construction. Names that are bound in it expire when it closes."""
+
+    kind: BlockKind
+    facts: ir.Facts
+    finish: Callable[[ir.Stmt], ir.Stmt | None]  #: Makes the statement that the enclosing block receives.
+    owner: object = None  #: The frame that opened it.
+    statements: list[Pending] = field(default_factory=list)
+    is_open: bool = True
+    condition: ir.Expr | None = None  #: Of a branch.
+
+    def run_only_if(self, condition: ir.Expr) -> None:
+        self.condition = condition
+        self.facts.assume(condition)
+
+    def body(self) -> ir.Stmt:
+        return ir.seq([_made(pending) for pending in self.statements])
+
+
+@dataclass
+class Launch:
+    """The kernel being traced."""
+
+    grid: list[Index]
+    block: list[Var]
+    threads: list[int]
+    thread: Var
+    annotations: list[Callable[[ir.Kernel], None]]
+    sources: list[str]
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads[0] * self.threads[1] * self.threads[2]
+
+
+class FirstKernelReached(BaseException):
+    """Ends the first pass over an eager function."""
+
+
+class Trace:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.blocks = [Block(BlockKind.FUNCTION, ir.Facts(), lambda body: None)]
+        self.frames: list[FrameType] = []  #: Of the rewritten functions that are running, outermost first.
+        self.params: list[Var | TensorParameter] = []
+        self.outputs: list[TensorParameter] = []
+        self.scratch: list[Buffer] = []
+        self.requirements: list[ir.Requirement] = []
+        self.kernels: list[ir.Kernel] = []
+        self.launch: Launch | None = None
+        self.pass_configs: dict[Any, Any] = {}
+        self.compile_flags: list[str] = []
+
+        # What is said outside any kernel holds for all that follow.
+        self.annotations: list[Callable[[ir.Kernel], None]] = []
+        self.sources: list[str] = []
+        self.preamble: list[Pending] = []
+        self.first_host_statement: tuple[str, int] | None = None
+
+        # T.const: symbols in an eager function's first pass, and their values in the second.
+        self.constant_symbols: list[Var] | None = None
+        self.constant_values: dict[str, int] | None = None
+
+        self.guarded_operands = 0  #: How many operands of a device `and`, `or` or ternary are being traced.
+        self.thread_reducer: Any = None  #: The T.comm_reducer that T.attr supplied last.
+        self.unused_operations: dict[Operation, tuple[str, int]] = {}
+
+    # Positions.
+
+    def position(self) -> tuple[str, int]:
+        frame = self.frames[-1]
+        return frame.f_code.co_filename, frame.f_lineno
+
+    def loc(self) -> ir.SourceLoc:
+        return ir.SourceLoc.at(*self.position()) if self.frames else ir.SourceLoc()
+
+    def warn(self, message: str, position: tuple[str, int] | None = None) -> None:
+        warnings.warn_explicit(message, KernelWarning, *(position or self.position()))
+
+    # Blocks.
+
+    @property
+    def facts(self) -> ir.Facts:
+        return self.blocks[-1].facts
+
+    def open(self, kind: BlockKind, finish: Callable[[ir.Stmt], ir.Stmt | None], owner: object = None) -> Block:
+        block = Block(kind, self.facts.copy(), finish, owner)
+        self.blocks.append(block)
+        return block
+
+    def close_to(self, depth: int) -> None:
+        """Closes blocks until `depth` are left."""
+        while len(self.blocks) > depth:
+            block = self.blocks.pop()
+            block.is_open = False
+            statement = block.finish(block.body())
+            if statement is not None and not statement.is_empty:
+                self.emit(statement)
+
+    def emit(self, statement: Pending) -> None:
+        if self.guarded_operands:
+            raise KernelError(
+                "a statement cannot run inside an operand of a device `and`, `or` or conditional expression",
+                "write an `if` statement instead",
+            )
+        if self.launch is None and self.first_host_statement is None:
+            self.first_host_statement = self.position()
+        self.blocks[-1].statements.append(statement)
+
+    def declare(self, statement: Pending) -> None:
+        """Emits a statement that, outside a kernel, goes at the start of each that follows."""
+        if self.launch is None:
+            self.preamble.append(statement)
+        else:
+            self.emit(statement)
+
+    def evaluate(self, value: object) -> None:
+        """Emits what `value` does, if anything."""
+        if isinstance(value, Operation):
+            value.emit(self)
+        elif type(value) is Expr and not value.node.is_pure:
+            self.emit(ir.evaluate(self.loc(), value.node))
+
+    def snapshot(self, name: str, value: Expr, element: Element | None = None) -> Expr:
+        """`value` as it is here and now."""
+        if isinstance(value, (Var, Literal)) or (self.launch is None and value.node.is_timeless):
+            return value
+        var = Var(name, value.dtype)
+        var.element = element
+        self.emit(ir.let(self.loc(), var.node, value.node))
+        self.facts.define(var.node, value.node)
+        return var
+
+    # Kernels.
+
+    def kernel(self, what: str) -> Launch:
+        if self.launch is None:
+            raise KernelError(f"{what} must be used inside a kernel", "move it into `with T.Kernel(...):`")
+        return self.launch
+
+    def annotate(self, annotation: Callable[[ir.Kernel], None]) -> None:
+        (self.launch or self).annotations.append(annotation)
+
+    def add_kernel(self, launch: Launch, loc: ir.SourceLoc, body: ir.Stmt) -> None:
+        kernel = ir.Kernel()
+        kernel.name = f"{self.name}_kernel" + (f"_{len(self.kernels)}" if self.kernels else "")
+        kernel.loc = loc
+        kernel.grid = nodes_of(launch.grid)
+        kernel.block = nodes_of(launch.block)
+        kernel.threads = launch.threads
+        kernel.thread = launch.thread.node
+        kernel.body = ir.seq([*map(_made, self.preamble), body])
+        kernel.imported_source = "\n".join(dict.fromkeys(self.sources + launch.sources))
+        for annotation in self.annotations + launch.annotations:
+            annotation(kernel)
+        self.kernels.append(kernel)
+
+    def is_launch_value(self, value: ir.Expr) -> bool:
+        """Is `value` settled by the arguments' shapes and the scalar parameters?"""
+        known = {
+            var.id for param in self.params for var in ([param.node] if isinstance(param, Var) else param.symbols())
+        }
+        return value.is_timeless and all(var.id in known for var in value.vars())
+
+    def require(self, condition: Any) -> bool:
+        """Has each call check `condition`, if the kernel always gets here and the host can evaluate it."""
+        node = self.facts.expand(as_condition(condition).node)
+        unconditional = all(block.kind in (BlockKind.FUNCTION, BlockKind.KERNEL) for block in self.blocks)
+        if not (unconditional and self.is_launch_value(node)):
+            return False
+        self.requirements.append(ir.Requirement(node, self.loc()))
+        return True
+
+
+class Operation:
+    """What T.copy and its like return. It takes effect on reaching a statement of a kernel or macro."""
+
+    def __init__(self, *statements: ir.Stmt) -> None:
+        self.statements = statements
+        trace = current()
+        trace.unused_operations[self] = trace.position()
+
+    def emit(self, trace: Trace) -> None:
+        trace.unused_operations.pop(self, None)
+        for statement in self.statements:
+            trace.emit(statement)
+
+
+def operation(op: str, *values: Any) -> Operation:
+    """A call of one of the IR's operations that yield nothing."""
+    return Operation(effect(op, *values))
+
+
+def effect(op: str, *values: Any) -> ir.Stmt:
+    return ir.evaluate(here(), ir.call(op, nodes_of(values)))
+
+
+def once(value: Any) -> Expr:
+    """`value`, in a form that may be mentioned several times."""
+    value = as_expr(value)
+    return value if value.node.is_pure else current().snapshot("value", value)
+
+
+class _ThreadState(threading.local):
+    trace: Trace | None = None
+
+
+_state = _ThreadState()
+_NO_FACTS = ir.Facts()
+
+
+def active() -> Trace | None:
+    return _state.trace
+
+
+def current(what: str = "this operation") -> Trace:
+    trace = _state.trace
+    if trace is None:
+        raise NotTracingError(
+            f"{what} can be used only while a kernel program is traced",
+            "decorate the function with @T.prim_func or @tilelang.jit",
+        )
+    return trace
+
+
+def here() -> ir.SourceLoc:
+    return current().loc()
+
+
+def facts() -> ir.Facts:
+    trace = _state.trace
+    return _NO_FACTS if trace is None else trace.facts
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    outer, _state.trace = _state.trace, trace
+    try:
+        yield
+    finally:
+        _state.trace = outer
