@@ -7,4 +7,7 @@ namespace tw::python {
 
 namespace nb = nanobind;
 
+void bind_ir(nb::module_& core);
+void bind_ir_expressions(nb::module_& m);  ///< Part of `bind_ir`.
+
 }  // namespace tw::python

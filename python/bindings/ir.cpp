@@ -51,10 +51,13 @@ void bind_layouts(nb::module_& m) {
       .def_ro("vars", &IndexMap::vars, nb::rv_policy::copy)
       .def_ro("offset", &IndexMap::offset, nb::rv_policy::copy)
       .def_ro("size", &IndexMap::size, nb::rv_policy::copy);
-  m.def("tabulate_fragment", [](const Exprs& vars, const std::vector<int64_t>& shape, const Expr& thread,
-                                const std::optional<Expr>& slot, const Expr& replica, int replicas) {
-    return TableHandle{tabulate_fragment(vars, shape, thread, slot.value_or(Expr()), replica, replicas)};
-  }, "vars"_a, "shape"_a, "thread"_a, "slot"_a.none(), "replica"_a, "replicas"_a);
+  m.def(
+      "tabulate_fragment",
+      [](const Exprs& vars, const std::vector<int64_t>& shape, const Expr& thread, const std::optional<Expr>& slot,
+         const Expr& replica, int replicas) {
+        return TableHandle{tabulate_fragment(vars, shape, thread, slot.value_or(Expr()), replica, replicas)};
+      },
+      "vars"_a, "shape"_a, "thread"_a, "slot"_a.none(), "replica"_a, "replicas"_a);
   m.def("make_index_map", &make_index_map);
   m.def("widest_swizzle", &widest_swizzle);
   m.def("swizzled_map", &swizzled_map);
@@ -76,15 +79,21 @@ void bind_statements(nb::module_& m) {
   m.def("store", &store);
   m.def("when", &when);
   m.def("let", [](SourceLoc loc, const Expr& var, const Expr& value) { return make_stmt(loc, Let{var, value}); });
-  m.def("alloc", [](SourceLoc loc, const Buffer& buffer, const std::optional<Expr>& pointer) {
-    return make_stmt(loc, Alloc{buffer, pointer.value_or(Expr())});
-  }, "loc"_a, "buffer"_a, "pointer"_a = nb::none());
+  m.def(
+      "alloc",
+      [](SourceLoc loc, const Buffer& buffer, const std::optional<Expr>& pointer) {
+        return make_stmt(loc, Alloc{buffer, pointer.value_or(Expr())});
+      },
+      "loc"_a, "buffer"_a, "pointer"_a = nb::none());
   m.def("evaluate", [](SourceLoc loc, const Expr& value) { return make_stmt(loc, Eval{value}); });
   m.def("jump", [](SourceLoc loc, Jump::Kind kind) { return make_stmt(loc, Jump{kind}); });
   m.def("for_loop", [](SourceLoc loc, const Expr& var, const Expr& start, const Expr& stop, const Stmt& body,
-                       For::Kind kind, int factor) { return make_stmt(loc, For{var, start, stop, body, kind, factor}); });
-  m.def("while_loop",
-        [](SourceLoc loc, const Expr& condition, const Stmt& body) { return make_stmt(loc, While{condition, body}); });
+                       For::Kind kind, int factor) {
+    return make_stmt(loc, For{var, start, stop, body, kind, factor});
+  });
+  m.def("while_loop", [](SourceLoc loc, const Expr& condition, const Stmt& body) {
+    return make_stmt(loc, While{condition, body});
+  });
 }
 
 void bind_tile_operations(nb::module_& m) {
@@ -111,14 +120,20 @@ void bind_tile_operations(nb::module_& m) {
 
   m.def("combine", &combine);
   m.def("identity_of", &identity_of);
-  m.def("parallel", [](SourceLoc loc, const Exprs& vars, const Exprs& extents, const Stmt& body,
-                       const TableHandle* layout, bool asynchronous) {
-    return make_stmt(loc, Parallel{vars, extents, body, layout ? layout->table : nullptr, asynchronous});
-  }, "loc"_a, "vars"_a, "extents"_a, "body"_a, "layout"_a = nb::none(), "asynchronous"_a = false);
-  m.def("copy", [](SourceLoc loc, const Region& from, const Region& to, Copy::Mode mode,
-                   const std::optional<Expr>& barrier, bool allow_bulk) {
-    return make_stmt(loc, Copy{from, to, mode, barrier.value_or(Expr()), allow_bulk});
-  }, "loc"_a, "source"_a, "target"_a, "mode"_a, "barrier"_a = nb::none(), "allow_bulk"_a = true);
+  m.def(
+      "parallel",
+      [](SourceLoc loc, const Exprs& vars, const Exprs& extents, const Stmt& body, const TableHandle* layout,
+         bool asynchronous) {
+        return make_stmt(loc, Parallel{vars, extents, body, layout ? layout->table : nullptr, asynchronous});
+      },
+      "loc"_a, "vars"_a, "extents"_a, "body"_a, "layout"_a = nb::none(), "asynchronous"_a = false);
+  m.def(
+      "copy",
+      [](SourceLoc loc, const Region& from, const Region& to, Copy::Mode mode, const std::optional<Expr>& barrier,
+         bool allow_bulk) {
+        return make_stmt(loc, Copy{from, to, mode, barrier.value_or(Expr()), allow_bulk});
+      },
+      "loc"_a, "source"_a, "target"_a, "mode"_a, "barrier"_a = nb::none(), "allow_bulk"_a = true);
   m.def("gemm", [](SourceLoc loc, const Region& a, const Region& b, const Region& acc, bool transpose_a,
                    bool transpose_b, const Expr& clear, Gemm::Policy policy, bool asynchronous) {
     return make_stmt(loc, Gemm{a, b, acc, transpose_a, transpose_b, clear, policy, asynchronous});
@@ -144,8 +159,8 @@ void bind_functions(nb::module_& m) {
       .def_rw("imported_source", &Kernel::imported_source)
       .def_rw("min_blocks_per_sm", &Kernel::min_blocks_per_sm)
       .def_rw("block_panel", &Kernel::block_panel)
-      .def("set_table",
-           [](Kernel& k, const Buffer& b, const TableHandle& layout) { k.placements[storage_of(b)].table = layout.table; })
+      .def("set_table", [](Kernel& k, const Buffer& b,
+                           const TableHandle& layout) { k.placements[storage_of(b)].table = layout.table; })
       .def("set_map", [](Kernel& k, const Buffer& b, const IndexMap& map) { k.placements[storage_of(b)].map = map; })
       .def("set_safe_value",
            [](Kernel& k, const Buffer& b, const Expr& value) { k.placements[storage_of(b)].safe_value = value; })
@@ -164,13 +179,15 @@ void bind_functions(nb::module_& m) {
       .def(nb::init<std::string, SourceLoc, std::vector<Param>, std::vector<Buffer>, std::vector<Requirement>,
                     std::vector<Kernel>>())
       .def_ro("name", &Function::name)
-      .def("renamed", [](Function function, const std::string& name) {
-        for (Kernel& kernel : function.kernels) kernel.name.replace(0, function.name.size(), name);
-        function.name = name;
-        return function;
-      })
-      .def("text", [](const Function& function, bool locations) { return print(function, {.locations = locations}); },
-           "locations"_a = false);
+      .def("renamed",
+           [](Function function, const std::string& name) {
+             for (Kernel& kernel : function.kernels) kernel.name.replace(0, function.name.size(), name);
+             function.name = name;
+             return function;
+           })
+      .def(
+          "text", [](const Function& function, bool locations) { return print(function, {.locations = locations}); },
+          "locations"_a = false);
 }
 
 }  // namespace

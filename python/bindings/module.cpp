@@ -1,3 +1,6 @@
 #include "bindings.h"
 
-NB_MODULE(_core, m) { m.doc() = "Tilewright's compiler, simulator and runtime. Private: it changes between releases."; }
+NB_MODULE(_core, m) {
+  m.doc() = "Tilewright's compiler, simulator and runtime. Private: it changes between releases.";
+  tw::python::bind_ir(m);
+}

@@ -55,7 +55,11 @@ def _pin(buffer: Buffer, layout: Any) -> None:
         layout = Layout(buffer.shape, layout)
     shape = layout.get_input_shape()
     leading = len(buffer.shape) - len(shape)
-    if leading > 0 and not isinstance(layout, Fragment) and provably(math.prod(buffer.shape[leading:]) == math.prod(shape)):
+    if (
+        leading > 0
+        and not isinstance(layout, Fragment)
+        and provably(math.prod(buffer.shape[leading:]) == math.prod(shape))
+    ):
         layout = layout.expand(buffer.shape[:leading])
     if not provably(math.prod(layout.get_input_shape()) == buffer.size):
         raise KernelValueError(

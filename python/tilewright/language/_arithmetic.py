@@ -12,6 +12,8 @@ from tilewright.errors import KernelTypeError, KernelValueError, UnsupportedErro
 from tilewright.tracing.dtypes import BOOL
 from tilewright.tracing.expressions import (
     Expr,
+    FloatImm,
+    IntImm,
     Literal,
     StaticInt,
     as_condition,
@@ -178,9 +180,6 @@ def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any =
 
 def Cast(dtype: Any, value: Any) -> Expr:
     return convert(value, dtype)
-
-
-IntImm = FloatImm = Cast
 
 
 def reinterpret(value: Any, dtype: Any) -> Expr:

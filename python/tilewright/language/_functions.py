@@ -13,7 +13,10 @@ from tilewright.tracing.expressions import Expr, as_expr, call, convert, operand
 from tilewright.tracing.state import once
 
 _EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fmod copysign atan2".split() + [
-    f"{inverse}{name}{hyperbolic}" for inverse in ("", "a") for name in ("sin", "cos", "tan") for hyperbolic in ("", "h")
+    f"{inverse}{name}{hyperbolic}"
+    for inverse in ("", "a")
+    for name in ("sin", "cos", "tan")
+    for hyperbolic in ("", "h")
 ]
 _APPROXIMATE = "exp exp10 log log2 log10 sin cos tan".split()
 

@@ -79,7 +79,9 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predi
     target, source = (as_element(side, "an operand of T.ptx_cp_async") for side in (dst_access_ptr, src_access_ptr))
     bits = require_int(num_elems, "`num_elems`") * target.dtype.bits * target.dtype.lanes
     if bits not in (32, 64, 128):
-        raise KernelValueError(f"T.ptx_cp_async copies 4, 8 or 16 bytes, but {num_elems} of {target.dtype} are {bits / 8:g}")
+        raise KernelValueError(
+            f"T.ptx_cp_async copies 4, 8 or 16 bytes, but {num_elems} of {target.dtype} are {bits / 8:g}"
+        )
     valid = as_condition(True if predicate is None else predicate)
     return operation("cp_async", target.address(ir.Access.Write), source.address(ir.Access.Read), bits // 8, valid)
 

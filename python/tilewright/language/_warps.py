@@ -71,7 +71,9 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Operation:
         return operation("sync_team")
     if barrier_id is None:
         raise KernelValueError("T.sync_threads needs a `barrier_id` to go with `arrive_count`")
-    return operation("named_sync", barrier_id, _thread_count("T.sync_threads") if arrive_count is None else arrive_count)
+    return operation(
+        "named_sync", barrier_id, _thread_count("T.sync_threads") if arrive_count is None else arrive_count
+    )
 
 
 def tvm_storage_sync(storage_scope: str) -> Operation:

@@ -139,11 +139,12 @@ class Literal(Expr):
 
     __slots__ = ()
 
+    def __init__(self, dtype: Any, value: Any = None) -> None:
+        self.node = dtype if value is None else convert(value, dtype).node
+
     @property
     def value(self) -> Any:
-        if self.node.op == "float":
-            return self.node.real
-        return self.node.integer % 2**64 if self.dtype is UINT64 else self.node.integer
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return str(bool(self) if self.dtype is BOOL else self.value)
@@ -165,6 +166,22 @@ class Literal(Expr):
 
     def __float__(self) -> float:
         return float(self.value)
+
+
+class IntImm(Literal):
+    __slots__ = ()
+
+    @property
+    def value(self) -> int:
+        return self.node.integer % 2**64 if self.dtype is UINT64 else self.node.integer
+
+
+class FloatImm(Literal):
+    __slots__ = ()
+
+    @property
+    def value(self) -> float:
+        return self.node.real
 
 
 class Var(Expr):
@@ -194,7 +211,7 @@ class StaticInt(int):
         return convert(self, dtype)
 
 
-_WRAPPERS: dict[str, type[Expr]] = {"int": Literal, "float": Literal, "var": Var}
+_WRAPPERS: dict[str, type[Expr]] = {"int": IntImm, "float": FloatImm, "var": Var}
 
 
 def wrap(node: ir.Expr) -> Expr:
@@ -305,7 +322,7 @@ def power(base: Any, exponent: Any) -> Expr:
 def static_int(value: Any) -> int | None:
     """The value of a Python integer or an integer constant."""
     if isinstance(value, Expr):
-        return value.value if value.node.op == "int" else None
+        return value.value if isinstance(value, IntImm) else None
     return int(value) if isinstance(value, (int, numbers.Integral)) else None
 
 

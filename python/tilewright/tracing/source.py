@@ -1,7 +1,6 @@
 """An author's function as we need it: its syntax tree, the variables it can see, and its rewritten code."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

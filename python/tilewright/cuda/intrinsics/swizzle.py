@@ -19,12 +19,13 @@ def make_mma_swizzle_layout(shared_buf: Buffer, is_smooth: bool = False) -> Layo
 
 def get_swizzle_layout(
     row_idx: Any, col_idx: Any, row_size: int, dtype: Any, swizzle_bytes: int | None = None
-) -> tuple[Any, Any]:
-    """Where an element goes when 16-byte chunks are exchanged within each row."""
+) -> tuple[Any, Any, Any]:
+    """The panel, row and column to which the standard swizzle moves an element."""
     bits = as_dtype(dtype).bits
     row_bytes = int(row_size) * bits // 8
     width = min(128, row_bytes) if swizzle_bytes is None else swizzle_bytes
     if width not in (32, 64, 128) or row_bytes % width:
         raise KernelValueError(f"rows of {row_bytes} bytes cannot be swizzled in panels of {width}")
-    chunk = 128 // bits
-    return row_idx, ((col_idx // chunk) ^ (row_idx % 8 // (128 // width))) * chunk + col_idx % chunk
+    chunk, panel = 128 // bits, width * 8 // bits
+    moved = (col_idx % panel // chunk) ^ (row_idx % 8 // (128 // width))
+    return col_idx // panel, row_idx, moved * chunk + col_idx % chunk

@@ -1,0 +1,138 @@
+"""A matrix product written out by hand, as ldmatrix and mma.sync on each thread's own arrays.
+
+A warp's tile is cut into micro-tiles of 16 rows by 16 columns of the result, and 32 bytes along K. An operand's
+micro-tile fills four registers in each lane, one from each of its quarters of 8 rows by 16 bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelValueError, UnsupportedError
+from tilewright.tracing import state
+from tilewright.tracing.buffers import Buffer, Element, as_element, provably
+from tilewright.tracing.expressions import Expr, as_dtype
+from tilewright.tracing.loops import SerialLoop
+
+WARP_SIZE, MICRO_TILE, REGISTERS = 32, 16, 4
+_ACCUMULATORS = MICRO_TILE * MICRO_TILE // WARP_SIZE
+
+
+@contextmanager
+def _unrolled(**extents: int) -> Iterator[list[Expr]]:
+    trace = state.current("a TensorCoreIntrinEmitter")
+    depth = len(trace.blocks)
+    yield [SerialLoop(extent, kind=ir.LoopKind.Unrolled).open(trace, [name]) for name, extent in extents.items()]
+    trace.close_to(depth)
+
+
+def _offset(origin: Element, row: Any, column: Any) -> Element:
+    *leading, first_row, first_column = origin.indices
+    return Element(origin.buffer, [*leading, first_row + row, first_column + column])
+
+
+class TensorCoreIntrinEmitter:
+    """Emits the steps of C += A @ B for a grid of warps, each with `warp_row_tiles` by `warp_col_tiles` elements."""
+
+    def __init__(
+        self,
+        a_dtype: Any = "float16",
+        b_dtype: Any = "float16",
+        accum_dtype: Any = "float16",
+        a_transposed: bool = False,
+        b_transposed: bool = False,
+        block_row_warps: int = 2,
+        block_col_warps: int = 2,
+        warp_row_tiles: int = MICRO_TILE,
+        warp_col_tiles: int = MICRO_TILE,
+        chunk: int = 16,
+        reduce_k: int = 1,
+        num_elems_per_byte: int = 1,
+        is_m_first: bool = False,
+        thread_var: Expr | None = None,
+    ) -> None:
+        self.a_dtype, self.b_dtype, self.accum_dtype = map(as_dtype, (a_dtype, b_dtype, accum_dtype))
+        if reduce_k != 1 or num_elems_per_byte != 1 or self.a_dtype.bits not in (8, 16, 32):
+            raise UnsupportedError("TensorCoreIntrinEmitter supports neither reduce_k, nor packed or 64-bit operands")
+        if warp_row_tiles % MICRO_TILE or warp_col_tiles % MICRO_TILE:
+            raise KernelValueError(
+                f"a warp's tile of {warp_row_tiles} by {warp_col_tiles} is not made of {MICRO_TILE} by {MICRO_TILE} ones"
+            )
+        self.a_transposed, self.b_transposed = a_transposed, b_transposed
+        self.block_row_warps, self.block_col_warps = block_row_warps, block_col_warps
+        self.warp_row_tiles, self.warp_col_tiles = warp_row_tiles, warp_col_tiles
+        self.warp_rows, self.warp_cols = warp_row_tiles // MICRO_TILE, warp_col_tiles // MICRO_TILE
+        self.chunk = chunk
+        self.threads = WARP_SIZE * block_row_warps * block_col_warps
+        self.micro_size_x = self.micro_size_y = MICRO_TILE
+        self.micro_size_k = 256 // self.a_dtype.bits
+        self.local_size_a = self.local_size_b = MICRO_TILE * self.micro_size_k // WARP_SIZE
+        self.local_size_out = _ACCUMULATORS
+        self._is_m_first = is_m_first
+        self._thread = thread_var
+
+    def _place(self) -> tuple[Expr, Expr, Expr]:
+        """This thread's lane, and the first row and column of its warp's tile."""
+        what = "a TensorCoreIntrinEmitter"
+        thread = state.current(what).kernel(what).thread if self._thread is None else self._thread
+        warp, rows, columns = thread // WARP_SIZE, self.block_row_warps, self.block_col_warps
+        m, n = (warp // columns % rows, warp % columns) if self._is_m_first else (warp % rows, warp // rows % columns)
+        return thread % WARP_SIZE, m * self.warp_row_tiles, n * self.warp_col_tiles
+
+    def _load(self, local: Buffer, tile: Any, first: Expr, count: int, ki: Any, k_major: bool, is_a: bool) -> None:
+        origin, lane = as_element(tile, "the tile to load"), self._place()[0]
+        per_register, half_k = 32 // origin.dtype.bits, self.micro_size_k // 2
+
+        def corner(micro_tile: Expr, quarter: Expr) -> tuple[Expr, Expr]:
+            # The registers of A go down the rows first, and those of B along K first.
+            row, k = (quarter % 2, quarter // 2) if is_a else (quarter // 2, quarter % 2)
+            return first + micro_tile * MICRO_TILE + row * 8, ki * self.micro_size_k + k * half_k
+
+        is_aligned = provably(origin.buffer.shape[-1] % half_k == 0) and provably(origin.indices[-1] % half_k == 0)
+        if origin.buffer.space is ir.Space.Shared and is_aligned and (k_major or origin.dtype.bits == 16):
+            with _unrolled(tile=count) as (micro_tile,):
+                row, k = corner(micro_tile, lane // 8)
+                source = _offset(origin, row + lane % 8, k) if k_major else _offset(origin, k + lane % 8, row)
+                target = local.first.advanced(micro_tile * self.local_size_a).address(ir.Access.Write)
+                load = state.effect("load_matrix", target, source.address(ir.Access.Read), REGISTERS, int(not k_major))
+                state.current().emit(load)
+            return
+        with _unrolled(tile=count, register=REGISTERS, part=per_register) as (micro_tile, register, part):
+            row, k = corner(micro_tile, register)
+            row, k = row + lane // 4, k + lane % 4 * per_register + part
+            target_element = local.first.advanced((micro_tile * REGISTERS + register) * per_register + part)
+            target_element.store(_offset(origin, row, k) if k_major else _offset(origin, k, row))
+
+    def ldmatrix_a(self, A_local_buf: Buffer, A_shared_buf: Any, ki: Any) -> None:
+        """Loads the warp's rows of A, at the `ki`-th step along K."""
+        self._load(A_local_buf, A_shared_buf, self._place()[1], self.warp_rows, ki, not self.a_transposed, is_a=True)
+
+    def ldmatrix_b(self, B_local_buf: Buffer, B_shared_buf: Any, ki: Any) -> None:
+        """Loads the warp's columns of B, at the `ki`-th step along K."""
+        self._load(B_local_buf, B_shared_buf, self._place()[2], self.warp_cols, ki, self.b_transposed, is_a=False)
+
+    def mma(self, A_local_buf: Buffer, B_local_buf: Buffer, C_local_buf: Buffer) -> None:
+        """Adds the product of what was loaded to the accumulators."""
+        with _unrolled(i=self.warp_rows, j=self.warp_cols, half=2) as (i, j, half):
+            a = A_local_buf.first.advanced(i * self.local_size_a)
+            b = B_local_buf.first.advanced((j * 2 + half) * (self.local_size_b // 2))
+            c = C_local_buf.first.advanced(((i * self.warp_cols + j) * 2 + half) * (_ACCUMULATORS // 2))
+            state.current().emit(state.effect("mma", c.address(), a.address(ir.Access.Read), b.address(ir.Access.Read)))
+
+    def stmatrix(self, C_local_buf: Buffer, C_buf: Buffer, pid_m: Any = None, pid_n: Any = None) -> None:
+        """Stores the accumulators to a matrix, or to a matrix of micro-tiles; with `pid_*`, to that block of it."""
+        if len(C_buf.shape) not in (2, 4):
+            raise KernelValueError(f"`{C_buf}` must have two dimensions, or four for a matrix of micro-tiles")
+        lane, first_row, first_column = self._place()
+        if pid_m is not None and pid_n is not None:
+            first_row += pid_m * self.block_row_warps * self.warp_row_tiles
+            first_column += pid_n * self.block_col_warps * self.warp_col_tiles
+        with _unrolled(i=self.warp_rows, j=self.warp_cols, slot=_ACCUMULATORS) as (i, j, slot):
+            row = first_row + i * MICRO_TILE + slot // 2 % 2 * 8 + lane // 4
+            column = first_column + j * MICRO_TILE + slot // 4 * 8 + lane % 4 * 2 + slot % 2
+            tiled = (row // MICRO_TILE, column // MICRO_TILE, row % MICRO_TILE, column % MICRO_TILE)
+            value = C_local_buf.first.advanced((i * self.warp_cols + j) * _ACCUMULATORS + slot)
+            C_buf[tiled if len(C_buf.shape) == 4 else (row, column)] = value

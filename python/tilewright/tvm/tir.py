@@ -1,0 +1,6 @@
+"""The former name of `tirx`."""
+
+from tilewright.tvm import tirx
+
+__all__ = tirx.__all__
+globals().update({name: getattr(tirx, name) for name in __all__})
