@@ -65,6 +65,7 @@ class Launch:
     thread: Var
     annotations: list[Callable[[ir.Kernel], None]]
     sources: list[str]
+    random_stream: Any = None  #: What T.rng_init set up.
 
     @property
     def thread_count(self) -> int:

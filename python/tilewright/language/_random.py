@@ -1,0 +1,122 @@
+"""Random numbers: a Philox4x32-10 stream in each thread, with the values that cuRAND's gives."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelError, KernelValueError, UnsupportedError
+from tilewright.language._allocation import allocate
+from tilewright.language._functions import apply
+from tilewright.language._launch import get_block_binding, get_thread_binding, get_thread_extent
+from tilewright.tracing import state
+from tilewright.tracing.buffers import Buffer, Element
+from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, UINT32, UINT64
+from tilewright.tracing.expressions import Expr, call, convert, select
+from tilewright.tracing.frames import Branch, open_guard
+
+__all__ = ["rng_init", "rng_rand", "rng_rand_float"]
+
+_PHILOX = "curandStatePhilox4_32_10_t"
+_ROUNDS, _WORDS = 10, 4
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+
+
+def _cell(name: str, value: Any, dtype: Any) -> Element:
+    cell = allocate(Buffer((), dtype, ir.Space.Local, name=f"rng_{name}")).first
+    cell.store(convert(value, dtype))
+    return cell
+
+
+def _halves(value: Expr) -> list[Expr]:
+    return [convert(value, UINT32), convert(value >> 32, UINT32)]
+
+
+class _Stream:
+    """Its n-th word is word n % 4 of the block that encrypts the counter (n // 4, sequence) under the seed."""
+
+    def __init__(self, seed: Any, sequence: Any, offset: Any) -> None:
+        self.trace = state.current("T.rng_init")
+        self.home = self.trace.blocks[-1]
+        self._seed = self.trace.snapshot("rng_seed", convert(seed, UINT64))
+        self._sequence = self.trace.snapshot("rng_sequence", convert(sequence, UINT64))
+        self._position = _cell("position", offset, UINT64)
+        self._block = [_cell("word", 0, UINT32) for _ in range(_WORDS)]
+        self._has_block = _cell("has_block", False, BOOL)
+        self._spare = _cell("spare", 0, FLOAT32)
+        self._has_spare = _cell("has_spare", False, BOOL)
+
+    def _encrypt(self) -> None:
+        words = _halves(self._position // _WORDS) + _halves(self._sequence)
+        for done in range(_ROUNDS):
+            keys = [key + UINT32(done * step) for key, step in zip(_halves(self._seed), _KEY_STEPS, strict=True)]
+            (low0, high0), (low1, high1) = (
+                _halves(self.trace.snapshot("product", convert(word, UINT64) * UINT64(multiplier)))
+                for word, multiplier in zip(words[::2], _MULTIPLIERS, strict=True)
+            )
+            words = [high1 ^ words[1] ^ keys[0], low1, high0 ^ words[3] ^ keys[1], low0]
+        for cell, word in zip(self._block, words, strict=True):
+            cell.store(word)
+
+    def word(self) -> Expr:
+        trace, depth = self.trace, len(self.trace.blocks)
+        index = trace.snapshot("index", convert(self._position % _WORDS, UINT32))
+        open_guard(trace, call("or", index == 0, ~self._has_block))
+        self._encrypt()
+        self._has_block.store(True)
+        trace.close_to(depth)
+        self._position.store(self._position + 1)
+        first, second, third, fourth = self._block
+        chosen = select(index < 2, select(index == 0, first, second), select(index == 2, third, fourth))
+        return trace.snapshot("random", chosen)
+
+    def uniform(self, scale: float = 1.0) -> Expr:
+        """Above 0, and up to `scale`."""
+        return convert(self.word(), FLOAT32) * (scale * 2**-32) + scale * 2**-33
+
+    def normal(self) -> Expr:
+        """Box and Muller's method yields two values; the second waits for the next draw."""
+        result, branch = _cell("normal", self._spare, FLOAT32), Branch(self.trace, ~self._has_spare)
+        branch.then()
+        radius = self.trace.snapshot("radius", apply("sqrt", -2.0 * apply("log", self.uniform())))
+        angle = self.trace.snapshot("angle", self.uniform(math.tau))
+        result.store(radius * apply("fast_sin", angle))
+        self._spare.store(radius * apply("fast_cos", angle))
+        branch.end()
+        self._has_spare.store(~self._has_spare)
+        return self.trace.snapshot("random", result)
+
+
+def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX) -> None:
+    """Starts this thread's stream: by default, the one numbered as the thread is along the grid's x axis."""
+    if generator != _PHILOX:
+        raise UnsupportedError(f"the generator {generator!r} is not supported", f"use {_PHILOX!r}")
+    launch = state.current("T.rng_init").kernel("T.rng_init")
+    sequence = get_block_binding() * get_thread_extent() + get_thread_binding() if seq is None else seq
+    launch.random_stream = _Stream(seed, sequence, off)
+
+
+def _stream(what: str) -> _Stream:
+    stream = state.current(what).kernel(what).random_stream
+    if stream is None or not stream.home.is_open:
+        raise KernelError(f"{what} has no stream to draw from", "call T.rng_init first, outside any loop or branch")
+    return stream
+
+
+def rng_rand() -> Expr:
+    """A random uint32."""
+    return _stream("T.rng_rand").word()
+
+
+def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Expr:
+    """A random float: above 0 and up to 1, or from the standard normal distribution."""
+    if bit not in (32, 64) or dist not in ("uniform", "normal"):
+        raise KernelValueError('T.rng_rand_float takes bit=32 or 64, and dist="uniform" or "normal"')
+    stream = _stream("T.rng_rand_float")
+    if bit == 32:
+        return stream.uniform() if dist == "uniform" else stream.normal()
+    if dist == "normal":
+        raise UnsupportedError("normal random numbers come only as float32", "use bit=32, and convert")
+    return convert(stream.word(), FLOAT64) * 2**-32 + 2**-32
