@@ -115,7 +115,8 @@ class parallel(Loop):
     """T.Parallel in one dimension, from `start` up to `stop`."""
 
     def __init__(self, start: Any, stop: Any = None, *, annotations: Any = None) -> None:
-        self._start, self._stop = (0, start) if stop is None else (start, stop)
+        self._start: Any = 0 if stop is None else start
+        self._stop: Any = start if stop is None else stop
 
     def open(self, trace: Trace, names: Sequence[str]) -> Expr:
         return ParallelLoop([self._stop - self._start]).open(trace, names) + self._start
@@ -171,7 +172,8 @@ class thread_binding(Loop):
     def __init__(self, start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> None:
         if isinstance(stop, str):
             stop, thread = None, stop
-        self._start, self._stop = (0, start) if stop is None else (start, stop)
+        self._start: Any = 0 if stop is None else start
+        self._stop: Any = start if stop is None else stop
         self._thread = thread
 
     def open(self, trace: Trace, names: Sequence[str]) -> Expr:

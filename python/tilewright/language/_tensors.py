@@ -102,7 +102,7 @@ def empty(*shape: Any, dtype: Any = "float32") -> EmptyTensor:
     """An uninitialised output, which each call allocates. Assign it to a name, and return it."""
     state.current("T.empty")
     if len(shape) == 2 and not is_scalar(shape[1]):
-        shape, dtype = shape[:1], shape[1]
+        return empty(shape[0], dtype=shape[1])
     return EmptyTensor(buffers.Buffer(shape[0] if len(shape) == 1 else shape, dtype))
 
 

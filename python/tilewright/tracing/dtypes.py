@@ -39,7 +39,7 @@ ALIASES = {
     "double": "float64",
 }
 _FOREIGN_NAMES = {"": "void", "float4_e2m1fn_x2": "float4_e2m1fn", ir.POINTER_NAME: "handle"}
-_CORE_NAMES = {"float8_e4m3": "float8_e4m3fn", "handle": ir.POINTER_NAME}
+_CORE_NAMES: dict[str, str] = {"float8_e4m3": "float8_e4m3fn", "handle": ir.POINTER_NAME}
 _TORCH_NAMES = {
     "float8_e4m3": "float8_e4m3fn",
     "float4_e2m1fn": "float4_e2m1fn_x2",
@@ -66,7 +66,7 @@ class dtype(str):
         if isinstance(value, str) and value in _known:
             return _known[value]
         spelling = _spelling_of(value)
-        name = ALIASES.get(spelling) or _FOREIGN_NAMES.get(spelling, spelling)
+        name: str = ALIASES.get(spelling, _FOREIGN_NAMES.get(spelling, spelling))
         vector = re.fullmatch(r"(.+)x(\d+)", name)
         scalar, lanes = (vector[1], int(vector[2])) if vector else (name, 1)
         if scalar not in SCALAR_BITS:

@@ -104,8 +104,8 @@ class EagerProgram:
                 case ast.AnnAssign(target=ast.Name(name), annotation=ast.Call(head) | ast.Subscript(head), value=None):
                     if isinstance(_try_evaluate(self._source, head), TensorType):
                         declared[name] = HANDLE
-                case ast.AnnAssign(target=ast.Name(name), annotation=annotation, value=None):
-                    declared[name] = _try_evaluate(self._source, annotation)
+                case ast.AnnAssign(target=ast.Name(name), annotation=plain, value=None):
+                    declared[name] = _try_evaluate(self._source, plain)
         annotations = {}
         for name in self.signature.parameters:
             annotation = declared[name] if _is_runtime(declared.get(name)) else self._signature_annotation(name)

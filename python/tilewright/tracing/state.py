@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelWarning, NotTracingError
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tilewright.tracing.parameters import TensorParameter
 
 #: A statement, or a way to make it once its buffer has been given the author's name.
-Pending = ir.Stmt | Callable[[], ir.Stmt]
+Pending: TypeAlias = ir.Stmt | Callable[[], ir.Stmt]
 
 
 def _made(pending: Pending) -> ir.Stmt:

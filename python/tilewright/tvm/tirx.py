@@ -5,7 +5,19 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from tilewright.language._arithmetic import And, Cast, Max, Min, Not, Or, Select, ceildiv, floordiv, floormod, if_then_else
+from tilewright.language._arithmetic import (
+    And,
+    Cast,
+    Max,
+    Min,
+    Not,
+    Or,
+    Select,
+    ceildiv,
+    floordiv,
+    floormod,
+    if_then_else,
+)
 from tilewright.language._arithmetic import reinterpret as _reinterpret
 from tilewright.language._externs import call_extern, call_pure_extern
 from tilewright.tracing import Buffer, PrimFunc, Var

@@ -59,7 +59,7 @@ class TensorCoreIntrinEmitter:
             raise UnsupportedError("TensorCoreIntrinEmitter supports neither reduce_k, nor packed or 64-bit operands")
         if warp_row_tiles % MICRO_TILE or warp_col_tiles % MICRO_TILE:
             raise KernelValueError(
-                f"a warp's tile of {warp_row_tiles} by {warp_col_tiles} is not made of {MICRO_TILE} by {MICRO_TILE} ones"
+                f"a warp's tile is {warp_row_tiles} by {warp_col_tiles}, but both must be multiples of {MICRO_TILE}"
             )
         self.a_transposed, self.b_transposed = a_transposed, b_transposed
         self.block_row_warps, self.block_col_warps = block_row_warps, block_col_warps
