@@ -21,6 +21,14 @@ target_include_directories(tilewright_core PUBLIC src)
 target_compile_options(tilewright_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(tilewright_core PUBLIC ${CMAKE_DL_LIBS})
 
+# The simulator's loops over lanes must vectorise in every kind of build.
+set_source_files_properties(
+  src/sim/arithmetic.cpp src/sim/matrices.cpp src/sim/order.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno")
+set_source_files_properties(
+  src/sim/block.cpp src/sim/memory.cpp src/sim/products.cpp src/sim/shadow.cpp
+  PROPERTIES COMPILE_OPTIONS -O2)
+
 if(TILEWRIGHT_TESTS)
   find_package(GTest REQUIRED)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)

@@ -1,0 +1,41 @@
+// The arithmetic of one matrix instruction, on operands that have been gathered from registers or shared memory.
+#pragma once
+
+#include "sim/warp.h"
+
+namespace tw::sim {
+
+/// Every matrix instruction is this deep, and gives each warp this many rows.
+inline constexpr int kDepthBytes = 32, kWarpRows = 16, kMaxColumns = 256;
+
+/// The rows of A, or the columns of B: `count` lines along K.
+struct Operand {
+  /// Leaves the arrays uninitialised.
+  Operand(Type element, int lines, bool transposed) : type(element), count(lines), k_outermost(transposed) {}
+
+  int depth() const { return 8 * kDepthBytes / type.bits(); }
+  void mark(int line, OriginId origin);
+  OriginId origin(int line) const { return any_unset ? origins[line] : 0; }
+
+  Type type;
+  int count;
+  bool k_outermost;  ///< Of `bytes`, then of `values`.
+  bool any_unset = false;
+  std::array<OriginId, kMaxColumns> origins;
+  alignas(32) std::array<uint8_t, size_t{kMaxColumns} * kDepthBytes> bytes;
+  alignas(32) std::array<float, size_t{kMaxColumns} * kDepthBytes> values;
+};
+
+/// Fills in `values`, which hold every operand type but float64 exactly.
+void decode(Operand& operand);
+/// Puts K outermost, as the second operand needs.
+void turn(Operand& operand);
+
+/// Where a lane's accumulator value `i` lies in the warp's 16 rows.
+inline int accumulator_row(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }
+inline int accumulator_column(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+
+/// Adds the product to the warp's accumulator, or replaces it unless `keep`.
+void add_product(const Operand& a, const Operand& b, Type type, bool keep, Words* accumulator);
+
+}  // namespace tw::sim

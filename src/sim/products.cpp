@@ -1,0 +1,295 @@
+// ldmatrix, stmatrix, mma.sync and wgmma. Fragments and descriptors are decoded here, from the hardware's rules alone.
+#include <algorithm>
+#include <cstring>
+
+#include "sim/block.h"
+#include "sim/matrices.h"
+
+namespace tw::sim {
+namespace {
+
+constexpr int kWarpsPerGroup = 4;
+
+/// The fields of a wgmma descriptor, in bytes.
+struct Descriptor {
+  explicit Descriptor(uint64_t bits)
+      : start(field(bits, 0)),
+        leading(field(bits, 16)),
+        stride(field(bits, 32)),
+        swizzle(bits >> 62 == 0 ? 0 : 256 >> (bits >> 62)) {}
+
+  static int field(uint64_t bits, int first) { return static_cast<int>(bits >> first & 0x3fff) * 16; }
+
+  /// The address of chunk `chunk` of a row of the stored matrix. Rows run along K unless `mn_major`.
+  int address(bool mn_major, int row, int chunk) const {
+    if (swizzle == 0)
+      return start + row / 8 * (mn_major ? leading : stride) + row % 8 * 16 + chunk * (mn_major ? stride : leading);
+    const int column = chunk * kChunkBytes;
+    const int along = mn_major ? column / swizzle * leading + column % swizzle : column;
+    return swizzled(start + row / 8 * stride + row % 8 * swizzle + along, swizzle);
+  }
+
+  int start;
+  int leading;
+  int stride;
+  int swizzle;
+};
+
+Type operand_type(const Place& place) {
+  const Type type = place.buffer->type.element();
+  return type.scalar == Scalar::TFloat32 ? kFloat32 : type;
+}
+
+/// Is there an instruction for these types?
+bool has_product(Type acc, Type a, Type b) {
+  if (a.bits() != b.bits()) return false;
+  if (a.is_integer()) return b.is_integer() && a.bits() <= 8 && acc == kInt32;
+  const auto is_fp8 = [](Type type) { return type.scalar == Scalar::Float8E4M3 || type.scalar == Scalar::Float8E5M2; };
+  if ((is_fp8(a) && is_fp8(b)) || (a == kFloat16 && b == a)) return acc == kFloat32 || acc == kFloat16;
+  return a == b && (a == kFloat64 ? acc == a : (a == kBFloat16 || a == kFloat32) && acc == kFloat32);
+}
+
+}  // namespace
+
+void Block::move_matrices(Warp& warp, const Instruction& in) {
+  const bool loads = in.op == Op::LoadMatrix;
+  const Place& local = in.places[loads ? 0 : 1];
+  const Place& tile = in.places[loads ? 1 : 0];
+  const int matrices = in.literal(2);
+  const bool transposed = in.literal(3) != 0;
+  TW_CHECK(matrices == 1 || matrices == 2 || matrices == 4);
+  const int64_t first = local_address(warp, in, local, 4 * matrices);
+  require_set(warp, in, tile.index, kAllLanes >> (kLanes - 8 * matrices), "forms an address");
+  use_local(warp, in, *local.storage, first, 4 * matrices, loads ? Access::Write : Access::Read);
+  if (loads) mark_local(warp, first, 4 * matrices, kAllLanes, nullptr);
+  const bool any_unset = warp.unset_in(first, 4 * matrices) != 0;
+  for (int lane = 0; lane < 8 * matrices; ++lane) {
+    // A register across the warp is an 8 by 8 matrix of 16-bit units, row after row.
+    const int64_t word = first / 4 + lane / 8;
+    auto* const matrix = reinterpret_cast<uint8_t*>(warp.local[word].data());
+    const auto place_of = [&](int byte) {
+      return transposed ? byte / 2 * 16 + lane % 8 * 2 + byte % 2 : lane % 8 * 16 + byte;
+    };
+    const int address = shared_address(warp, in, tile, lane, int64_t{8} * kChunkBytes, kChunkBytes);
+    const Touch touch = touch_by(warp, in, lane, Stream::Accesses);
+    std::array<OriginId, kChunkBytes> origins;
+    if (loads) {
+      for (int byte = 0; byte < kChunkBytes; byte += 2)
+        std::memcpy(matrix + place_of(byte), &shared_[address + byte], 2);
+      if (!read_shared(*tile.storage, address, kChunkBytes, touch, order_.viewpoint(warp.thread(lane)), origins.data()))
+        continue;
+      for (int byte = 0; byte < kChunkBytes; ++byte)
+        warp.mark_byte(4 * word + place_of(byte) % 4, place_of(byte) / 4, origins[byte]);
+    } else {
+      std::array<uint8_t, kChunkBytes> row;
+      for (int byte = 0; byte < kChunkBytes; ++byte) {
+        const int at = place_of(byte);
+        row[byte] = matrix[at];
+        origins[byte] = any_unset ? local_origin(warp, in, *local.storage, 4 * word + at % 4, 1, at / 4) : 0;
+      }
+      write_shared(*tile.storage, address, kChunkBytes, row.data(), origins.data(), touch);
+    }
+  }
+}
+
+void Block::describe(Warp& warp, const Instruction& in, Lanes lanes) {
+  const Place& place = in.places[0];
+  const int swizzle = in.literal(4);
+  TW_CHECK(place.space == Space::Shared && (swizzle == 0 || swizzle == 32 || swizzle == 64 || swizzle == 128));
+  for (const Reg reg : {place.index, in.operands[0]}) require_set(warp, in, reg, lanes, "forms an address");
+  const uint64_t mode = swizzle == 0 ? 0 : 8 - std::countr_zero(static_cast<unsigned>(swizzle));
+  const auto field = [](uint64_t bytes) { return bytes >> 4 & 0x3fff; };
+  for (const int lane : each(lanes)) {
+    const uint64_t start =
+        place.storage->offset + warp[place.index][lane] * place.element_bits / 8 + warp[in.operands[0]][lane];
+    if ((start | in.literal(2) | in.literal(3)) % 16 != 0) {
+      throw fault("misaligned", {&in, warp.thread(lane)},
+                  format("describes an operand in `{}` whose start or strides are no multiples of 16 bytes",
+                         place.buffer->name));
+    }
+    warp.set(in.result, lane, field(start) | field(in.literal(2)) << 16 | field(in.literal(3)) << 32 | mode << 62);
+  }
+}
+
+/// Each register holds 16 bytes of each of 8 lines, four lanes to a line. Lines change before K does.
+void Block::gather_fragment(Warp& warp, const Instruction& in, const Place& place, Operand& operand) {
+  const int words = operand.count / 4;
+  const int64_t first = local_address(warp, in, place, 4 * words);
+  const bool any_unset = warp.unset_in(first, 4 * words) != 0;
+  const bool is_double = operand.type == kFloat64;  // Then a pair of registers holds all 32 bytes of a line.
+  for (int word = 0; word < words; ++word) {
+    const Words& values = warp.local[first / 4 + word];
+    const int first_line = 8 * (is_double ? word / 2 : word % (words / 2));
+    uint8_t* const lines = &operand.bytes[size_t{kDepthBytes} * first_line];
+    if (is_double) {
+      for (size_t lane = 0; lane < kLanes; ++lane)
+        std::memcpy(lines + 8 * lane + word % 2 * size_t{4}, &values[lane], 4);
+    } else {
+      const size_t half = word / (words / 2);
+      for (size_t line = 0; line < 8; ++line)
+        std::memcpy(lines + line * kDepthBytes + 16 * half, &values[4 * line], 16);
+    }
+    for (const int lane : each(any_unset ? kAllLanes : 0)) {
+      operand.mark(first_line + lane / 4, local_origin(warp, in, *place.storage, first + int64_t{4} * word, 4, lane));
+    }
+  }
+  decode(operand);
+}
+
+/// Reads `operand` from the wgmma's operand `side` (1 or 2), starting at `first_line`.
+void Block::gather_shared(Warp& warp, const Instruction& in, int side, int first_line, const Viewpoint& from,
+                          Operand& operand) {
+  const Storage& storage = *in.places[side].storage;
+  // The operands end with the descriptor of B, the choice to accumulate and three literals.
+  const Descriptor descriptor(warp[in.operands[side == 1 ? 0 : in.operands.size() - 5]][0]);
+  const bool mn_major = operand.k_outermost;
+  const int rows = mn_major ? operand.depth() : operand.count;
+  const int chunks = mn_major ? operand.count / 8 : kDepthBytes / kChunkBytes;
+  const Touch touch{&in, warp.counters.products_issued, 1,
+                    static_cast<uint16_t>(product_slots_[warp.index / kWarpsPerGroup]),
+                    static_cast<uint16_t>(warp.thread(0))};
+  uint8_t* next = operand.bytes.data();
+  for (int row = 0; row < rows; ++row) {
+    for (int chunk = 0; chunk < chunks; ++chunk, next += kChunkBytes) {
+      const int address = mn_major ? descriptor.address(true, row, first_line / 8 + chunk)
+                                   : descriptor.address(false, first_line + row, chunk);
+      if (address < storage.offset || address + kChunkBytes > storage.offset + storage.bytes) {
+        throw fault("overrun", {&in, warp.thread(0)},
+                    format("starts a product that reads byte {} of `{}`, which has {}", address - storage.offset,
+                           storage.buffer->name, storage.bytes));
+      }
+      std::memcpy(next, &shared_[address], kChunkBytes);
+      std::array<OriginId, kChunkBytes> origins;
+      if (!read_shared(storage, address, kChunkBytes, touch, from, origins.data())) continue;
+      for (int byte = 0; byte < kChunkBytes; ++byte) operand.mark(mn_major ? 8 * chunk + byte / 2 : row, origins[byte]);
+    }
+  }
+  decode(operand);
+}
+
+void Block::accumulate(Warp& warp, const Instruction& in, const Operand& a, const Operand& b, bool keep) {
+  const Place& place = in.places[0];
+  const Type type = operand_type(place);
+  if (!has_product(type, a.type, b.type)) {
+    throw fault("illegal", {&in, warp.thread(0)},
+                format("multiplies {} by {} into {}, for which there is no instruction", a.type, b.type, type));
+  }
+  const int size = type.bytes();
+  const int values = b.count / 2;
+  const int64_t first = local_address(warp, in, place, values * size);
+  add_product(a, b, type, keep, &warp.local[first / 4]);
+  if (!keep) mark_local(warp, first, values * size, kAllLanes, nullptr);
+  if (!a.any_unset && !b.any_unset) return;
+  for (int i = 0; i < values; ++i) {
+    const int64_t byte = first + int64_t{i} * size;
+    for (const int lane : each(~warp.local_unset[byte])) {
+      warp.mark_byte(byte, lane, std::max(a.origin(accumulator_row(lane, i)), b.origin(accumulator_column(lane, i))));
+    }
+  }
+}
+
+void Block::multiply(Warp& warp, const Instruction& in) {
+  Operand a(operand_type(in.places[1]), kWarpRows, false);
+  Operand b(operand_type(in.places[2]), 8, false);
+  gather_fragment(warp, in, in.places[1], a);
+  gather_fragment(warp, in, in.places[2], b);
+  turn(b);
+  const std::array<int, 3> bytes = {4 * in.places[0].buffer->type.element().bytes(), 16, 8};
+  for (size_t i = 0; i < bytes.size() && !warp.product_uses.empty(); ++i) {
+    const Place& place = in.places[i];
+    use_local(warp, in, *place.storage, local_address(warp, in, place, bytes[i]), bytes[i],
+              i == 0 ? Access::ReadWrite : Access::Read);
+  }
+  accumulate(warp, in, a, b, true);
+}
+
+/// The warps of a group issue a wgmma together. That orders none of their other accesses.
+Lanes Block::join_product(Warp& warp, const Instruction& in) {
+  if (!warp.waiting.barrier) {
+    const int first = warp.index / kWarpsPerGroup * kWarpsPerGroup;
+    if (first + kWarpsPerGroup > std::ssize(warps_)) {
+      throw fault("illegal", {&in, warp.thread(0)}, "reaches a wgmma, but belongs to no whole warpgroup");
+    }
+    warp.waiting.barrier = &in;
+    const auto is_here = [&](const Warp& member) { return member.waiting.barrier == &in && !member.waiting.passed; };
+    if (std::all_of(&warps_[first], &warps_[first] + kWarpsPerGroup, is_here)) issue_product(first, in);
+  }
+  return warp.wake() ? kAllLanes : 0;
+}
+
+void Block::issue_product(int first_warp, const Instruction& in) {
+  Warp& leader = warps_[first_warp];
+  const bool a_is_shared = in.places[1].space == Space::Shared;
+  const int columns = in.literal(4);
+  const Type a_type = operand_type(in.places[1]);
+  Operand b(operand_type(in.places[2]), columns, in.literal(6) != 0);
+  const bool a_mn_major = a_is_shared && in.literal(5) != 0;
+  const int step = a_type.is_integer() && columns > 32 ? 16 : 8;
+  if (columns < 8 || columns > kMaxColumns || columns % step != 0 || a_type.bits() < 8 || a_type.bits() > 32 ||
+      b.type.bits() != a_type.bits() || ((a_mn_major || b.k_outermost) && !a_type.is_half())) {
+    throw fault("illegal", {&in, leader.thread(0)},
+                format("starts a wgmma of {} that is {} columns wide", a_type, columns),
+                "It takes a multiple of 8 columns up to 256, and only 16-bit operands may be MN-major.");
+  }
+  const size_t choice = a_is_shared ? 2 : 1;
+  for (int index = first_warp; index < first_warp + kWarpsPerGroup; ++index) {
+    Warp& warp = warps_[index];
+    ++warp.counters.products_issued;
+    for (size_t i = 0; i <= choice; ++i) {
+      if (uniform(warp, in, in.operands[i], kAllLanes) == leader[in.operands[i]][0]) continue;
+      throw fault("divergence", {&in, warp.thread(0)},
+                  "gives a wgmma other descriptors than the rest of its warpgroup");
+    }
+  }
+  const auto known_to = [&](int first, int count) { return tracking_ ? order_.common(first, count) : nullptr; };
+  gather_shared(leader, in, 2, 0, {known_to(first_warp, kWarpsPerGroup).get()}, b);
+  turn(b);
+  for (int index = first_warp; index < first_warp + kWarpsPerGroup; ++index) {
+    Warp& warp = warps_[index];
+    Operand a(a_type, kWarpRows, a_mn_major);
+    if (a_is_shared) {
+      gather_shared(warp, in, 1, (index - first_warp) * kWarpRows, {known_to(index, 1).get()}, a);
+    } else {
+      claim_registers(warp, in, in.places[1], 16, Access::Read);
+      gather_fragment(warp, in, in.places[1], a);
+    }
+    claim_registers(warp, in, in.places[0], columns / 2 * operand_type(in.places[0]).bytes(), Access::ReadWrite);
+    accumulate(warp, in, a, b, warp[in.operands[choice]][0] != 0);
+    warp.waiting.passed = true;
+  }
+  steps_ += columns;  // Keeps time slices short.
+}
+
+void Block::claim_registers(Warp& warp, const Instruction& in, const Place& place, int bytes, Access access) {
+  const int64_t first = local_address(warp, in, place, bytes);
+  const Party party{&in, warp.thread(0)};
+  const auto& counters = warp.counters;
+  for (int64_t byte = first; byte < first + bytes && launch_.options.checks; byte += 4) {
+    ProductUse& use = warp.product_uses[byte / 4];
+    if ((writes(access) ? use.read_by : use.written_by) > counters.products_awaited) {
+      throw race(party, *place.storage, byte, {use.product, party.thread}, true);
+    }
+    if ((writes(access) ? use.fences_at_access : use.fences_at_write) == counters.product_fences) {
+      SimulationError error =
+          fault("fence", party,
+                format("starts a product on {} with no wgmma fence since {}", element(*place.storage, byte),
+                       use.access ? "that register's last use" : "the thread began"));
+      if (use.access) error.notes.push_back({use.access->loc, "it was last used here"});
+      throw error;
+    }
+    (writes(access) ? use.written_by : use.read_by) = counters.products_issued;
+    use.product = &in;
+  }
+}
+
+void Block::await_products(Warp& warp, const Instruction& in) {
+  const Time time = warp.products.wait(0, in.literal(0));
+  if (time <= warp.counters.products_awaited) return;
+  warp.counters.products_awaited = time;
+  if (!tracking_) return;
+  Clock done;
+  advance(done, product_slots_[warp.index / kWarpsPerGroup], time);
+  order_.acquire(warp.index, kAllLanes, std::make_shared<const Clock>(std::move(done)));
+}
+
+}  // namespace tw::sim
