@@ -3,4 +3,5 @@
 NB_MODULE(_core, m) {
   m.doc() = "Tilewright's compiler, simulator and runtime. Private: it changes between releases.";
   tw::python::bind_ir(m);
+  tw::python::bind_simulator(m);
 }

@@ -6,7 +6,7 @@ import linecache
 from collections.abc import Iterable
 from typing import NamedTuple
 
-__all__ = ["InternalError", "KernelError", "KernelWarning", "Note", "UnsupportedError"]
+__all__ = ["InternalError", "KernelError", "KernelWarning", "Note", "SimulationError", "UnsupportedError"]
 
 
 class Note(NamedTuple):
@@ -75,6 +75,13 @@ class UnsupportedError(KernelError, NotImplementedError):
 
 class NotTracingError(KernelError):
     """A part of the language was used outside any kernel program."""
+
+
+class SimulationError(KernelError):
+    """A fault that the simulator met in a running kernel. The notes name the other parties."""
+
+    #: One of race, async, fence, unset, overrun, misaligned, divergence, deadlock, assert, illegal and unsupported.
+    kind: str = ""
 
 
 class InternalError(Exception):

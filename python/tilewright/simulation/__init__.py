@@ -1,0 +1,83 @@
+"""Running programs that were written for a GPU on a machine without one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Literal, get_args
+
+from tilewright import _core
+from tilewright.simulation.imports import when_imported
+
+__all__ = ["simulate"]
+
+Checks = Literal["error", "warn", "off"]
+
+_ARCH, _CHECKS = "TILEWRIGHT_SIMULATE", "TILEWRIGHT_SIMULATE_CHECKS"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    arch: str = "sm_90a"
+    checks: Checks = "error"
+    sm_count: int = 132
+
+    def __post_init__(self) -> None:
+        if self.checks not in get_args(Checks):
+            raise ValueError(f"checks must be 'error', 'warn' or 'off', not {self.checks!r}")
+        if self.sm_count < 1:
+            raise ValueError(f"sm_count must be positive, not {self.sm_count}")
+
+
+_active: list[Settings] = []
+# Holds the simulation that `start` began, for as long as the process lives.
+_for_ever = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def simulate(arch: str = "sm_90a", *, checks: Checks = "error", sm_count: int = 132) -> Iterator[None]:
+    """Within this block, kernels for CUDA run in the simulator, and torch's "cuda" tensors live on the CPU.
+
+    A fault raises `tilewright.SimulationError`. With `checks="warn"` a race is only a warning, and with "off" nothing
+    is reported that a GPU would let pass.
+    """
+    with contextlib.ExitStack() as stack:
+        _active.append(Settings(_core.Target.cuda(arch).arch, checks, sm_count))
+        stack.callback(_active.pop)
+        if len(_active) == 1:
+            stack.enter_context(when_imported("torch", lambda: stack.enter_context(_pretend_in_torch())))
+        yield
+
+
+def _pretend_in_torch() -> contextlib.AbstractContextManager[None]:
+    from tilewright.simulation.torch_cuda import pretend_to_have_gpu
+
+    return pretend_to_have_gpu()
+
+
+def settings() -> Settings:
+    """Those of the innermost `simulate`, or else the defaults."""
+    return _active[-1] if _active else Settings()
+
+
+def active_arch() -> str | None:
+    """The architecture being simulated, if any."""
+    return _active[-1].arch if _active else None
+
+
+def start(arch: str = "sm_90a", checks: Checks = "error") -> None:
+    """Simulates for the rest of this process, and in the Python processes that it starts."""
+    _for_ever.enter_context(simulate(arch, checks=checks))
+    os.environ.update({_ARCH: arch, _CHECKS: checks})
+    startup = str(pathlib.Path(__file__).with_name("startup"))
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != startup]
+    os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
+
+
+def resume() -> None:
+    """In a child process, carries on what its parent started."""
+    if arch := os.environ.get(_ARCH):
+        start(arch, os.environ.get(_CHECKS, "error"))  # type: ignore[arg-type]  # Settings checks it.

@@ -1,0 +1,151 @@
+"""Stand-ins for `torch.cuda`, which describe the simulated GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils._device
+
+from tilewright import _core
+from tilewright.simulation import settings
+from tilewright.simulation.torch_tensors import GPU, GPU_IN_DISGUISE, PretendGpuMode, is_gpu, keep_on_host
+
+_MEMORY = 80 << 30
+
+
+def _properties(device: object = None) -> SimpleNamespace:
+    target = _core.Target.cuda(settings().arch)
+    shared_per_sm, shared_per_block = _core.shared_memory_limits(target)
+    return SimpleNamespace(
+        name=f"Tilewright simulator ({target.arch})",
+        major=target.sm // 10,
+        minor=target.sm % 10,
+        multi_processor_count=settings().sm_count,
+        total_memory=_MEMORY,
+        L2_cache_size=50 << 20,
+        warp_size=32,
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=shared_per_block,
+        shared_memory_per_multiprocessor=shared_per_sm,
+    )
+
+
+def _returning(value: object) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+class _Event:
+    """Work is done by the time that its call returns, so an event is a reading of the host's clock."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        self._time = time.perf_counter()
+
+    def record(self, stream: object = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: _Event) -> float:
+        return (end._time - self._time) * 1e3
+
+    query = _returning(True)
+    synchronize = wait = _returning(None)
+
+
+class _Stream(contextlib.nullcontext):  # type: ignore[type-arg]
+    cuda_stream = 0
+    device = GPU
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(self)
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        event = event or _Event()
+        event.record()
+        return event
+
+    query = _returning(True)
+    synchronize = wait_event = wait_stream = _returning(None)
+
+
+def _cuda_stand_ins() -> dict[str, object]:
+    no_effect = (
+        "init set_device set_stream synchronize empty_cache manual_seed_all set_per_process_memory_fraction "
+        "reset_peak_memory_stats"
+    )
+    zero = "current_device memory_allocated memory_reserved max_memory_allocated max_memory_reserved"
+    return {
+        **dict.fromkeys(no_effect.split(), _returning(None)),
+        **dict.fromkeys(zero.split(), _returning(0)),
+        **dict.fromkeys(["is_available", "is_bf16_supported"], _returning(True)),
+        **dict.fromkeys(["current_stream", "default_stream"], _returning(_Stream())),
+        **dict.fromkeys(["device", "stream"], _returning(contextlib.nullcontext())),
+        # The GPU's random numbers come from the CPU's generator.
+        **dict.fromkeys(["manual_seed", "manual_seed_all"], torch.default_generator.manual_seed),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+        "is_current_stream_capturing": _returning(False),
+        "device_count": _returning(1),
+        "mem_get_info": _returning((_MEMORY, _MEMORY)),
+        "get_device_properties": _properties,
+        "get_device_name": lambda device=None: _properties().name,
+        "get_device_capability": lambda device=None: (_properties().major, _properties().minor),
+        "Event": _Event,
+        "Stream": _Stream,
+    }
+
+
+_RealGenerator = torch.Generator
+
+
+class _GeneratorType(type(_RealGenerator)):  # type: ignore[misc]
+    def __call__(cls, device: object = "cpu") -> Any:
+        return _RealGenerator("cpu" if is_gpu(device) else device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _RealGenerator)
+
+
+def _uncompiled(model: Any = None, **options: object) -> Any:
+    return _uncompiled if model is None else model
+
+
+@contextlib.contextmanager
+def pretend_to_have_gpu() -> Iterator[None]:
+    device_context = torch.utils._device.DeviceContext
+    backward = torch.autograd.function.BackwardCFunction
+    set_device, run_backward, from_numpy = device_context.__init__, backward.apply, torch.from_numpy
+
+    def set_default_device(self: Any, device: object) -> None:
+        set_device(self, GPU_IN_DISGUISE if is_gpu(device) else device)
+
+    # torch leaves the mode for the whole of `backward()`, which may call the program's own code.
+    @functools.wraps(run_backward)
+    def run_backward_pretending(*args: Any) -> Any:
+        with PretendGpuMode():
+            return run_backward(*args)
+
+    replacements: dict[Any, dict[str, object]] = {
+        torch.cuda: _cuda_stand_ins(),
+        torch.cuda.nvtx: dict.fromkeys(["range_push", "range_pop", "range_start", "range_end"], _returning(0)),
+        torch: {
+            "compile": _uncompiled,
+            "Generator": _GeneratorType("Generator", (), {}),
+            "from_numpy": lambda array: keep_on_host(from_numpy(array)),
+        },
+        device_context: {"__init__": set_default_device},
+        backward: {"apply": run_backward_pretending},
+    }
+    with contextlib.ExitStack() as stack:
+        for owner, attributes in replacements.items():
+            stack.enter_context(mock.patch.multiple(owner, **attributes))
+        stack.enter_context(PretendGpuMode())
+        yield

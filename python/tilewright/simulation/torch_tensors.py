@@ -1,0 +1,125 @@
+"""A torch function mode under which tensors that ask for "cuda" live on the CPU, and say that they do not."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as functional
+import torch.utils._device
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+GPU = torch.device("cuda", 0)
+#: Stands for the GPU where torch keeps a device for later. Tensors made with it are plain CPU tensors.
+GPU_IN_DISGUISE = torch.device("cpu", 0)
+
+_ANSWERS = {
+    torch.Tensor.device.__get__: GPU,
+    torch.Tensor.is_cuda.__get__: True,
+    torch.Tensor.is_cpu.__get__: False,
+    torch.Tensor.get_device: 0,
+}
+
+# On a CPU these are hundreds of times slower in 16 bits than in float32, in which a GPU sums them anyway.
+_PRODUCT_NAMES = "matmul __matmul__ __rmatmul__ mm bmm mv addmm baddbmm einsum tensordot linear conv1d conv2d conv3d"
+_PRODUCTS = {
+    getattr(owner, name)
+    for owner in (torch, torch.Tensor, functional)
+    for name in [*_PRODUCT_NAMES.split(), "scaled_dot_product_attention"]
+    if hasattr(owner, name)
+}
+_HALVES = (torch.float16, torch.bfloat16)
+
+# Tensors that would be on the CPU in a real run too. Any other, such as a kernel's output, counts as the GPU's.
+_on_host = WeakTensorKeyDictionary()
+
+
+def keep_on_host(tensor: Any) -> Any:
+    _on_host[tensor] = True
+    return tensor
+
+
+def is_gpu(device: object) -> bool:
+    if isinstance(device, (str, torch.device)):
+        return str(device).partition(":")[0] == "cuda" or str(device) == str(GPU_IN_DISGUISE)
+    return type(device) is int
+
+
+def _tensors(value: object) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return type(value)(map(_widened, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _calling_package() -> str:
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
+
+
+class PretendGpuMode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _ANSWERS:
+            # Libraries that go on to touch the memory need the truth.
+            honest = args[0] in _on_host or args[0].is_meta or _calling_package() in ("torch", "tilewright")
+            return func(*args, **kwargs) if honest else _ANSWERS[func]
+        if func is torch.Tensor.cuda:
+            return _move(torch.Tensor.to, args[:1], {}, to_gpu=True)
+        if func is torch.Tensor.cpu:
+            return _move(func, args, kwargs, to_gpu=False)
+        if func is torch.Tensor.pin_memory:
+            return keep_on_host(args[0].clone())
+        if func is torch.Tensor.record_stream:
+            return None
+        kwargs.pop("pin_memory", None)
+
+        if func is torch.Tensor.to and len(args) > 1:
+            if isinstance(args[1], torch.Tensor):
+                return _move(func, args, kwargs, to_gpu=args[1] not in _on_host)
+            if isinstance(args[1], (str, int, torch.device)):
+                to_gpu = is_gpu(args[1])
+                return _move(func, (args[0], "cpu" if to_gpu else args[1], *args[2:]), kwargs, to_gpu)
+        if kwargs.get("device") is not None:
+            to_gpu = is_gpu(kwargs["device"])
+            # What Tilewright allocates for a kernel is where the kernel runs.
+            is_ours = _calling_package() == "tilewright"
+            return _move(func, args, {**kwargs, "device": "cpu"} if to_gpu else kwargs, to_gpu or is_ours)
+
+        inputs = list(_tensors([*args, *kwargs.values()]))
+        if func in _PRODUCTS and "out" not in kwargs and inputs[0].dtype in _HALVES:
+            if all(tensor.dtype in (inputs[0].dtype, torch.bool) for tensor in inputs):
+                result = func(*_widened(args), **{name: _widened(value) for name, value in kwargs.items()})
+                return _inherit(result.to(inputs[0].dtype), inputs)
+        result = func(*args, **kwargs)
+        if not inputs and (is_gpu(torch.utils._device.CURRENT_DEVICE) or _calling_package() == "tilewright"):
+            return result
+        return _inherit(result, inputs)
+
+
+def _inherit(result: Any, inputs: list[Any]) -> Any:
+    if all(tensor in _on_host for tensor in inputs):
+        for tensor in _tensors(result):
+            keep_on_host(tensor)
+    return result
+
+
+def _move(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], to_gpu: bool) -> Any:
+    """Calls a function that names its result's device. Crossing between the two copies, as it really would."""
+    result = func(*args, **kwargs)
+    if not isinstance(result, torch.Tensor):
+        return result
+    if args and result is args[0] and (result in _on_host) == to_gpu:
+        result = result.clone()
+    return result if to_gpu else keep_on_host(result)
