@@ -1,0 +1,20 @@
+// Passes that decide where data lives. They refuse no shape.
+#pragma once
+
+#include "target/context.h"
+
+namespace tw {
+
+/// Afterwards every Gemm has its instruction and warp grid, and its fragments their tables and its shared operands
+/// their swizzles. A product that no instruction covers has become loops.
+void choose_products(Kernel& kernel, const Context& context);
+
+/// Afterwards every fragment has a table, as does every Parallel loop that touches one, and each access finds its
+/// element in a register of the thread that makes it. A Reduce stays within warps. Where layouts disagree, the data
+/// goes through shared scratch.
+void infer_fragment_layouts(Kernel& kernel, const Context& context);
+
+/// Shared tiles that are not laid out yet get a swizzle, where their order cannot be observed and it may help.
+void choose_shared_layouts(Kernel& kernel, const Context& context);
+
+}  // namespace tw

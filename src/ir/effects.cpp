@@ -1,0 +1,115 @@
+#include "ir/effects.h"
+
+#include <algorithm>
+
+namespace tw {
+namespace {
+
+void add_effects(const Expr& e, Effects& effects) {
+  walk(e, [&](const Expr& node) {
+    if (node->op == Op::Var) effects.uses.insert(node);
+    if (is_access(node)) {
+      const Access access = node->op == Op::Load ? Access::Read : node->access;
+      if (reads(access)) effects.reads.insert(storage_of(node->buffer));
+      if (writes(access)) effects.writes.insert(storage_of(node->buffer));
+    }
+    effects.opaque |= node->op == Op::Extern && node->purity != Purity::Pure;
+    effects.synchronizes |= is_synchronization(node->op) || (is_atomic(node->op) && !is_zero(node->args.back()));
+  });
+}
+
+bool jumps_out(const Stmt& s, bool in_loop) {
+  if (const Jump* jump = as<Jump>(s)) return jump->kind == Jump::Kind::ExitThread || !in_loop;
+  const bool loops = in_loop || as<For>(s) || as<While>(s) || as<Parallel>(s);
+  bool found = false;
+  for_bodies(s, [&](const Stmt& body) { found = found || jumps_out(body, loops); });
+  return found;
+}
+
+template <class Set>
+bool intersect(const Set& a, const Set& b) {
+  return std::any_of(a.begin(), a.end(), [&](const auto& item) { return b.contains(item); });
+}
+
+}  // namespace
+
+Effects effects_of(const Stmt& s) {
+  Effects effects;
+  Exprs bound;
+  walk(s, [&](const Stmt& node) {
+    for_own_exprs(node, [&](const Expr& e) { add_effects(e, effects); });
+    if (const Let* let = as<Let>(node)) bound.push_back(let->var);
+    if (const For* serial = as<For>(node)) bound.push_back(serial->var);
+    if (const Parallel* parallel = as<Parallel>(node))
+      bound.insert(bound.end(), parallel->vars.begin(), parallel->vars.end());
+    if (const Alloc* alloc = as<Alloc>(node)) effects.writes.insert(alloc->buffer);
+  });
+  for (const Expr& var : bound) effects.uses.erase(var);
+  for (const Stmt& member : statements_of(s)) {
+    if (const Let* let = as<Let>(member)) effects.binds.insert(let->var);
+  }
+  effects.jumps = jumps_out(s, false);
+  return effects;
+}
+
+Effects effects_of(const Expr& e) {
+  Effects effects;
+  add_effects(e, effects);
+  return effects;
+}
+
+bool conflict(const Effects& a, const Effects& b) {
+  const auto disturbs = [](const Effects& x, const Effects& y) {
+    return x.opaque || x.synchronizes || x.jumps || intersect(x.writes, y.reads) || intersect(x.writes, y.writes) ||
+           intersect(x.binds, y.uses);
+  };
+  return disturbs(a, b) || disturbs(b, a);
+}
+
+BufferSet escaping_buffers(const Stmt& s) {
+  BufferSet escaping;
+  const auto note = [&](const Expr& e) {
+    if (e->op == Op::Address) escaping.insert(storage_of(e->buffer));
+  };
+  walk_exprs(s, [&](const Expr& e) {
+    // These name one element, or only pin or await the buffer.
+    const bool opaque_to_layout = is_atomic(e->op) || e->op == Op::PinRegisters || e->op == Op::WgmmaWait;
+    if (!opaque_to_layout) std::for_each(e->args.begin(), e->args.end(), note);
+  });
+  walk(s, [&](const Stmt& node) {
+    if (const Let* let = as<Let>(node)) note(let->value);
+    if (const Store* store = as<Store>(node)) note(store->value);
+  });
+  return escaping;
+}
+
+bool is_synchronization(Op op) {
+  switch (op) {
+    case Op::SyncTeam:
+    case Op::SyncBlock:
+    case Op::SyncCount:
+    case Op::SyncGrid:
+    case Op::NamedSync:
+    case Op::NamedArrive:
+    case Op::CpAsyncArrive:
+    case Op::MbarArrive:
+    case Op::MbarExpect:
+    case Op::MbarArriveExpect:
+    case Op::MbarWait:
+    case Op::AtomicLoad:
+    case Op::AtomicStore: return true;
+    default: return false;
+  }
+}
+
+bool is_collective(const Stmt& s) {
+  if (const Copy* copy = as<Copy>(s)) {
+    return copy->mode != Copy::Mode::Bulk && copy->from.buffer()->space != Space::Local &&
+           copy->to.buffer()->space != Space::Local;
+  }
+  if (const Reduce* reduce = as<Reduce>(s)) return reduce->from.buffer()->space != Space::Local;
+  if (const Scan* scan = as<Scan>(s)) return scan->from.buffer()->space != Space::Local;
+  return as<Parallel>(s) || as<Gemm>(s) || as_call(s, Op::SyncTeam);
+}
+
+}  // namespace tw

@@ -1,0 +1,65 @@
+#include "ir/math_functions.h"
+
+#include <array>
+#include <cmath>
+
+namespace tw {
+namespace {
+
+constexpr auto kFunctions = std::to_array<MathFunction>({
+    {"exp", 1, [](double x, double) { return std::exp(x); }},
+    {"exp2", 1, [](double x, double) { return std::exp2(x); }},
+    {"expm1", 1, [](double x, double) { return std::expm1(x); }},
+    {"log", 1, [](double x, double) { return std::log(x); }},
+    {"log2", 1, [](double x, double) { return std::log2(x); }},
+    {"log10", 1, [](double x, double) { return std::log10(x); }},
+    {"log1p", 1, [](double x, double) { return std::log1p(x); }},
+    {"sqrt", 1, [](double x, double) { return std::sqrt(x); }},
+    {"sin", 1, [](double x, double) { return std::sin(x); }},
+    {"cos", 1, [](double x, double) { return std::cos(x); }},
+    {"tan", 1, [](double x, double) { return std::tan(x); }},
+    {"asin", 1, [](double x, double) { return std::asin(x); }},
+    {"acos", 1, [](double x, double) { return std::acos(x); }},
+    {"atan", 1, [](double x, double) { return std::atan(x); }},
+    {"sinh", 1, [](double x, double) { return std::sinh(x); }},
+    {"cosh", 1, [](double x, double) { return std::cosh(x); }},
+    {"tanh", 1, [](double x, double) { return std::tanh(x); }},
+    {"asinh", 1, [](double x, double) { return std::asinh(x); }},
+    {"acosh", 1, [](double x, double) { return std::acosh(x); }},
+    {"atanh", 1, [](double x, double) { return std::atanh(x); }},
+    {"erf", 1, [](double x, double) { return std::erf(x); }},
+    {"floor", 1, [](double x, double) { return std::floor(x); }},
+    {"ceil", 1, [](double x, double) { return std::ceil(x); }},
+    {"trunc", 1, [](double x, double) { return std::trunc(x); }},
+    {"round", 1, [](double x, double) { return std::round(x); }},
+    {"nearbyint", 1, [](double x, double) { return std::nearbyint(x); }},
+    {"exp10", 1, [](double x, double) { return std::pow(10.0, x); }},
+    {"rsqrt", 1, [](double x, double) { return 1 / std::sqrt(x); }},
+    {"pow", 2, [](double x, double y) { return std::pow(x, y); }},
+    {"fmod", 2, [](double x, double y) { return std::fmod(x, y); }},
+    {"copysign", 2, [](double x, double y) { return std::copysign(x, y); }},
+    {"atan2", 2, [](double x, double y) { return std::atan2(x, y); }},
+    {"hypot", 2, [](double x, double y) { return std::hypot(x, y); }},
+    {"fast_exp", 1, [](double x, double) { return std::exp(x); }, true},
+    {"fast_log", 1, [](double x, double) { return std::log(x); }, true},
+    {"fast_log2", 1, [](double x, double) { return std::log2(x); }, true},
+    {"fast_log10", 1, [](double x, double) { return std::log10(x); }, true},
+    {"fast_sin", 1, [](double x, double) { return std::sin(x); }, true},
+    {"fast_cos", 1, [](double x, double) { return std::cos(x); }, true},
+    {"fast_tan", 1, [](double x, double) { return std::tan(x); }, true},
+    {"fast_exp10", 1, [](double x, double) { return std::pow(10.0, x); }, true},
+    {"fast_rcp", 1, [](double x, double) { return 1 / x; }, true},
+});
+
+}  // namespace
+
+std::span<const MathFunction> math_functions() { return kFunctions; }
+
+const MathFunction* find_math_function(std::string_view name) {
+  for (const MathFunction& function : kFunctions) {
+    if (function.name == name) return &function;
+  }
+  return nullptr;
+}
+
+}  // namespace tw

@@ -1,0 +1,25 @@
+#include "ir/op.h"
+
+#include <array>
+
+namespace tw {
+namespace {
+
+constexpr std::array kOps = {
+#define TW_OP(op, name, operands, typing, purity) OpInfo{name, operands, Typing::typing, Purity::purity},
+#include "ir/ops.def"
+#undef TW_OP
+};
+
+}  // namespace
+
+const OpInfo& info(Op op) { return kOps[static_cast<size_t>(op)]; }
+
+std::optional<Op> find_op(std::string_view name) {
+  for (size_t index = 0; index < kOps.size(); ++index) {
+    if (kOps[index].name == name) return static_cast<Op>(index);
+  }
+  return std::nullopt;
+}
+
+}  // namespace tw

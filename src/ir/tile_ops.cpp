@@ -1,0 +1,204 @@
+#include "ir/tile_ops.h"
+
+#include <limits>
+
+#include "ir/number.h"
+
+namespace tw {
+namespace {
+
+bool is_local(const Region& region) { return region.buffer()->space == Space::Local; }
+
+Expr element(const Region& region, const Exprs& position) {
+  return load(region.buffer(), element_at(region, position));
+}
+
+Stmt over(SourceLoc loc, const Exprs& vars, const Exprs& extents, Stmt body, bool each_thread) {
+  if (each_thread) return loop_nest(loc, vars, extents, std::move(body), For::Kind::Vectorized);
+  return make_stmt(loc, Parallel{vars, extents, std::move(body)});
+}
+
+/// The lines of a region along one axis.
+struct Lines {
+  Lines(const Region& region, int axis) : axis(axis), length(region.extents[axis]), starts(region) {
+    starts.extents[axis] = 1;
+    extents = varying_extents(starts);
+    vars = index_vars(extents);
+  }
+
+  Expr element(const Expr& step) const {
+    Exprs indices = element_at(starts, vars);
+    indices[axis] = indices[axis] + step;
+    return load(starts.buffer(), indices);
+  }
+
+  /// The place of that element among the region's varying extents.
+  Exprs position(const Expr& step) const {
+    Exprs position;
+    auto var = vars.begin();
+    for (int d = 0; d < std::ssize(starts.extents); ++d) {
+      if (d == axis && !is_int(length, 1)) position.push_back(step);
+      if (!is_int(starts.extents[d], 1)) position.push_back(*var++);
+    }
+    return position;
+  }
+
+  int axis;
+  Expr length;
+  Region starts;
+  Exprs extents;
+  Exprs vars;
+};
+
+Expr extreme(Type type, bool highest) {
+  if (type.is_float()) {
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    return make_float(highest ? kInfinity : -kInfinity, type);
+  }
+  if (!type.is_signed()) return make_int(highest ? -1 : 0, type);
+  const int64_t largest = std::numeric_limits<int64_t>::max() >> (64 - type.bits());
+  return make_int(highest ? largest : -largest - 1, type);
+}
+
+}  // namespace
+
+Exprs varying_extents(const Region& region) {
+  Exprs extents;
+  for (const Expr& extent : region.extents) {
+    if (!is_int(extent, 1)) extents.push_back(extent);
+  }
+  return extents;
+}
+
+Exprs element_at(const Region& region, const Exprs& position) {
+  Exprs indices = region.start();
+  auto next = position.begin();
+  for (size_t d = 0; d < indices.size(); ++d) {
+    if (!is_int(region.extents[d], 1)) indices[d] = indices[d] + *next++;
+  }
+  return indices;
+}
+
+Exprs matrix_element(const Region& region, const Expr& row, const Expr& column) {
+  Exprs indices = region.start();
+  indices.end()[-2] = indices.end()[-2] + row;
+  indices.back() = indices.back() + column;
+  return indices;
+}
+
+bool is_whole(const Region& region) {
+  for (size_t d = 0; d < region.extents.size(); ++d) {
+    const Expr &extent = region.extents[d], &full = region.buffer()->shape[d];
+    const bool spans = equal(extent, full) || (as_int(extent) && as_int(extent) == as_int(full));
+    if (!is_int(region.start()[d], 0) || !spans) return false;
+  }
+  return true;
+}
+
+Exprs index_vars(const Exprs& extents) {
+  Exprs vars;
+  for (const Expr& extent : extents) {
+    const char letter = static_cast<char>('i' + vars.size() % 18);
+    vars.push_back(make_var(std::string(1, letter), extent->type.bits() == 64 && !as_int(extent) ? kInt64 : kInt32));
+  }
+  return vars;
+}
+
+Stmt loop_nest(SourceLoc loc, const Exprs& vars, const Exprs& extents, Stmt body, For::Kind kind) {
+  for (size_t d = vars.size(); d-- > 0;) {
+    body = loop(loc, vars[d], extents[d], std::move(body), kind);
+    if (kind == For::Kind::Vectorized) kind = For::Kind::Serial;
+  }
+  return body;
+}
+
+GemmShape shape_of(const Gemm& gemm) {
+  return {gemm.acc.extents.end()[-2]->integer, gemm.acc.extents.back()->integer,
+          gemm.a.extents.end()[gemm.transpose_a ? -2 : -1]->integer};
+}
+
+Expr term_of(Combiner combiner, Type type, const Expr& element) {
+  const Expr value = cast(type, element);
+  const bool magnitude = combiner == Combiner::AbsSum || combiner == Combiner::AbsMax;
+  return magnitude && !type.is_unsigned() ? call(Op::Abs, {value}) : value;
+}
+
+Expr combine(Combiner combiner, const Expr& a, const Expr& b) {
+  switch (combiner) {
+    case Combiner::Sum:
+    case Combiner::AbsSum: return a + b;
+    case Combiner::Max:
+    case Combiner::AbsMax: return maximum(a, b);
+    case Combiner::Min: return minimum(a, b);
+    case Combiner::BitAnd: return call(Op::BitAnd, {a, b});
+    case Combiner::BitOr: return call(Op::BitOr, {a, b});
+    case Combiner::BitXor: return a ^ b;
+    case Combiner::NanMax:
+    case Combiner::NanMin:
+      return select(eq(a, a) && eq(b, b), combiner == Combiner::NanMax ? maximum(a, b) : minimum(a, b), a + b);
+  }
+  TW_UNREACHABLE();
+}
+
+Expr identity_of(Combiner combiner, Type type) {
+  switch (combiner) {
+    case Combiner::Max:
+    case Combiner::NanMax: return extreme(type, false);
+    case Combiner::Min:
+    case Combiner::NanMin: return extreme(type, true);
+    case Combiner::BitAnd: return make_const(-1, type);
+    default: return make_const(0, type);
+  }
+}
+
+Stmt as_loops(SourceLoc loc, const Copy& copy) {
+  const Exprs extents = varying_extents(copy.to), vars = index_vars(extents);
+  const Stmt body = store(loc, copy.to.buffer(), element_at(copy.to, vars), element(copy.from, vars));
+  if (is_local(copy.from) || is_local(copy.to)) return over(loc, vars, extents, body, true);
+  return make_stmt(loc, Parallel{vars, extents, body, nullptr, copy.mode == Copy::Mode::Async});
+}
+
+Stmt as_loops(SourceLoc loc, const Gemm& gemm) {
+  const auto [m, n, depth] = shape_of(gemm);
+  const Expr i = make_var("i"), j = make_var("j"), k = make_var("k");
+  const Buffer& acc = gemm.acc.buffer();
+  const auto factor = [&](const Region& region, const Expr& row, const Expr& column, bool transposed) {
+    const Exprs indices = transposed ? matrix_element(region, column, row) : matrix_element(region, row, column);
+    return cast(acc->type, load(region.buffer(), indices));
+  };
+  const Exprs at = matrix_element(gemm.acc, i, j);
+  const Expr term = factor(gemm.a, i, k, gemm.transpose_a) * factor(gemm.b, k, j, gemm.transpose_b);
+  const Stmt body = seq({when(loc, gemm.clear, store(loc, acc, at, make_const(0, acc->type))),
+                         loop(loc, k, depth, store(loc, acc, at, load(acc, at) + term))});
+  return make_stmt(loc, Parallel{{i, j}, {m, n}, body});
+}
+
+Stmt as_loops(SourceLoc loc, const Reduce& reduce) {
+  const Lines lines(reduce.from, reduce.axis);
+  const Type type = reduce.to.buffer()->type;
+  const Buffer cell = make_buffer("total", type, Space::Local, {}, loc);
+  const Expr step = make_var("step"), total = load(cell, {}), result = element(reduce.to, lines.vars);
+  const Expr term = term_of(reduce.combiner, type, lines.element(step));
+  const Stmt body = seq({make_stmt(loc, Alloc{cell}),
+                         store(loc, cell, {}, reduce.clear ? identity_of(reduce.combiner, type) : result),
+                         loop(loc, step, lines.length, store(loc, cell, {}, combine(reduce.combiner, total, term))),
+                         make_stmt(loc, Store{result, total})});
+  return is_local(reduce.to) ? loop_nest(loc, lines.vars, lines.extents, body)
+                             : over(loc, lines.vars, lines.extents, body, false);
+}
+
+Stmt as_loops(SourceLoc loc, const Scan& scan) {
+  const Lines lines(scan.from, scan.axis);
+  const Type type = scan.to.buffer()->type;
+  const Buffer cell = make_buffer("total", type, Space::Local, {}, loc);
+  const Expr step = make_var("step"), total = load(cell, {}), at = scan.reverse ? lines.length - 1 - step : step;
+  const Expr term = term_of(scan.combiner, type, lines.element(at));
+  const Stmt advance = seq({store(loc, cell, {}, combine(scan.combiner, total, term)),
+                            make_stmt(loc, Store{element(scan.to, lines.position(at)), total})});
+  const Stmt body = seq({make_stmt(loc, Alloc{cell}), store(loc, cell, {}, identity_of(scan.combiner, type)),
+                         loop(loc, step, lines.length, advance)});
+  return is_local(scan.to) ? loop_nest(loc, lines.vars, lines.extents, body)
+                           : over(loc, lines.vars, lines.extents, body, false);
+}
+
+}  // namespace tw

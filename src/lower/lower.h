@@ -1,0 +1,35 @@
+// From tile IR to thread IR. The passes are declared in the order in which they run.
+#pragma once
+
+#include "target/context.h"
+
+namespace tw {
+
+/// Every array of mbarriers is initialised by one thread at the top of the kernel, before a barrier of the block.
+void initialize_mbarriers(Kernel& kernel, const Context& context);
+
+/// Afterwards every shared buffer has its offset, and the kernel its size. Buffers whose lifetimes are disjoint share
+/// bytes. Throws OutOfRoom.
+void plan_shared_memory(Kernel& kernel, const Context& context);
+
+/// Afterwards a barrier separates any two conflicting accesses to shared memory by different threads, and a proxy fence
+/// follows ordinary writes that TMA or wgmma will read. A tile operation counts as one access.
+void place_barriers(Kernel& kernel, const Context& context);
+
+/// Afterwards each SyncTeam is a barrier that the hardware has, and each TeamLeader a test of the thread index.
+void resolve_teams(Kernel& kernel, const Context& context);
+
+/// Afterwards each bulk Copy is TMA instructions, whose tensor maps are the kernel's.
+void lower_bulk_copies(Kernel& kernel, const Context& context);
+
+/// Afterwards there is no tile operation and no fragment, accesses are as wide as can be proved safe, global ones are
+/// guarded unless proved in bounds, and every index is a physical offset.
+void lower_tiles(Kernel& kernel, const Context& context);
+
+/// Adjacent operations on 16-bit floats in registers are done in pairs.
+void pair_halves(Kernel& kernel, const Context& context);
+
+/// Afterwards indices and conditions are in normal form, nothing unused remains, and the argument lists are filled.
+void finish(Kernel& kernel, const Context& context);
+
+}  // namespace tw

@@ -1,0 +1,32 @@
+// Passes that change what is computed. They run before any layout is chosen.
+#pragma once
+
+#include "target/context.h"
+
+namespace tw {
+
+/// Afterwards directly nested Parallel loops are one, every tile operation has a whole team, and buffers that no
+/// Parallel loop declares are declared at the top of the kernel. Refuses what the language forbids.
+void normalize(Kernel& kernel, const Context& context);
+
+/// Afterwards the only Copy is between global and shared memory, and there is no Scan. A Reduce clears, and takes all
+/// of a fragment to all of a new one that nothing else writes.
+void expand_tile_ops(Kernel& kernel, const Context& context);
+
+/// A fragment or local buffer that may be read before it is written starts as zero, with a warning.
+void zero_unset_registers(Kernel& kernel, const Context& context);
+
+/// Where a test outside a Parallel loop can show that its mask passes every element, the loop runs without the mask
+/// when the test holds.
+void split_masks(Kernel& kernel, const Context& context);
+
+/// A product overwrites an accumulator that holds nothing but a fill with zero, and the fill goes.
+void fold_clears(Kernel& kernel, const Context& context);
+
+/// A shared tile that only carries a fragment out to global memory is bypassed, where the scheduler stages outputs.
+void forward_outputs(Kernel& kernel, const Context& context);
+
+/// Blocks too small to keep their threads busy with wide accesses share a hardware block.
+void merge_blocks(Kernel& kernel, const Context& context);
+
+}  // namespace tw

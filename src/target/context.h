@@ -1,0 +1,34 @@
+// What every pass is given, beside the kernel that it changes.
+#pragma once
+
+#include "arith/scope.h"
+#include "target/options.h"
+#include "target/target.h"
+
+namespace tw {
+
+struct Context {
+  const Function& function;  ///< With its assumptions made; its kernels are as they were traced.
+  Target target;
+  Options options;
+  Report& report;
+  /// How many liberties to give up, from 0 to kMostRestraint, because a bolder attempt ran out of room.
+  int restraint = 0;
+
+  Scope scope(const Kernel& kernel) const { return Scope::of(function, kernel); }
+  /// The bytes that the start of `buffer`'s storage is known to be a multiple of, up to 16.
+  int alignment(const Buffer& buffer) const;
+  /// Might a write to one be seen through the other?
+  bool may_overlap(const Buffer& a, const Buffer& b) const;
+};
+
+/// With this much restraint, the kernel takes no more shared memory than the author's buffers and our scratch.
+inline constexpr int kMostRestraint = 5;
+
+/// The kernel needs more of some resource than the target has. The driver tries again with more restraint.
+class OutOfRoom : public KernelError {
+ public:
+  using KernelError::KernelError;
+};
+
+}  // namespace tw
