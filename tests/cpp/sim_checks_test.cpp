@@ -125,7 +125,7 @@ TEST(SimulatorAsync, CopiesNeedTheirWaitAndABarrier) {
     out[tid] = s[63 - tid])");
   EXPECT_EQ(fault_of(sound), "");
   EXPECT_EQ(fault_of(edited(edited(sound, "sync_block()"), "63 - tid", "tid")), "");
-  EXPECT_EQ(fault_of(edited(sound, "63 - tid", "64 + tid")),
+  EXPECT_EQ(fault_of(edited(sound, "63 - tid", "select(tid == 0, 64, tid)")),
             "async@3: thread 0 of block 0 reads `s[64]` while a copy that uses it may still be in flight\n"
             "1: thread 0 starts an asynchronous copy to `s[64]` here");
   EXPECT_EQ(summary_of(edited(sound, "cp_async_commit()")), "async@3/1");
@@ -151,8 +151,8 @@ TEST(SimulatorAsync, EveryStepOfTheRingIsNeeded) {
   for (const auto& [from, to, summary] : {
            Edit{"}; fence_proxy_async() }", "} }", "fence@12/6"},
            {"sync_block()", "", "race@19/6"},
-           {"mbar_wait(&empty[k % 2], k // 2 + 1)", "", "race@12/12"},
-           {"mbar_wait(&full[k % 2], k // 2)", "", "async@12/22"},
+           {"mbar_wait(&empty[k % 2], k // 2 + 1)", "", "async@12/12"},
+           {"mbar_wait(&full[k % 2], k // 2)", "", "async@22/13"},
            {"16384)", "8192)", "async@22/13"},
            {"16384)", "16400)", "deadlock@10/10"},
            {"wgmma_fence()", "", "fence@22"},
@@ -176,7 +176,7 @@ TEST(SimulatorAsync, AFenceMayFollowTheBarrier) {
 TEST(SimulatorUnset, MarksTravelThroughArithmeticAndMemory) {
   const std::string faulty = on_shared(R"(
     local r: int32[2]; r[0] = 1
-    s[tid] = r[tid // 63] * 0
+    s[tid] = r[tid // 63] * in[0]
     sync_block(); let x = s[63 - tid]
     out[tid] = x + 1)");
   EXPECT_EQ(fault_of(faulty),
@@ -206,7 +206,7 @@ TEST(SimulatorUnset, OverlappingBuffersClobberEachOther) {
 TEST(SimulatorUnset, AProductSpoilsOnlyTheRowsAndColumnsConcerned) {
   const std::string sound = kernel("C: float32[32]", R"(
     local a: float32[4]; local b: float32[2]; local c: float32[4]
-    a[0] = 1.0; a[2] = 1.0; b[0] = float32x2(1.0); c[0] = float32x4(0.0)
+    a[0] = 1.0; a[2] = 1.0; b[0] = float32x2((1.0)); c[0] = float32x4((0.0))
     mma(&c[0], &a[0], &b[0])
     C[tid] = c[1])");
   EXPECT_EQ(fault_of(sound), "");
@@ -231,7 +231,7 @@ TEST(SimulatorAddresses, OverrunsAndMisalignment) {
   EXPECT_EQ(summary_of(on_shared("\ns[tid - 1] = 0")), "overrun@1");
   EXPECT_EQ(summary_of(kernel(kTensors, "local r: int32[4]; r[tid] = 0")), "overrun@1");
   EXPECT_EQ(summary_of(edited(ring_product(), "k * 64, 0)", "k * 64 + 4, 0)")), "misaligned@12");
-  EXPECT_EQ(summary_of(edited(ring_product(), "s * 2048,", "s * 4096,")), "overrun@22");
+  EXPECT_EQ(summary_of(edited(ring_product(), "s * 2048,", "s * 2048 + 16384,")), "overrun@22");
 }
 
 TEST(SimulatorBarriers, Divergence) {

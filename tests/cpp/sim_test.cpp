@@ -156,7 +156,7 @@ TEST(Simulator, LanesOfOneWarpCanTakeALockInTurn) {
 
 TEST(Simulator, PointersLeadToOtherTensors) {
   Simulation s(kernel("table: int64[1], in: int32[32], out: int32[32]",
-                      "global g: int32[32] at bitcast(handle, table[0]); out[tid] = g[31 - tid]"));
+                      "global g: int32[32] at bitcast(pointer, table[0]); out[tid] = g[31 - tid]"));
   const uint8_t* pointer = s.data("in");
   std::memcpy(s.data("table"), static_cast<const void*>(&pointer), sizeof pointer);
   s.run();
@@ -216,7 +216,7 @@ TEST(Simulator, MmaInEveryType) {
 TEST(Simulator, ProductsReadTenBitsOfAFloat32) {
   Simulation s(kernel("C: float32[32]", R"(
     local a: float32[4]; local b: float32[2]; local c: float32[4]
-    a[0] = float32x4(1.00146484375); b[0] = float32x2(1.0); c[0] = float32x4(0.0)
+    a[0] = float32x4((1.00146484375)); b[0] = float32x2((1.0)); c[0] = float32x4((0.0))
     mma(&c[0], &a[0], &b[0])
     C[tid] = c[0])"));
   s.run();
