@@ -1,0 +1,311 @@
+#include "cuda/emit.h"
+
+#include <algorithm>
+
+#include "cuda/expressions.h"
+#include "cuda/names.h"
+#include "ir/effects.h"
+#include "ir/number.h"
+
+namespace tw::cuda {
+namespace {
+
+constexpr std::array<std::string_view, 3> kAxes = {"x", "y", "z"};
+constexpr std::string_view kMaybeUnused = "[[maybe_unused]] ";
+
+/// What the declarations need to know of a kernel's body.
+struct Usage {
+  explicit Usage(const Stmt& body) {
+    walk_exprs(body, [&](const Expr& e) {
+      if (e->op == Op::Var) vars.insert(e);
+      if (e->op == Op::Extern) callees += e->text + " ";
+      if (is_access(e)) note_access(e);
+      for (const Expr& operand : e->args) {
+        if (operand->op == Op::Address)
+          read.insert(storage_of(operand->buffer)), reinterpreted.insert(storage_of(operand->buffer));
+      }
+      const bool is_ordered_atomic =
+          is_atomic(e->op) && !is_int(e->args.back(), static_cast<int>(MemoryOrder::Relaxed));
+      orders_blocks = orders_blocks || is_ordered_atomic || e->op == Op::SyncGrid;
+      orders_threads = orders_threads || is_synchronization(e->op) || e->op == Op::SyncWarp;
+    });
+    walk_each<Store>(body, [&](const Stmt&, const Store& store) {
+      if (store.value->type.lanes > 1) reinterpreted.insert(storage_of(store.target->buffer));
+    });
+  }
+
+  void note_access(const Expr& access) {
+    const Buffer& storage = storage_of(access->buffer);
+    mentioned.insert(storage);
+    if (access->op == Op::Load || reads(access->access)) read.insert(storage);
+    if (access->op == Op::Address && writes(access->access)) written.insert(storage);
+    if (access->type.lanes > 1 || access->buffer->type != storage->type) reinterpreted.insert(storage);
+  }
+
+  /// `__restrict__` would let the device compiler move accesses across the barriers through which threads share it.
+  bool is_exchanged(const Buffer& tensor) const {
+    return written.contains(tensor) && (orders_blocks || (orders_threads && read.contains(tensor)));
+  }
+
+  VarSet vars;
+  BufferSet mentioned, read, written;
+  BufferSet reinterpreted;  ///< Accessed other than an element at a time.
+  std::string callees;
+  bool orders_threads = false;
+  bool orders_blocks = false;
+};
+
+/// `text`, made fit to stand in either kind of comment.
+std::string comment_text(std::string text) {
+  std::replace_if(
+      text.begin(), text.end(), [](char c) { return c == '\n' || c == '\r' || c == '\\'; }, ' ');
+  for (size_t at = text.find("*/"); at != std::string::npos; at = text.find("*/", at)) text.insert(at + 1, " ");
+  return text;
+}
+
+class KernelPrinter {
+ public:
+  KernelPrinter(const Function& function, const Kernel& kernel, const Options& options, Library& library, Names names)
+      : function_(function),
+        kernel_(kernel),
+        options_(options),
+        usage_(kernel.body),
+        names_(std::move(names)),
+        exprs_(library) {
+    names_.reserve(usage_.callees);
+  }
+
+  std::string run() {
+    locate(kernel_.loc);
+    const std::string resident = kernel_.min_blocks_per_sm > 0 ? format(", {}", kernel_.min_blocks_per_sm) : "";
+    line(format("extern \"C\" __global__ void __launch_bounds__({}{}) {}({}) {", kernel_.thread_count(), resident,
+                kernel_.name, join(parameters())));
+    ++depth_;
+    declare_indices();
+    const auto is_shared = [](const Buffer& buffer) { return buffer->space == Space::Shared; };
+    if (std::any_of(usage_.mentioned.begin(), usage_.mentioned.end(), is_shared)) {
+      arena_ = names_.claim("shared_memory");
+      line(format("extern __shared__ __align__(1024) char {}[];", arena_));
+    }
+    print(kernel_.body);
+    return text_ + "}\n";
+  }
+
+ private:
+  void line(std::string_view text) { text_.append(static_cast<size_t>(depth_) * 2, ' ').append(text) += '\n'; }
+
+  void locate(const SourceLoc& loc) {
+    if (options_.line_directives && loc.known() && loc.line > 0)
+      text_ += format("#line {} {}\n", loc.line, string_literal(*loc.file));
+  }
+
+  /// The identifier for a declaration, with the author's name in a comment if ASCII cannot spell it.
+  static std::string declarator(const std::string& name, const std::string& authors) {
+    const bool is_ascii = std::all_of(authors.begin(), authors.end(), [](unsigned char c) { return c < 0x80; });
+    return is_ascii ? name : format("{} /* {} */", name, comment_text(authors));
+  }
+
+  std::string declare(const Expr& var) {
+    const std::string name = names_.claim(var->text);
+    exprs_.bind(var, {name, var->type});
+    return declarator(name, var->text);
+  }
+
+  std::string declare(const Buffer& buffer) {
+    const std::string name = names_.claim(buffer->name);
+    exprs_.bind(storage_of(buffer), name);
+    return declarator(name, buffer->name);
+  }
+
+  bool is_restricted(const Buffer& tensor) const {
+    const auto allows_aliases = [&](const Param& param) { return param.tensor == tensor && param.may_alias; };
+    return function_.assumes_disjoint && !usage_.is_exchanged(tensor) &&
+           std::none_of(function_.params.begin(), function_.params.end(), allows_aliases);
+  }
+
+  std::vector<std::string> parameters() {
+    std::vector<std::string> list;
+    for (const Buffer& tensor : kernel_.buffer_args) {
+      list.push_back(format("{}* {}{}", exprs_.type_name(tensor->type), is_restricted(tensor) ? "__restrict__ " : "",
+                            declare(tensor)));
+    }
+    for (const TensorMap& map : kernel_.tensor_maps) {
+      const std::string name = names_.claim(map.var->text);
+      exprs_.bind(map.var, prefix(kPointer, "&", {name, kPointer}));
+      list.push_back("const __grid_constant__ tw::TensorMap " + name);
+    }
+    for (const Expr& scalar : kernel_.scalar_args)
+      list.push_back(exprs_.type_name(scalar->type) + " " + declare(scalar));
+    return list;
+  }
+
+  /// CUDA's indices are unsigned, which would spread through the arithmetic.
+  void declare_indices() {
+    const auto declare_index = [&](const Expr& var, const std::string& value) {
+      if (var && usage_.vars.contains(var))
+        line(format("const {} {} = {};", exprs_.type_name(var->type), declare(var), value));
+    };
+    for (size_t axis = 0; axis < kAxes.size(); ++axis)
+      declare_index(kernel_.block[axis], format("blockIdx.{}", kAxes[axis]));
+    std::string flat = "threadIdx.x";
+    int stride = 1;
+    for (size_t axis = 1; axis < kAxes.size(); ++axis) {
+      stride *= kernel_.threads[axis - 1];
+      if (kernel_.threads[axis] > 1) flat += format(" + threadIdx.{} * {}", kAxes[axis], stride);
+    }
+    declare_index(kernel_.thread, flat);
+  }
+
+  void print(const Stmt& s) {
+    try {
+      std::visit([&](const auto& fields) { print(s->loc, fields); }, s->op);
+    } catch (KernelError& error) {
+      if (!error.loc.known()) error.loc = s->loc;
+      throw;
+    }
+  }
+
+  void print_nested(const Stmt& body) {
+    const size_t scope = names_.open_scope();
+    ++depth_;
+    print(body);
+    --depth_;
+    names_.close_scope(scope);
+  }
+
+  void statement(const SourceLoc& loc, const std::string& text) {
+    locate(loc);
+    line(text + ";");
+  }
+
+  void print(const SourceLoc& /*loc*/, const Seq& seq) {
+    for (const Stmt& member : seq.stmts) print(member);
+  }
+
+  void print(const SourceLoc& loc, const Let& let) {
+    const Code value = exprs_.print(let.value);
+    // An address keeps its pointee, for the imported function that it may be passed to.
+    const std::string type = let.var->type == kPointer ? "auto* const" : "const " + exprs_.type_name(let.var->type);
+    statement(loc,
+              format("{}{} {} = {}", usage_.vars.contains(let.var) ? "" : kMaybeUnused, type, declare(let.var), value));
+  }
+
+  void print(const SourceLoc& loc, const Alloc& alloc) {
+    const Buffer& buffer = alloc.buffer;
+    if (buffer->base || !usage_.mentioned.contains(buffer)) return;
+    const std::string type = exprs_.type_name(buffer->type);
+    if (buffer->space != Space::Local) {
+      const int64_t offset = kernel_.placement(buffer).offset;
+      const Code arena{arena_, kPointer};
+      const Code start = alloc.pointer ? exprs_.print(alloc.pointer)
+                         : offset == 0 ? arena
+                                       : infix(kPointer, arena, "+", integer_literal(offset));
+      return statement(loc, format("{}* const {} = {}", type, declare(buffer), pointer_to(type, start)));
+    }
+    const std::string_view unused = usage_.read.contains(buffer) ? "" : kMaybeUnused;
+    if (is_cell(buffer)) return statement(loc, format("{}{} {}", unused, type, declare(buffer)));
+    const int64_t length = std::max<int64_t>(1, ceil_div(element_count(buffer), buffer->type.bits() == 4 ? 2 : 1));
+    statement(loc, format("{}{}{} {}[{}]", unused, usage_.reinterpreted.contains(buffer) ? "__align__(16) " : "", type,
+                          declare(buffer), length));
+  }
+
+  void print(const SourceLoc& loc, const Store& store) { statement(loc, exprs_.print(store)); }
+
+  void print(const SourceLoc& loc, const Eval& eval) {
+    const Expr& call = eval.value;
+    if (call->op != Op::Assert) return statement(loc, exprs_.print_effect(call));
+    statement(loc, format("if ({}) __assertfail({}, {}, {}, {}, 1)", prefix(kBool, "!", exprs_.print(call->args[0])),
+                          exprs_.print(call->args[1]), string_literal(loc.known() ? *loc.file : ""), loc.line,
+                          string_literal(kernel_.name)));
+  }
+
+  void print(const SourceLoc& loc, const If& branch) {
+    locate(loc);
+    line(format("if ({}) {", exprs_.print(branch.condition)));
+    const If* last = &branch;
+    print_nested(last->then_body);
+    while (const If* next = as<If>(last->else_body)) {
+      locate(last->else_body->loc);
+      line(format("} else if ({}) {", exprs_.print(next->condition)));
+      print_nested(next->then_body);
+      last = next;
+    }
+    if (!is_empty(last->else_body)) {
+      line("} else {");
+      print_nested(last->else_body);
+    }
+    line("}");
+  }
+
+  void print(const SourceLoc& loc, const For& loop) {
+    const size_t scope = names_.open_scope();
+    const Code start = exprs_.print(loop.start);
+    Code stop = exprs_.print(loop.stop);
+    std::string setup = format("{} {} = {}", exprs_.type_name(loop.var->type), declare(loop.var), start);
+    const Code var = exprs_.print(loop.var);
+    if (!is_timeless(loop.stop)) {
+      const std::string name = names_.claim(var.text + "_stop");
+      setup += format(", {} = {}", name, stop);
+      stop = {name, var.type};
+    }
+    if (loop.kind == For::Kind::Rolled) line("#pragma unroll 1");
+    if (loop.kind == For::Kind::Unrolled)
+      line(loop.factor > 0 ? format("#pragma unroll {}", loop.factor) : "#pragma unroll");
+    locate(loc);
+    line(format("for ({}; {}; ++{}) {", setup, infix(kBool, var, "<", stop), var));
+    print_nested(loop.body);
+    line("}");
+    names_.close_scope(scope);
+  }
+
+  void print(const SourceLoc& loc, const While& loop) {
+    locate(loc);
+    line(format("while ({}) {", exprs_.print(loop.condition)));
+    print_nested(loop.body);
+    line("}");
+  }
+
+  void print(const SourceLoc& loc, const Jump& jump) {
+    statement(loc, jump.kind == Jump::Kind::Break      ? "break"
+                   : jump.kind == Jump::Kind::Continue ? "continue"
+                                                       : "return");
+  }
+
+  void print(const SourceLoc& /*loc*/, const Comment& comment) { line("// " + comment_text(comment.text)); }
+
+  template <class TileOperation>
+  void print(const SourceLoc& /*loc*/, const TileOperation& /*operation*/) {
+    TW_UNREACHABLE();
+  }
+
+  const Function& function_;
+  const Kernel& kernel_;
+  const Options& options_;
+  const Usage usage_;
+  Names names_;
+  ExprPrinter exprs_;
+  std::string arena_;
+  std::string text_;
+  int depth_ = 0;
+};
+
+}  // namespace
+
+std::string emit(const Function& lowered, const Target& target, const Options& options) {
+  Library library(target);
+  Names names;
+  std::vector<std::string> parts;
+  for (const Kernel& kernel : lowered.kernels) {
+    const std::string source = kernel.imported_source + "\n";
+    if (kernel.imported_source.empty() || std::find(parts.begin(), parts.end(), source) != parts.end()) continue;
+    parts.push_back(source);
+    names.reserve_macros(source);
+    library.use_toolkit_types();
+  }
+  for (const Kernel& kernel : lowered.kernels)
+    parts.push_back(KernelPrinter(lowered, kernel, options, library, names).run());
+  const std::string code = join(parts, "\n");
+  return (options.fast_math ? "// Compile with --use_fast_math.\n\n" : "") + library.preamble(code) + code;
+}
+
+}  // namespace tw::cuda

@@ -1,0 +1,253 @@
+#include "cuda/expressions.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/atomics.h"
+#include "cuda/instructions.h"
+#include "cuda/scalars.h"
+#include "ir/number.h"
+
+namespace tw::cuda {
+namespace {
+
+Expr index_of(const Expr& access) {
+  TW_CHECK(access->args.size() <= 1);
+  return access->args.empty() ? Expr(0) : access->args.front();
+}
+
+/// The type in which a copy moves `bytes` at once.
+std::string carrier(int bytes) {
+  return bytes == 16 ? "uint4" : bytes == 8 ? "uint2" : scalar_name(word_of(bytes * 8).scalar);
+}
+
+/// Which operand of `e` is a product that rounds together with it, if any.
+std::optional<size_t> fused_product(const Expr& e) {
+  if ((e->op != Op::Add && e->op != Op::Sub) || !e->type.is_float() || is_narrow_float(e->type)) return std::nullopt;
+  for (size_t i = 0; i < 2; ++i) {
+    if (e->args[i]->op == Op::Mul) return i;
+  }
+  return std::nullopt;
+}
+
+bool has_operators(Type type) { return type.lanes == 1 && type.bits() >= 32 && type != kPointer; }
+
+/// Is `value` the stored element combined with something, as `+=` and its kin would do it?
+bool is_update(const Store& store) {
+  const Expr& value = store.value;
+  const bool combines = value->op == Op::Add || value->op == Op::Sub || value->op == Op::Mul || value->op == Op::Div ||
+                        value->op == Op::BitXor || value->op == Op::BitOr || value->op == Op::BitAnd;
+  if (!combines || !has_operators(value->type) || fused_product(value) || value->purity != Purity::Pure) return false;
+  const Expr& old = value->args[0];
+  return old->op == Op::Load && old->buffer == store.target->buffer && equal(old->args, store.target->args);
+}
+
+}  // namespace
+
+Codes ExprPrinter::print_all(const Exprs& values) {
+  Codes codes;
+  codes.reserve(values.size());
+  for (const Expr& value : values) codes.push_back(print(value));
+  return codes;
+}
+
+Code ExprPrinter::print_as(Type type, const Expr& e) {
+  if (const auto value = as_int(e)) return integer_literal(wrap_integer(type.scalar, *value), type);
+  return convert(type, print(e));
+}
+
+// Memory.
+
+Code ExprPrinter::start_of(const Buffer& buffer) {
+  const Buffer& storage = storage_of(buffer);
+  Code start{buffers_.at(storage), kPointer};
+  if (is_cell(storage)) start = prefix(kPointer, "&", start);
+  const std::string pointee = type_name(buffer->type);
+  return pointee == type_name(storage->type) ? start : pointer_to(pointee, start);
+}
+
+/// Of a 4-bit buffer: the byte that holds it.
+Code ExprPrinter::element(const Expr& access) {
+  const Buffer& buffer = access->buffer;
+  const Buffer& storage = storage_of(buffer);
+  if (is_cell(storage) && buffer->type == storage->type) return {buffers_.at(storage), buffer->type};
+  const Expr index = index_of(access);
+  return subscript(buffer->type, start_of(buffer), print(buffer->type.bits() == 4 ? index / 2 : index));
+}
+
+Code ExprPrinter::pointer(const Expr& access) {
+  return is_int(index_of(access), 0) ? start_of(access->buffer) : prefix(kPointer, "&", element(access));
+}
+
+/// The `type` that starts at the accessed element, as something to read or assign; seen as `type_name`, if given.
+Code ExprPrinter::place(const Expr& access, Type type, std::string_view seen_as) {
+  if (type == access->buffer->type) return element(access);
+  TW_CHECK(std::has_single_bit(type.lanes));
+  return prefix(type, "*", pointer_to(seen_as.empty() ? type_name(type) : std::string(seen_as), pointer(access)));
+}
+
+Code ExprPrinter::read(const Expr& load) {
+  if (load->type.bits() != 4 || is_cell(load->buffer)) return place(load, load->type);
+  return numbers_.from_bits(load->type,
+                            invoke(kUInt32, "tw::load_nibble", {start_of(load->buffer), print(index_of(load))}));
+}
+
+std::string ExprPrinter::print(const Store& store) {
+  const auto& [target, value] = store;
+  const Type type = value->type;
+  if (type.bits() == 4 && !is_cell(target->buffer)) {
+    const bool is_private = target->buffer->space == Space::Local;
+    return invoke(kVoid, is_private ? "tw::store_private_nibble" : "tw::store_nibble",
+                  {start_of(target->buffer), print(index_of(target)), bits_of(print(value))})
+        .text;
+  }
+  const auto is_wider = [&](const Expr& access) { return access->buffer->type != type; };
+  if (is_wider(target) && type.bytes() <= kVectorBytes) {
+    const std::string moved = carrier(type.bytes());
+    if (is_zero(value)) return format("{} = {}", place(target, type, moved), "{}");
+    if (value->op == Op::Load && is_wider(value))
+      return format("{} = {}", place(target, type, moved), place(value, type, moved));
+  }
+  if (is_update(store)) return format("{} {}= {}", element(target), info(value->op).name, print(value->args[1]));
+  return format("{} = {}", place(target, type), print(value));
+}
+
+// Values.
+
+Code ExprPrinter::arithmetic(const Expr& e) {
+  const Type type = e->type;
+  if (const std::optional<size_t> product = fused_product(e)) {
+    Codes terms = print_all({e->args[*product]->args[0], e->args[*product]->args[1], e->args[1 - *product]});
+    if (e->op == Op::Sub) {
+      Code& negated = terms[*product == 0 ? 2 : 0];
+      negated = numbers_.apply(Op::Neg, type, {negated});
+    }
+    return numbers_.apply(Op::Fma, type, terms);
+  }
+  if (e->op == Op::FloorDiv || e->op == Op::FloorMod) {
+    const int64_t divisor = as_int(e->args[1]).value_or(0);
+    if (divisor > 0 && std::has_single_bit(static_cast<uint64_t>(divisor))) {
+      const bool divides = e->op == Op::FloorDiv;
+      const int64_t operand = divides ? std::countr_zero(static_cast<uint64_t>(divisor)) : divisor - 1;
+      return numbers_.apply(divides ? Op::Shr : Op::BitAnd, type, {print(e->args[0]), integer_literal(operand)});
+    }
+  }
+  Codes operands = print_all(e->args);
+  if (e->op == Op::Select && type == kPointer) {
+    for (size_t arm = 1; arm < operands.size(); ++arm) operands[arm] = pointer_to("void", operands[arm]);
+  }
+  return numbers_.apply(e->op, type, operands, e->text);
+}
+
+Code ExprPrinter::conversion(const Expr& e) {
+  const Expr& value = e->args.front();
+  if (value->op == Op::Pack && value->type.scalar == Scalar::Float32 && numbers_.converts_pair(e->type)) {
+    const Codes halves = print_all(value->args);
+    return numbers_.convert_pair(e->type, halves[0], halves[1]);
+  }
+  return arithmetic(e);
+}
+
+Code ExprPrinter::shuffle(const Expr& e, std::string_view intrinsic) {
+  Codes operands = {print_as(kUInt32, e->args[3]), print(e->args[0]), print_as(kInt32, e->args[1]),
+                    print_as(kInt32, e->args[2])};
+  if (!has_operators(e->type)) {
+    intrinsic = intrinsic.substr(2);
+    const std::string helper =
+        library_.function("Value", intrinsic, "uint32_t mask, Value value, int lane, int width = 32",
+                          {"uint32_t words[(sizeof(Value) + 3) / 4] = {};", "memcpy(words, &value, sizeof(Value));",
+                           format("for (uint32_t& word : words) word = __{}(mask, word, lane, width);", intrinsic),
+                           "return tw::bitcast<Value>(*(Value*)words);"},
+                          "template <class Value>\n");
+    return invoke(e->type, helper, operands);
+  }
+  if (is_int(e->args[2], kWarpSize)) operands.pop_back();
+  return invoke(e->type, intrinsic, operands);
+}
+
+Code ExprPrinter::external(const Expr& e) {
+  const auto is_toolkits = [](const Expr& value) {
+    return is_narrow_float(is_access(value) ? value->buffer->type : value->type);
+  };
+  if (is_toolkits(e) || std::any_of(e->args.begin(), e->args.end(), is_toolkits)) library_.use_toolkit_types();
+  return invoke(e->type, e->text, print_all(e->args));
+}
+
+Code ExprPrinter::print_call(const Expr& e) {
+  Codes operands = print_all(e->args);
+  for (size_t i = 1; i < operands.size(); ++i) {
+    const Type type = operands[i].type;
+    if (type.is_float()) operands[i] = convert(kFloat64, operands[i]);
+    if (type.is_integer() || type.is_bool()) operands[i] = prefix(kInt64, "(long long)", operands[i]);
+  }
+  return invoke(kVoid, "printf", operands);
+}
+
+Code ExprPrinter::atomic(const Expr& e, bool yields) {
+  return call_atomic(e, print(e->args[0]), print(e->args[1]), yields, numbers_);
+}
+
+Code ExprPrinter::print(const Expr& e) {
+  const Exprs& args = e->args;
+  const Type type = e->type;
+  if (type.lanes > 1 && is_zero(e)) return {type_name(type) + "{}", type};
+  if (is_atomic(e->op)) return atomic(e, true);
+  switch (e->op) {
+    case Op::Int: return integer_literal(e->integer, type);
+    case Op::Float: return float_literal(e->real, type);
+    case Op::String: return {string_literal(e->text), kPointer};
+    case Op::Var: return vars_.at(e);
+    case Op::Load: return read(e);
+    case Op::Address: return pointer(e);
+    case Op::Cast: return conversion(e);
+    case Op::Bitcast: return numbers_.bitcast(type, print(args[0]));
+    case Op::Math:
+    case Op::Select: return arithmetic(e);
+    case Op::Pack: return numbers_.pack(type, print_all(args));
+    case Op::Lane: return numbers_.lane(print(args[0]), static_cast<int>(args[1]->integer));
+    case Op::Lookup: {
+      std::vector<int64_t> values;
+      for (size_t i = 1; i < args.size(); ++i) values.push_back(args[i]->integer);
+      return subscript(type, {library_.table(values), kPointer}, print(args[0]));
+    }
+    case Op::Extern:
+      // Nothing makes the function return the type that the author declared.
+      if (type.lanes > 1) return numbers_.bitcast(type, external(e));
+      return type == kPointer || type == kVoid ? external(e) : invoke(type, type_name(type), {external(e)});
+
+    case Op::GridSize: return {format("int(gridDim.{})", std::string(1, "xyz"[args[0]->integer])), type};
+    case Op::Shuffle: return shuffle(e, "__shfl_sync");
+    case Op::ShuffleXor: return shuffle(e, "__shfl_xor_sync");
+    case Op::ShuffleUp: return shuffle(e, "__shfl_up_sync");
+    case Op::ShuffleDown: return shuffle(e, "__shfl_down_sync");
+    case Op::Ballot: return invoke(type, "__ballot_sync", {print_as(kUInt32, args[1]), print_as(kBool, args[0])});
+    case Op::MatchAny: {
+      const Code bits = convert(word_of(std::max(args[0]->type.bits(), 32)), bits_of(print(args[0])));
+      return invoke(type, "__match_any_sync", {print_as(kUInt32, args[1]), bits});
+    }
+    case Op::ActiveMask: return invoke(type, "__activemask", {});
+    case Op::SyncWarp: return invoke(type, "__syncwarp", {print_as(kUInt32, args[0])});
+    case Op::SyncBlock: return invoke(type, "__syncthreads", {});
+    case Op::SyncCount: return invoke(type, "__syncthreads_count", {print_as(kBool, args[0])});
+    case Op::SyncGrid: return invoke(type, "tw::sync_grid", {});
+
+    case Op::Descriptor:
+      return invoke(type, format("tw::descriptor<{}, {}, {}>", args[2]->integer, args[3]->integer, args[4]->integer),
+                    {print(args[0]), print(args[1])});
+    case Op::PinRegisters:
+      return invoke(type, format("tw::pin_registers<{}>", args[1]->integer * args[0]->buffer->type.bits() / 32),
+                    {as_registers(args[0], print(args[0]))});
+    case Op::Print: return print_call(e);
+    default: break;
+  }
+  if (type != kVoid) return arithmetic(e);
+  return call_instruction(e, library_, [&](const Expr& operand) { return print(operand); });
+}
+
+std::string ExprPrinter::print_effect(const Expr& e) {
+  if (is_atomic(e->op)) return atomic(e, false).text;
+  if (e->op == Op::Extern) return external(e).text;
+  return (e->type == kVoid ? print(e) : prefix(kVoid, "(void)", print(e))).text;
+}
+
+}  // namespace tw::cuda

@@ -1,0 +1,56 @@
+// Expressions and memory accesses as C++.
+#pragma once
+
+#include <map>
+
+#include "cuda/numbers.h"
+#include "ir/stmt.h"
+
+namespace tw::cuda {
+
+class ExprPrinter {
+ public:
+  explicit ExprPrinter(Library& library) : library_(library), numbers_(library) {}
+
+  /// From now on `var` prints as `code`.
+  void bind(const Expr& var, Code code) { vars_[var] = std::move(code); }
+  /// From now on `storage` and its views go by `name`: an array or a pointer, or a scalar if local and of rank 0.
+  void bind(const Buffer& storage, std::string name) { buffers_[storage] = std::move(name); }
+
+  std::string type_name(Type type) { return numbers_.type_name(type); }
+
+  Code print(const Expr& e);
+  /// `e`, evaluated only for its effects.
+  std::string print_effect(const Expr& e);
+  std::string print(const Store& store);
+
+ private:
+  Codes print_all(const Exprs& values);
+  /// Converted, unless it is a literal that C++ converts alike.
+  Code print_as(Type type, const Expr& e);
+
+  Code start_of(const Buffer& buffer);
+  Code element(const Expr& access);
+  Code pointer(const Expr& access);
+  Code place(const Expr& access, Type type, std::string_view type_name = {});
+  Code read(const Expr& load);
+
+  Code arithmetic(const Expr& e);
+  Code conversion(const Expr& e);
+  Code shuffle(const Expr& e, std::string_view intrinsic);
+  Code external(const Expr& e);
+  Code print_call(const Expr& e);
+  Code atomic(const Expr& e, bool yields);
+
+  Library& library_;
+  Numbers numbers_;
+  std::map<Expr, Code, ByAge> vars_;
+  std::map<Buffer, std::string, ByAge> buffers_;
+};
+
+/// Is `buffer` printed as a plain variable?
+inline bool is_cell(const Buffer& buffer) {
+  return buffer->space == Space::Local && buffer->rank() == 0 && !buffer->base;
+}
+
+}  // namespace tw::cuda
