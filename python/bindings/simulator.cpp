@@ -64,7 +64,7 @@ sim::Options simulation_options() {
   const auto checks = nb::cast<std::string>(settings.attr("checks"));
   sim::Options options{.sm_count = nb::cast<int>(settings.attr("sm_count")), .checks = checks != "off"};
   if (checks == "warn") {
-    options.on_race = [](const sim::SimulationError& error) {
+    options.on_warning = [](const sim::SimulationError& error) {
       const nb::gil_scoped_acquire held;
       hook("warn")(to_python(error));
     };

@@ -19,7 +19,7 @@ struct Launch {
   const Options& options;
   uint64_t changes = 0;       ///< Counts changes to any memory. While it stands still, a spinning warp spins on.
   int64_t grid_arrivals = 0;  ///< Blocks that have reached a sync_grid, over all of them.
-  std::set<std::pair<const Instruction*, const Instruction*>> races_warned;
+  std::set<std::pair<const Instruction*, const Instruction*>> warned;
   std::set<uint64_t> mapped_pages;
 };
 

@@ -109,9 +109,9 @@ SimulationError Block::race(const Party& party, const Storage& storage, int64_t 
 
 void Block::raise_race(const Party& party, const Storage& storage, int64_t address, const Party& other,
                        bool in_flight) {
-  if (in_flight || !launch_.options.on_race) throw race(party, storage, address, other, in_flight);
-  if (launch_.races_warned.insert(std::minmax(party.instruction, other.instruction)).second) {
-    launch_.options.on_race(race(party, storage, address, other, false));
+  if (in_flight || !launch_.options.on_warning) throw race(party, storage, address, other, in_flight);
+  if (launch_.warned.insert(std::minmax(party.instruction, other.instruction)).second) {
+    launch_.options.on_warning(race(party, storage, address, other, false));
   }
 }
 
@@ -147,7 +147,8 @@ void Block::raise_unset(OriginId id, const Party& user, std::string_view use) {
   if (origin.kind == Origin::Kind::Race) {
     return raise_race(origin.reader, *origin.storage, origin.address, origin.writer, origin.in_flight);
   }
-  if (rehearsing_) return;
+  const auto& warn = launch_.options.on_warning;
+  if (rehearsing_ || (warn && !launch_.warned.emplace(origin.reader.instruction, nullptr).second)) return;
   std::string deed = "divides an integer by zero";
   if (origin.kind == Origin::Kind::IdleLane) {
     deed = "shuffles from a lane that takes no part";
@@ -160,7 +161,8 @@ void Block::raise_unset(OriginId id, const Party& user, std::string_view use) {
   SimulationError error = fault("unset", origin.reader, format("{}, and the result {}", deed, use),
                                 origin.storage ? "Write it first: memory on the chip does not start as zero." : "");
   error.notes.push_back({user.instruction->loc, format("it {} here, in thread {}", use, user.thread)});
-  throw error;
+  if (!warn) throw error;
+  warn(error);
 }
 
 uint64_t Block::uniform(Warp& warp, const Instruction& in, Reg reg, Lanes lanes) {

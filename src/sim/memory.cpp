@@ -169,12 +169,15 @@ bool Block::read_shared(const Storage& storage, int address, int bytes, Touch to
 void Block::write_shared(const Storage& storage, int address, int bytes, const void* data, const OriginId* origins,
                          Touch touch) {
   const Party writer{touch.instruction, touch.thread + first_of(touch.lanes)};
-  bool changes = std::memcmp(&shared_[address], data, bytes) != 0;
-  for (int i = 0; i < bytes; ++i) {
-    uint32_t& mark = shared_marks_[address + i];
-    changes |= mark != storage.id && mark < kFirstOrigin;
-    mark = origins && origins[i] != 0 ? origins[i] : storage.id;
+  uint32_t* const marks = &shared_marks_[address];
+  const auto* const values = static_cast<const uint8_t*>(data);
+  bool changes = false;
+  for (int i = 0; i < bytes && !changes; ++i) {
+    // One unset value is as good as another.
+    const bool is_unset = origins && origins[i] != 0;
+    changes = is_unset ? marks[i] < kFirstOrigin : marks[i] != storage.id || values[i] != shared_[address + i];
   }
+  for (int i = 0; i < bytes; ++i) marks[i] = origins && origins[i] != 0 ? origins[i] : storage.id;
   copy_bytes(&shared_[address], data, bytes);
   launch_.changes += changes ? 1 : 0;
   if (!tracking_) return;

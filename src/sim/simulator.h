@@ -36,8 +36,8 @@ struct Options {
   int sm_count = 132;
   /// Look for races, missing waits and fences, and unset values. Faults that would stop a GPU are always errors.
   bool checks = true;
-  /// If set, receives each distinct race, which then does not stop the run.
-  std::function<void(const SimulationError&)> on_race;
+  /// If set, receives each distinct race and unset value, which then do not stop the run.
+  std::function<void(const SimulationError&)> on_warning;
   /// Receives the output of Op::Print. If unset, it goes to stdout.
   std::function<void(const std::string&)> on_print;
   /// Called many times a second with the blocks that have finished. It may throw to end the run.

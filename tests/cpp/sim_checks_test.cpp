@@ -60,6 +60,10 @@ TEST(SimulatorRaces, EqualWritesAreOrdinary) {
             "race@1: thread 32 of block 0 writes `s[0]` in a race with thread 0\n1: thread 0 writes `s[0]` here");
 }
 
+TEST(SimulatorRaces, SoAreWritesOfPaddingThatNobodyUses) {
+  EXPECT_EQ(fault_of(on_shared("\nlocal r: int32[]; s[0] = r[] + tid")), "");
+}
+
 TEST(SimulatorRaces, ARacingReadCountsOnlyIfUsed) {
   for (const char* other : {"min(tid + 32, 63)", "tid % 32"}) {
     const std::string sound = edited(on_shared(R"(
@@ -112,7 +116,7 @@ TEST(SimulatorRaces, NamedBarriersOrderThoseWhoWait) {
 TEST(SimulatorRaces, CanBeWarnings) {
   Simulation s(on_shared("\ns[tid] = in[tid]\nout[tid] = s[tid ^ 1]"));
   int warnings = 0;
-  s.options.on_race = [&](const SimulationError& error) { warnings += error.kind == "race" ? 1 : 100; };
+  s.options.on_warning = [&](const SimulationError& error) { warnings += error.kind == "race" ? 1 : 100; };
   EXPECT_EQ(s.fault(), "");
   EXPECT_EQ(warnings, 1);
   EXPECT_EQ(s.at("out", 62), 63);

@@ -15,13 +15,14 @@
 
 namespace tw::sim {
 
-/// A function whose tensors have rank 1 and literal extents, with memory for them. Element `i` starts as `i % 251`.
+/// A function whose tensors have literal extents, with memory for them. Element `i` starts as `i % 251`.
 class Simulation {
  public:
-  explicit Simulation(const std::string& text) : function_(parse_function(text)) {
+  explicit Simulation(const std::string& text) : Simulation(parse_function(text)) {}
+  explicit Simulation(Function function) : function_(std::move(function)) {
     for (const Param& param : function_.params) {
       if (!param.tensor) continue;
-      const int64_t count = as_int(param.tensor->shape[0]).value_or(0);
+      const int64_t count = as_int(product(param.tensor->shape)).value_or(0);
       const auto bytes = static_cast<size_t>(ceil_div(count * param.tensor->type.bits(), 8));
       Tensor& tensor = tensors_[param.name()] = {param.tensor->type, count, std::vector<uint8_t>(bytes)};
       arguments_.tensors[param.tensor] = {tensor.bytes.data(), bytes};

@@ -41,8 +41,8 @@ _for_ever = contextlib.ExitStack()
 def simulate(arch: str = "sm_90a", *, checks: Checks = "error", sm_count: int = 132) -> Iterator[None]:
     """Within this block, kernels for CUDA run in the simulator, and torch's "cuda" tensors live on the CPU.
 
-    A fault raises `tilewright.SimulationError`. With `checks="warn"` a race is only a warning, and with "off" nothing
-    is reported that a GPU would let pass.
+    A fault raises `tilewright.SimulationError`. With `checks="warn"` races and unset values are only warnings, and
+    with "off" nothing is reported that a GPU would let pass.
     """
     with contextlib.ExitStack() as stack:
         _active.append(Settings(_core.Target.cuda(arch).arch, checks, sm_count))
