@@ -68,10 +68,15 @@ Code float_literal(double value, Type type) {
                      (type == kFloat64 ? "" : "f"));
 }
 
+uint64_t bits_of(const Expr& literal) {
+  // Conversion saturates to e5m2, but a literal may be its infinity.
+  const bool is_infinite = literal->type.scalar == Scalar::Float8E5M2 && std::isinf(literal->real);
+  return encode_float(literal->type.scalar, literal->real) + (is_infinite ? 1 : 0);
+}
+
 Code int_literal(int64_t value, Type type) {
   if (type == kBool) return {value != 0 ? "true" : "false"};
   if (type == kUInt64) return {format("{}UL", static_cast<uint64_t>(value))};
-  if (type == kPointer) return converted(type, int_literal(value, kUInt64));
   if (type == kInt64 && value == INT64_MIN) return {"INT64_MIN"};
   if (type == kInt32 && value == INT32_MIN) return {"INT32_MIN"};
   return signed_text(format("{}{}", value, type == kInt64 ? "L" : type == kUInt32 ? "U" : ""));
@@ -129,10 +134,6 @@ Code math_function(std::string_view name, Type type, const Codes& args) {
   if (name == "rcp") return infix(one, "/", args[0], Binding::Product);
   if (name == "rsqrt") return infix(one, "/", builtin("sqrt", type, args), Binding::Product);
   if (name == "exp10") return builtin("pow", type, {float_literal(10, type), args[0]});
-  if (name == "sigmoid") {
-    const Code decay = math_function("exp", type, {prefixed("-", args[0])});
-    return infix(one, "/", infix(one, "+", decay, Binding::Sum), Binding::Product);
-  }
   return builtin(name, type, args);
 }
 
@@ -147,7 +148,7 @@ class Writer {
       case Op::Int: return int_literal(e->integer, type);
       case Op::Float:
         if (!is_narrow_float(type)) return float_literal(e->real, computed_in(type));
-        return {format("{} {}", encode_float(type.scalar, e->real), comment(format("{}", e)))};
+        return {format("{} {}", bits_of(e), comment(to_string(e)))};
       case Op::String: return {string_literal(e->text)};
       case Op::Var: return {names_.of(e.get())};
       case Op::Load:

@@ -25,10 +25,12 @@ class Parser {
     const SourceLoc start = tokens_.here();
     tokens_.expect("function");
     f.name = tokens_.take_name().text;
-    if (tokens_.peek().is("<")) tokens_.list("<", ">", [&] { bind(binding()); });
+    Exprs declared;
+    if (tokens_.peek().is("<")) tokens_.list("<", ">", [&] { declared.push_back(bind(binding())); });
     exprs_.declares_symbols = true;
     tokens_.list("(", ")", [&] { f.params.push_back(param(f.params)); });
     exprs_.declares_symbols = false;
+    check_given_by_calls(f, declared);
     attributes([&] { return flag("aligned", f.assumes_aligned) || flag("disjoint", f.assumes_disjoint); });
     f.loc = position(start);
     lines([&] { function_item(f); });
@@ -207,6 +209,16 @@ class Parser {
     return p;
   }
 
+  void check_given_by_calls(const Function& f, const Exprs& vars) const {
+    Exprs given = symbols_of(f);
+    for (const Param& p : f.params) given.push_back(p.scalar);
+    for (const Expr& var : vars) {
+      if (std::find(given.begin(), given.end(), var) == given.end()) {
+        tokens_.fail(format("`{}` is in no parameter's shape or strides, so nothing gives it a value", var));
+      }
+    }
+  }
+
   void function_item(Function& f) {
     const SourceLoc start = tokens_.here();
     if (tokens_.accept("scratch")) {
@@ -226,7 +238,6 @@ class Parser {
   }
 
   void kernel(Kernel& k, SourceLoc start) {
-    constexpr std::array<const char*, 3> kBlockNames = {"bx", "by", "bz"};
     kernel_ = &k;
     k.name = tokens_.take_name().text;
     const size_t scope = exprs_.open_scope();
@@ -234,7 +245,7 @@ class Parser {
     if (grid.vars.size() > k.grid.size()) tokens_.fail("a grid has at most three dimensions");
     for (size_t d = 0; d < k.grid.size(); ++d) {
       k.grid[d] = d < grid.vars.size() ? grid.extents[d] : Expr(1);
-      k.block[d] = d < grid.vars.size() ? grid.vars[d] : make_var(kBlockNames[d]);
+      k.block[d] = d < grid.vars.size() ? grid.vars[d] : usual_index(syntax::kBlockIndices[d]);
     }
     threads(k);
     attributes([&] {
@@ -246,10 +257,18 @@ class Parser {
     k.loc = position(start);
     Stmts stmts;
     lines([&] {
-      if (is_store() || !kernel_item(k)) stmts.push_back(statement());
+      if (!stmts.empty() || is_store() || !kernel_item(k)) stmts.push_back(statement());
+      if (!stmts.empty() && is_empty(stmts.back())) stmts.pop_back();
     });
     k.body = seq(std::move(stmts));
     exprs_.close_scope(scope);
+  }
+
+  /// Of a dimension that the text leaves out. It hides no other variable.
+  Expr usual_index(std::string_view name) {
+    const Token token{Token::Kind::Word, std::string(name)};
+    const Expr var = make_var(token.text);
+    return exprs_.is_bound(token) ? var : bind({&token, var});
   }
 
   void threads(Kernel& k) {

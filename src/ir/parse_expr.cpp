@@ -141,7 +141,6 @@ size_t ExprParser::number_length() const {
 Expr ExprParser::number(std::optional<Type> type) {
   const bool negative = tokens_.accept("-");
   const Token& token = tokens_.peek();
-  if (type && type->lanes > 1) tokens_.fail("a literal is a scalar; to spread one, put it in parentheses again");
   if (token.kind != Kind::Integer || (type && type->is_float())) return real_number(negative, type.value_or(kFloat32));
 
   uint64_t magnitude = 0;
@@ -177,9 +176,10 @@ Expr ExprParser::named_call() {
   if (const std::optional<Type> to = parse_type(name)) {
     tokens_.expect("(");
     const size_t length = number_length();
-    Expr value = length > 0 && tokens_.peek(length).is(")") ? number(to) : cast(*to, expr());
+    const bool is_literal = length > 0 && tokens_.peek(length).is(")") && *to != kPointer;
+    const Expr value = is_literal ? number(to->element()) : expr();
     tokens_.expect(")");
-    return value;
+    return cast(*to, value);
   }
 
   const std::optional<Op> op = find_op(name);
@@ -194,7 +194,7 @@ Expr ExprParser::named_call() {
   }
   if (info(*op).typing != Typing::Special) return call(*op, std::move(args));
   if (*op == Op::Select) return select(args[0], args[1], args[2]);
-  if (*op == Op::Pack && !args.empty()) return pack(std::move(args));
+  if (*op == Op::Pack) return pack(std::move(args));
   if (*op == Op::Lane) {
     const int64_t index = as_int(args[1]).value_or(-1);
     if (index >= 0 && index < args[0]->type.lanes) return lane(args[0], static_cast<int>(index));
@@ -237,7 +237,7 @@ Expr ExprParser::element() {
 
 Expr ExprParser::variable() {
   const Token& name = tokens_.peek();
-  if (declares_symbols && !find(name).var && !find(name).buffer) bind(name, make_var(name.text));
+  if (declares_symbols && !is_bound(name)) bind(name, make_var(name.text));
   Expr var = find_var(name);
   if (!var) tokens_.fail_expecting("a variable that is in scope");
   tokens_.take_name();

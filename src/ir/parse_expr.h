@@ -25,6 +25,7 @@ class ExprParser {
   void bind(const Token& name, const Buffer& buffer);
   /// Null unless `name` stands for a variable.
   Expr find_var(const Token& name) const;
+  bool is_bound(const Token& name) const { return find(name).var || find(name).buffer; }
   size_t open_scope() const { return bound_.size(); }
   void close_scope(size_t scope);
 

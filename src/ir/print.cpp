@@ -285,8 +285,7 @@ class Printer {
         const std::string* spelling = names_.find(e.get());
         return spelling != nullptr ? *spelling : names_.stray(e.get(), e->text);
       }
-      case Op::Load:
-        return element(e) + (e->type == e->buffer->type ? "" : format("x{}", e->type.lanes / e->buffer->type.lanes));
+      case Op::Load: return element(e) + (e->type == e->buffer->type ? "" : format("x{}", int{e->type.lanes}));
       case Op::Address:
         return "&" + (e->access == Access::ReadWrite ? "" : word(syntax::kAccesses, e->access) + " ") + element(e);
       case Op::Cast: {
@@ -354,22 +353,17 @@ class Printer {
     return text + table_text(p.table);
   }
 
-  /// Leaves out last dimensions that have one block, whose index nothing reads.
-  size_t grid_rank(const Kernel& k) const {
-    size_t rank = k.grid.size();
-    for (; rank > 0 && k.grid[rank - 1] && is_plain(k.grid[rank - 1], 1); --rank) {
-      const auto is_index = [&](const Expr& e) { return e == k.block[rank - 1]; };
-      if (options_.bodies && k.body && any_expr(k.body, is_index)) break;
-    }
-    return rank;
+  /// Binds the block's indices. Last dimensions that have one block and their usual name go without saying.
+  std::string grid(const Kernel& k) {
+    std::vector<std::string> axes = each({k.grid.begin(), k.grid.end()});
+    for (size_t d = 0; d < axes.size(); ++d) axes[d] = bind(k.block[d]) + " < " + axes[d];
+    while (!axes.empty() && axes.back() == format("{} < 1", syntax::kBlockIndices[axes.size() - 1])) axes.pop_back();
+    return join(axes);
   }
 
   void kernel(const Kernel& k) {
-    const auto rank = static_cast<ptrdiff_t>(grid_rank(k));
-    const std::vector<std::string> grid = each({k.grid.begin(), k.grid.begin() + rank});
     const size_t scope = names_.open_scope();
-    std::string head =
-        format("kernel {}({})", identifier(k.name), domain({k.block.begin(), k.block.begin() + rank}, grid));
+    std::string head = format("kernel {}({})", identifier(k.name), grid(k));
     head += format(" threads({} < {})", bind(k.thread),
                    k.threads[1] == 1 && k.threads[2] == 1 ? std::to_string(k.threads[0]) : join(k.threads));
     open(k.loc, head + unless(k.min_blocks_per_sm == 0, format("min_blocks {}", k.min_blocks_per_sm)) +
@@ -422,8 +416,7 @@ class Printer {
 
   void print(SourceLoc loc, const Let& op) {
     const std::string value = expr(op.value);
-    const std::string type = op.var->type == op.value->type ? "" : format(": {}", op.var->type);
-    line(loc, format("let {}{} = {}", names_.bind(op.var.get(), op.var->text), type, value));
+    line(loc, format("let {} = {}", names_.bind(op.var.get(), op.var->text), value));
   }
 
   void print(SourceLoc loc, const Alloc& op) {

@@ -22,6 +22,8 @@ inline constexpr std::array<std::string_view, 3> kOrderings = {"automatic", "alw
 inline constexpr std::array<std::string_view, 10> kCombiners = {"sum",     "max",    "min",     "abs_sum", "abs_max",
                                                                 "bit_and", "bit_or", "bit_xor", "nan_max", "nan_min"};
 
+inline constexpr std::array<std::string_view, 3> kBlockIndices = {"bx", "by", "bz"};
+
 /// Words that mean something where an expression starts or goes on. Every other keyword is also a fine name.
 inline bool is_reserved(std::string_view word) {
   constexpr std::array<std::string_view, 7> kReserved = {"true", "false", "inf", "nan", "and", "or", "not"};
