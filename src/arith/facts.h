@@ -12,7 +12,8 @@ namespace tw {
 
 /// Both ends belong to it. The extreme values stand for "unbounded".
 struct Range {
-  static constexpr int64_t kLowest = std::numeric_limits<int64_t>::min(), kHighest = std::numeric_limits<int64_t>::max();
+  static constexpr int64_t kLowest = std::numeric_limits<int64_t>::min(),
+                           kHighest = std::numeric_limits<int64_t>::max();
   int64_t min = kLowest;
   int64_t max = kHighest;
 

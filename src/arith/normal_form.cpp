@@ -1,0 +1,295 @@
+// Rewrite rules: each is an identity with its side condition.
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "arith/normalizer.h"
+#include "ir/number.h"
+
+namespace tw {
+namespace {
+
+constexpr int64_t kInt32Min = std::numeric_limits<int32_t>::min(), kInt32Max = std::numeric_limits<int32_t>::max();
+constexpr size_t kMostDistributedTerms = 16;
+
+/// The quotient that every value of the range has, if there is one.
+std::optional<int64_t> common_quotient(const Range& range, int64_t divisor) {
+  if (!range.bounded() || floor_div(range.min, divisor) != floor_div(range.max, divisor)) return std::nullopt;
+  return floor_div(range.min, divisor);
+}
+
+/// The atom, if the sum is just that plus a constant.
+Expr lone_atom(const Sum& sum) {
+  return sum.terms().size() == 1 && sum.terms()[0].factor == 1 ? sum.terms()[0].atom : Expr();
+}
+
+void gather_factors(const Expr& e, Exprs& factors) {
+  if (e->op == Op::Mul && is_index(e->type) && !as_int(e->args[1])) {
+    for (const Expr& arg : e->args) gather_factors(arg, factors);
+  } else {
+    factors.push_back(e->op == Op::Cast && e->args[0]->type == kInt32 ? e->args[0] : e);
+  }
+}
+
+}  // namespace
+
+Sum Normalizer::sum(const Expr& e) const { return recombine(raw_sum(e)); }
+
+Sum Normalizer::opaque(const Expr& e) const {
+  const Expr atom = map_args(e, [&](const Expr& arg) { return simplify(arg); });
+  if (atom->op != e->op) return raw_sum(atom);
+  const Range bounds = atom_range(atom);
+  return bounds.min == bounds.max ? Sum() + Sum(bounds.min) : Sum(atom);
+}
+
+Sum Normalizer::raw_sum(const Expr& e) const {
+  const auto arg = [&](int index) { return raw_sum(e->args[index]); };
+  const auto at_most = [&](const Sum& a, const Sum& b) { return is_nonnegative(b - a); };
+  switch (e->op) {
+    case Op::Int: return Sum() + Sum(e->integer);
+    case Op::Var: {
+      // Another name for a variable or a literal hides nothing worth keeping.
+      const Facts::Known* known = facts_.find(e);
+      if (known != nullptr && known->definition && known->definition->args.empty()) return raw_sum(known->definition);
+      return opaque(e);
+    }
+    case Op::Add: return arg(0) + arg(1);
+    case Op::Sub: return arg(0) - arg(1);
+    case Op::Neg: return arg(0) * -1;
+    case Op::Mul: return multiply(arg(0), arg(1), e->type);
+    case Op::Cast: {
+      if (!is_index(e->args[0]->type)) return opaque(e);
+      Sum value = arg(0);
+      return e->type == kInt64 || range(value).inside(kInt32Min, kInt32Max) ? value : opaque(e);
+    }
+    case Op::TruncDiv:
+    case Op::TruncMod:
+    case Op::FloorDiv:
+    case Op::FloorMod: {
+      const Sum n = sum(e->args[0]), d = arg(1);
+      const bool divides = e->op == Op::FloorDiv || e->op == Op::TruncDiv;
+      if ((e->op == Op::TruncDiv || e->op == Op::TruncMod) && range(n).min < 0) return opaque(e);
+      if (d.is_constant() && d.constant() > 0) {
+        return divides ? quotient(n, d.constant(), e->type) : remainder(n, d.constant(), e->type);
+      }
+      if (range(n).min >= 0 && at_most(n + Sum(1), d)) return divides ? Sum() : n;
+      return opaque(e);
+    }
+    case Op::Shl:
+    case Op::Shr: {
+      const int64_t bits = as_int(e->args[1]).value_or(-1);
+      if (bits < 0 || bits > 30) return opaque(e);
+      if (e->op == Op::Shr) return quotient(sum(e->args[0]), int64_t{1} << bits, e->type);
+      // Unlike a product, a shift is often meant to lose bits.
+      Sum shifted = arg(0) * (int64_t{1} << bits);
+      return range(shifted).inside(kInt32Min, kInt32Max) ? shifted : opaque(e);
+    }
+    case Op::BitAnd: {
+      const int64_t mask = as_int(e->args[1]).value_or(-1);
+      const bool low_bits = mask >= 0 && mask < kInt32Max && std::has_single_bit(static_cast<uint64_t>(mask) + 1);
+      return low_bits ? remainder(sum(e->args[0]), mask + 1, e->type) : opaque(e);
+    }
+    case Op::Min:
+    case Op::Max: {
+      const Sum a = arg(0), b = arg(1);
+      if (at_most(a, b)) return e->op == Op::Min ? a : b;
+      if (at_most(b, a)) return e->op == Op::Min ? b : a;
+      return opaque(e);
+    }
+    case Op::Select: {
+      const Expr condition = simplify(e->args[0]);
+      return as_int(condition) ? arg(is_int(condition, 1) ? 1 : 2) : opaque(e);
+    }
+    default: return opaque(e);
+  }
+}
+
+Sum Normalizer::multiply(const Sum& a, const Sum& b, Type type) const {
+  if (a.is_constant()) return b * a.constant();
+  if (b.is_constant()) return a * b.constant();
+  if (a.terms().size() * b.terms().size() > kMostDistributedTerms) return Sum(a.to_expr(type) * b.to_expr(type));
+  Sum result = a * b.constant() + (b - Sum(b.constant())) * a.constant();
+  for (const Term& x : a.terms()) {
+    for (const Term& y : b.terms()) {
+      Exprs factors;
+      gather_factors(x.atom, factors);
+      gather_factors(y.atom, factors);
+      std::sort(factors.begin(), factors.end(), [](const Expr& p, const Expr& q) { return compare(p, q) < 0; });
+      for (Expr& factor : factors) factor = cast(type, factor);
+      result.add(Sum(product(factors)) * x.factor, y.factor);
+    }
+  }
+  return result;
+}
+
+/// In 32 bits where that is enough, so that one value has one form whatever the type around it.
+Expr Normalizer::operand(const Sum& sum, Type type) const {
+  const bool narrow =
+      std::all_of(sum.terms().begin(), sum.terms().end(), [](const Term& t) { return t.atom->type == kInt32; });
+  return sum.to_expr(narrow && range(sum).inside(kInt32Min, kInt32Max) ? kInt32 : type);
+}
+
+/// Finds the largest unit that divides `divisor` (any, if that is 0) and leaves a rest below itself.
+std::optional<Normalizer::Split> Normalizer::split(const Sum& n, int64_t divisor) const {
+  std::vector<int64_t> multiples, units;
+  for (const Term& term : n.terms()) {
+    multiples.push_back(multiple(Sum().add(term)));
+    units.push_back(std::gcd(divisor, multiples.back()));
+  }
+  units.push_back(std::accumulate(multiples.begin(), multiples.end(), divisor, std::gcd<int64_t, int64_t>));
+  std::sort(units.begin(), units.end(), std::greater<>());
+  units.erase(std::unique(units.begin(), units.end()), units.end());
+  for (const int64_t unit : units) {
+    if (unit <= 1) break;
+    Sum rest(n.constant());
+    for (size_t i = 0; i < multiples.size(); ++i) {
+      if (multiples[i] % unit != 0) rest.add(n.terms()[i]);
+    }
+    const std::optional<int64_t> carry = common_quotient(range(rest), unit);
+    if (!carry) continue;
+    Sum whole(*carry);
+    for (size_t i = 0; i < multiples.size(); ++i) {
+      if (multiples[i] % unit != 0) continue;
+      const auto& [atom, factor] = n.terms()[i];
+      const int64_t shared = std::gcd(factor, unit);
+      whole.add(Term{atom / (unit / shared), factor / shared});
+    }
+    return Split{whole, unit, rest - Sum(*carry) * unit};
+  }
+  return std::nullopt;
+}
+
+Sum Normalizer::quotient(const Sum& n, int64_t divisor, Type type) const {
+  // (c*x + y) / c == x + y / c
+  Sum result(floor_div(n.constant(), divisor)), rest(floor_mod(n.constant(), divisor));
+  for (const Term& term : n.terms()) {
+    if (term.factor % divisor == 0) {
+      result.add(Term{term.atom, term.factor / divisor});
+    } else {
+      rest.add(term);
+    }
+  }
+  if (const std::optional<int64_t> known = common_quotient(range(rest), divisor)) return result + Sum(*known);
+  if (const Expr atom = lone_atom(rest)) {
+    // (x / a + k) / c == (x + k*a) / (a*c)
+    if (const int64_t inner = literal_divisor(atom, Op::FloorDiv)) {
+      return result +
+             quotient(sum(atom->args[0]) + Sum(rest.constant()) * inner, (Sum(inner) * divisor).constant(), atom->type);
+    }
+    // x % (c*m) / c == x / c % m
+    const int64_t modulus = literal_divisor(atom, Op::FloorMod);
+    if (modulus != 0 && modulus % divisor == 0 && rest.constant() == 0) {
+      return result + remainder(quotient(sum(atom->args[0]), divisor, atom->type), modulus / divisor, atom->type);
+    }
+  }
+  // (u*x + y) / (u*c) == x / c, for 0 <= y < u
+  if (const std::optional<Split> parts = split(rest, divisor)) {
+    return result + quotient(parts->whole, divisor / parts->unit, type);
+  }
+  return result + Sum(operand(rest, type) / divisor);
+}
+
+Sum Normalizer::remainder(const Sum& n, int64_t divisor, Type type) const {
+  // (c*x + y) % c == y % c
+  Sum rest(floor_mod(n.constant(), divisor));
+  for (const Term& term : n.terms()) {
+    if (multiple(Sum().add(term)) % divisor != 0) rest.add(term);
+  }
+  if (const std::optional<int64_t> known = common_quotient(range(rest), divisor)) return rest - Sum(*known) * divisor;
+  // (x % (c*m) + k) % c == (x + k) % c
+  if (const Expr atom = lone_atom(rest)) {
+    const int64_t modulus = literal_divisor(atom, Op::FloorMod);
+    if (modulus != 0 && modulus % divisor == 0 && rest.constant() == 0)
+      return remainder(sum(atom->args[0]), divisor, atom->type);
+  }
+  // (u*x + y) % (u*c) == u * (x % c) + y, for 0 <= y < u
+  if (const std::optional<Split> parts = split(rest, divisor)) {
+    return remainder(parts->whole, divisor / parts->unit, type) * parts->unit + parts->rest;
+  }
+  return Sum(operand(rest, type) % divisor);
+}
+
+/// x / c * c + x % c == x, and x / c % m * c + x % c == x % (c*m).
+Sum Normalizer::recombine(Sum total) const {
+  for (const Term& low : total.terms()) {
+    const int64_t radix = literal_divisor(low.atom, Op::FloorMod);
+    for (const Term& high : total.terms()) {
+      if (radix == 0 || high.factor % radix != 0 || high.factor / radix != low.factor) continue;
+      const int64_t modulus = literal_divisor(high.atom, Op::FloorMod);
+      const Expr& upper = modulus != 0 ? high.atom->args[0] : high.atom;
+      if (upper->op != Op::FloorDiv) continue;
+      const Sum x = sum(low.atom->args[0]), above = quotient(x, radix, low.atom->type);
+      if (!equal(lone_atom(above), upper) || above.constant() != 0) continue;
+      Sum merged = total - Sum().add(low).add(high);
+      merged.add(modulus != 0 ? remainder(x, (Sum(radix) * modulus).constant(), low.atom->type) : x, low.factor);
+      if (merged.terms().size() < total.terms().size()) return recombine(merged);
+    }
+  }
+  return total;
+}
+
+Expr Normalizer::simplify_comparison(const Expr& e) const {
+  const Type type = e->args[0]->type;
+  const Sum difference = sum(e->args[1]) - sum(e->args[0]);
+  const Expr seen_through = facts_.expand(e->args[1] - e->args[0]);
+  const Sum slack = sum(seen_through);
+  const auto at_least = [&](int64_t bound) { return is_nonnegative(slack - Sum(bound)); };
+  const auto at_most = [&](int64_t bound) { return is_nonnegative(Sum(bound) - slack); };
+  if (e->op == Op::Eq || e->op == Op::Ne) {
+    if (at_least(1) || at_most(-1)) return make_bool(e->op == Op::Ne);
+    if (at_least(0) && at_most(0)) return make_bool(e->op == Op::Eq);
+    return map_args(e, [&](const Expr& arg) { return simplify(arg); });
+  }
+  const int64_t least = e->op == Op::Lt ? 1 : 0;
+  if (at_least(least)) return make_bool(true);
+  if (at_most(least - 1)) return make_bool(false);
+  // u*x + y >= 0 exactly when x >= 0, for 0 <= y < u. Dropping y is what makes one guard serve a whole vector.
+  Sum room = difference - Sum(least);
+  if (const std::optional<Split> parts = split(room, 0); parts && !parts->rest.is_constant()) {
+    room = room - parts->rest;
+  }
+  Sum lower, upper;
+  for (const Term& term : room.terms()) (term.factor < 0 ? lower : upper).add(Term{term.atom, std::abs(term.factor)});
+  const bool fits = std::abs(room.constant()) < kInt32Max;
+  const auto side = [&](const Sum& value) { return operand(value, fits ? type : kInt64); };
+  if (lower.is_constant()) return le(side(Sum(-room.constant())), side(upper));
+  // The lower side moves in steps of `step`, so the bound may be rounded up to one.
+  const int64_t step = std::gcd(multiple(lower), multiple(upper));
+  const int64_t bound = round_up(room.constant() + 1, step);
+  return upper.is_constant() || bound >= 0 ? lt(side(lower), side(upper + Sum(bound)))
+                                           : lt(side(lower - Sum(bound)), side(upper));
+}
+
+Expr Normalizer::simplify(const Expr& e) const {
+  const auto each_arg = [&] { return map_args(e, [&](const Expr& arg) { return simplify(arg); }); };
+  const auto given = [&](const Expr& condition, const Expr& value) {
+    if (value->op == Op::Int || value->op == Op::Float) return value;
+    Facts narrower = facts_;
+    narrower.assume(condition);
+    return narrower.simplify(value);
+  };
+  if (e->op == Op::Int || e->purity != Purity::Pure) return each_arg();
+  try {
+    if (e->op == Op::Select) {
+      const Expr condition = simplify(e->args[0]);
+      if (as_int(condition)) return simplify(e->args[is_int(condition, 1) ? 1 : 2]);
+      return with_args(e, {condition, given(condition, e->args[1]), given(negation(condition), e->args[2])});
+    }
+    if (is_index(e->type)) return sum(e).to_expr(e->type);
+    if (info(e->op).typing == Typing::Comparison && is_index(e->args[0]->type)) return simplify_comparison(e);
+    if ((e->op == Op::And || e->op == Op::Or) && e->type == kBool) {
+      const Expr first = simplify(e->args[0]);
+      if (is_int(first, e->op == Op::And ? 0 : 1)) return first;
+      return with_args(e, {first, given(e->op == Op::And ? first : negation(first), e->args[1])});
+    }
+    if (e->op == Op::Var && e->type == kBool) {
+      const Expr definition = facts_.expand(e), value = definition == e ? e : simplify(definition);
+      if (as_int(value)) return value;
+    }
+  } catch (const Sum::Overflow&) {
+    return e;
+  }
+  return each_arg();
+}
+
+}  // namespace tw

@@ -1,0 +1,69 @@
+// The reasoning behind Facts, shared by the files of this folder: normal forms, bounds and proofs call one another.
+#pragma once
+
+#include "arith/facts.h"
+
+namespace tw {
+
+struct Facts::Known {
+  Expr atom;
+  Range range;
+  int64_t multiple = 1;
+  Expr definition;  ///< Expanded; null if there is none, or if it reads memory.
+  std::shared_ptr<const Known> older;
+};
+
+struct Facts::Inequality {
+  Sum nonnegative;  ///< Expanded.
+  std::shared_ptr<const Inequality> older;
+};
+
+inline bool is_index(Type type) { return type == kInt32 || type == kInt64; }
+/// The divisor, if `e` is an index `op` a positive literal; else 0.
+inline int64_t literal_divisor(const Expr& e, Op op) {
+  return e->op == op && is_index(e->type) ? std::max<int64_t>(as_int(e->args[1]).value_or(0), 0) : 0;
+}
+
+/// Takes variables as they stand: callers expand definitions first where they want them seen.
+class Normalizer {
+ public:
+  explicit Normalizer(const Facts& facts) : facts_(facts) {}
+
+  // normal_form.cpp. Operands are pure and of an index type.
+  Sum sum(const Expr& e) const;
+  Expr simplify(const Expr& e) const;
+
+  // bounds.cpp
+  Range range(const Sum& sum) const;
+  Range range(const Expr& e) const;
+  /// A number that divides every value; 0 for zero.
+  int64_t multiple(const Sum& sum) const;
+  bool is_nonnegative(const Sum& sum) const;
+
+ private:
+  /// `whole * unit + rest`, where `rest` lies from 0 up to `unit`.
+  struct Split {
+    Sum whole;
+    int64_t unit;
+    Sum rest;
+  };
+
+  Sum raw_sum(const Expr& e) const;
+  Sum opaque(const Expr& e) const;
+  Sum multiply(const Sum& a, const Sum& b, Type type) const;
+  Sum quotient(const Sum& n, int64_t divisor, Type type) const;
+  Sum remainder(const Sum& n, int64_t divisor, Type type) const;
+  std::optional<Split> split(const Sum& n, int64_t divisor) const;
+  Sum recombine(Sum total) const;
+  Expr operand(const Sum& sum, Type type) const;
+  Expr simplify_comparison(const Expr& e) const;
+
+  Range atom_range(const Expr& atom) const;
+  Range range_by_operation(const Expr& e) const;
+  int64_t atom_multiple(const Expr& atom) const;
+  bool search(const Sum& goal, int depth, int& steps) const;
+
+  const Facts& facts_;
+};
+
+}  // namespace tw

@@ -1,0 +1,113 @@
+#include "arith/scope.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/evaluate.h"
+
+namespace tw {
+namespace {
+
+/// Conditions on the thread index alone are decided by trying every thread.
+void narrow_team(Scope& scope, const Expr& condition) {
+  if (!uses(condition, scope.thread)) return;
+  Column threads(scope.team.count);
+  std::iota(threads.begin(), threads.end(), scope.team.first);
+  if (const std::optional<Column> present = evaluate(condition, {{scope.thread, threads}}, threads.size())) {
+    const auto first = std::find(present->begin(), present->end(), 1);
+    const auto end = std::max(first, std::find(present->rbegin(), present->rend(), 1).base());
+    scope.gapped |= std::find(first, end, 0) != end;
+    scope.team = {scope.team.first + static_cast<int>(first - present->begin()), static_cast<int>(end - first)};
+  } else if (condition->op == Op::And) {
+    for (const Expr& part : condition->args) narrow_team(scope, part);
+  } else if (condition->op == Op::Not && condition->args[0]->op == Op::Or) {
+    for (const Expr& part : condition->args[0]->args) narrow_team(scope, negation(part));
+  }
+}
+
+bool always_jumps(const Stmt& s) {
+  const Stmts members = statements_of(s);
+  return !members.empty() && as<Jump>(members.back()) != nullptr;
+}
+
+}  // namespace
+
+Scope Scope::of(const Function& function, const Kernel& kernel) {
+  Scope scope{{}, kernel.thread, {0, kernel.thread_count()}};
+  for (const Param& param : function.params) {
+    if (!param.tensor || param.is_pointer) continue;
+    for (const Expr& extent : param.tensor->shape) scope.facts.assume(le(0, extent));
+  }
+  for (const Requirement& requirement : function.requirements) scope.facts.assume(requirement.condition);
+  for (const Expr& assumption : function.assumptions) scope.facts.assume(assumption);
+  for (size_t axis = 0; axis < kernel.grid.size(); ++axis)
+    scope.facts.bind_range(kernel.block[axis], 0, kernel.grid[axis]);
+  scope.facts.bind_range(kernel.thread, 0, kernel.thread_count());
+  return scope;
+}
+
+void Scope::pass(const Stmt& s) {
+  if (const Let* let = as<Let>(s)) facts.define(let->var, let->value);
+  if (const Expr assumption = as_call(s, Op::Assume)) facts.assume(assumption->args[0]);
+  if (const If* branch = as<If>(s)) {
+    if (always_jumps(branch->then_body)) {
+      *this = given(negation(branch->condition));
+    } else if (always_jumps(branch->else_body)) {
+      *this = given(branch->condition);
+    }
+  }
+}
+
+Scope Scope::given(const Expr& condition) const {
+  const Expr explicit_condition = rewrite(
+      facts.expand(condition), [&](const Expr& e) { return e->op == Op::TeamLeader ? eq(thread, team.first) : e; });
+  Scope inner = *this;
+  narrow_team(inner, explicit_condition);
+  inner.facts.assume(explicit_condition);
+  if (inner.team != team && inner.team.count > 0)
+    inner.facts.assume(le(inner.team.first, thread) && lt(thread, inner.team.end()));
+  return inner;
+}
+
+Scope Scope::inside(const Stmt& loop) const {
+  Scope inner = *this;
+  if (const For* serial = as<For>(loop)) inner.facts.bind_range(serial->var, serial->start, serial->stop);
+  if (const Parallel* parallel = as<Parallel>(loop)) {
+    for (size_t d = 0; d < parallel->vars.size(); ++d)
+      inner.facts.bind_range(parallel->vars[d], 0, parallel->extents[d]);
+  }
+  return inner;
+}
+
+Stmt map_bodies(const Stmt& s, const Scope& scope, ScopedRewriter rewriter) {
+  if (as<Seq>(s)) {
+    Scope running = scope;
+    return map_bodies(s, [&](const Stmt& member) {
+      Stmt result = rewriter(member, running);
+      running.pass(member);
+      return result;
+    });
+  }
+  if (const If* branch = as<If>(s)) {
+    bool is_else = false;
+    return map_bodies(s, [&](const Stmt& body) {
+      const Expr condition = std::exchange(is_else, true) ? negation(branch->condition) : branch->condition;
+      return is_empty(body) ? body : rewriter(body, scope.given(condition));
+    });
+  }
+  return map_bodies(s, [&](const Stmt& body) { return rewriter(body, scope.inside(s)); });
+}
+
+Stmt rewrite(const Stmt& s, const Scope& scope, ScopedRewriter rewriter) {
+  if (Stmt replacement = rewriter(s, scope)) return replacement;
+  return map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return rewrite(body, inner, rewriter); });
+}
+
+void walk(const Stmt& s, const Scope& scope, Callback<void(const Stmt&, const Scope&)> visitor) {
+  rewrite(s, scope, [&](const Stmt& node, const Scope& inner) {
+    visitor(node, inner);
+    return Stmt();
+  });
+}
+
+}  // namespace tw
