@@ -162,6 +162,9 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Expr:
     """min(max(dst, min_val), max_val), or NaN if any of the three is."""
     values = [once(value) if isinstance(value, Expr) else value for value in (dst, min_val, max_val)]
     result = call("min", call("max", *values[:2]), values[2])
+    if result.dtype.lanes > 1:
+        vectors = [convert(value, result.dtype) for value in values]
+        return result.dtype(*(clamp(*(extract_lane(v, lane) for v in vectors)) for lane in range(result.dtype.lanes)))
     for value in map(as_expr, values):
         if value.dtype.is_float and not (isinstance(value, Literal) and not math.isnan(value)):
             result = select(call("!=", value, value), convert(value, result.dtype), result)

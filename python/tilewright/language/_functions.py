@@ -12,7 +12,7 @@ from tilewright.tracing.dtypes import FLOAT32, FLOAT64
 from tilewright.tracing.expressions import Expr, as_expr, call, convert, operands, wrap
 from tilewright.tracing.state import once
 
-_EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fmod copysign atan2".split() + [
+_EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fmod copysign atan2 hypot".split() + [
     f"{inverse}{name}{hyperbolic}"
     for inverse in ("", "a")
     for name in ("sin", "cos", "tan")
@@ -21,13 +21,7 @@ _EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fmod copysign atan2
 _APPROXIMATE = "exp exp10 log log2 log10 sin cos tan".split()
 
 
-def _as_float(value: Any) -> Any:
-    return value if isinstance(value, float) or as_expr(value).dtype.is_float else convert(value, FLOAT32)
-
-
 def apply(name: str, *values: Any) -> Expr:
-    if not any(as_expr(value).dtype.is_float for value in values):
-        values = tuple(map(_as_float, values))
     return wrap(ir.math(name, operands(values)))
 
 
@@ -58,7 +52,7 @@ def round(x: Any, rounding_mode: str = "ties-to-even", dtype: Any = None) -> Exp
 
 
 def sigmoid(x: Any, dtype: Any = None) -> Expr:
-    value = as_expr(_as_float(x))
+    value = as_expr(x) if as_expr(x).dtype.is_float else convert(x, FLOAT32)
     one = convert(1, value.dtype)
     return one / (one + apply("exp", -value))
 
