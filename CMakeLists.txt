@@ -1,9 +1,10 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.24)
 project(tilewright LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -15,22 +16,24 @@ if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
+find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(tilewright_core STATIC ${core_sources})
 target_include_directories(tilewright_core PUBLIC src)
 target_compile_options(tilewright_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(tilewright_core PUBLIC ${CMAKE_DL_LIBS})
-
-# The simulator's loops over lanes must vectorise in every kind of build.
-set_source_files_properties(
-  src/sim/arithmetic.cpp src/sim/matrices.cpp src/sim/order.cpp
-  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno")
-set_source_files_properties(
-  src/sim/block.cpp src/sim/memory.cpp src/sim/products.cpp src/sim/shadow.cpp
-  PROPERTIES COMPILE_OPTIONS -O2)
+target_link_libraries(tilewright_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
+# The caches are keyed on the build id.
+target_link_options(tilewright_core PUBLIC LINKER:--build-id)
 
 if(TILEWRIGHT_TESTS)
-  find_package(GTest REQUIRED)
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    include(FetchContent)
+    set(INSTALL_GTEST OFF)
+    set(BUILD_GMOCK OFF)
+    FetchContent_Declare(googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+    FetchContent_MakeAvailable(googletest)
+  endif()
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(tilewright_tests ${test_sources})
   target_include_directories(tilewright_tests PRIVATE tests/cpp)
@@ -38,10 +41,26 @@ if(TILEWRIGHT_TESTS)
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+# CMake knows the stable ABI by name only from 3.26, but on Linux it needs nothing more than the headers.
+if(NOT TARGET Python::SABIModule)
+  add_library(Python::SABIModule INTERFACE IMPORTED)
+  target_link_libraries(Python::SABIModule INTERFACE Python::Module)
+endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE tilewright_core)
+# Export the entry point alone, so that nothing of ours can stand in for another library's symbol.
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };\n")
+target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 install(TARGETS _core LIBRARY DESTINATION tilewright)
+
+# Appends our `tilelang` to the path, behind any that is installed in its own right.
+set(alias_folder tilewright/compat)
+if(SKBUILD_STATE STREQUAL "editable")
+  set(alias_folder ${PROJECT_SOURCE_DIR}/python/${alias_folder})
+endif()
+file(CONFIGURE OUTPUT tilewright.pth CONTENT "${alias_folder}\n")
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tilewright.pth DESTINATION .)

@@ -13,9 +13,12 @@ namespace nb = nanobind;
 
 void bind_ir(nb::module_& core);
 void bind_ir_expressions(nb::module_& m);  ///< Part of `bind_ir`.
-void bind_simulator(nb::module_& core);  ///< After `bind_ir`, whose translation of errors it refines.
+void bind_simulator(nb::module_& core);    ///< After `bind_ir`, whose translation of errors it refines.
 
 /// For one call, from the present `tilewright.simulate`. Takes the GIL when it needs it.
 sim::Options simulation_options();
+void bind_compiler(nb::module_& m);
+void bind_runtime(nb::module_& m);
+void bind_launcher(nb::module_& m);  ///< Part of `bind_runtime`.
 
 }  // namespace tw::python

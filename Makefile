@@ -1,0 +1,57 @@
+# Each target installs what it needs from PyPI into .venv. All share one build of the core.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+VENV := $(CURDIR)/.venv
+BUILD := build/venv
+PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
+export PATH := $(VENV)/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+CXX_FILES := $(shell find src python/bindings tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
+CORE_INPUTS := CMakeLists.txt pyproject.toml $(shell find src python/bindings -type f)
+
+.PHONY: demo test lint format wheel clean
+
+demo: $(VENV)/core.done
+	$(VENV)/bin/tilewright run examples/demo.py
+
+test: $(BUILD)/tests.done $(VENV)/test.done
+	cmake --build $(BUILD) --target tilewright_tests
+	$(BUILD)/tilewright_tests --gtest_brief=1
+	$(VENV)/bin/tilewright run -m pytest -q -n $(JOBS)
+
+lint: $(BUILD)/tests.done $(VENV)/lint.done
+	ruff check .
+	ruff format --check .
+	mypy
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/lint.done
+	ruff format .
+	@clang-format -i $(CXX_FILES)
+
+wheel: $(VENV)/tools.done
+	$(VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf $(BUILD) $(VENV) dist
+
+$(VENV)/tools.done:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip scikit-build-core nanobind cmake ninja
+	@touch $@
+
+$(VENV)/core.done: $(CORE_INPUTS) $(VENV)/tools.done
+	@echo "Building Tilewright. The first time takes a few minutes."
+	$(PIP) --no-build-isolation --config-settings=build-dir=$(BUILD) --editable .
+	@touch $@
+
+$(BUILD)/tests.done: $(VENV)/core.done
+	cmake -S . -B $(BUILD) -DTILEWRIGHT_TESTS=ON --log-level=WARNING
+	@touch $@
+
+# The dependency groups of pyproject.toml.
+$(VENV)/test.done $(VENV)/lint.done: $(VENV)/%.done: pyproject.toml $(VENV)/tools.done
+	$(PIP) --group $*
+	@touch $@

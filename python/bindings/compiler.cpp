@@ -1,0 +1,101 @@
+// The compiler: options, targets, and what a compilation gives.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "cpu/emit.h"
+#include "driver/compile.h"
+#include "ir/evaluate.h"
+#include "ir/text.h"
+#include "layout/draw.h"
+
+namespace tw::python {
+namespace {
+
+using namespace nb::literals;
+
+void bind_settings(nb::module_& m) {
+  nb::class_<Options>(m, "Options")
+      .def(nb::init<>())
+      .def_rw("fast_math", &Options::fast_math)
+      .def_rw("automatic_barriers", &Options::automatic_barriers)
+      .def_rw("bounds_checks", &Options::bounds_checks)
+      .def_rw("warp_specialization", &Options::warp_specialization)
+      .def_rw("tma", &Options::tma)
+      .def_rw("wgmma", &Options::wgmma)
+      .def_rw("async_copy", &Options::async_copy)
+      .def_rw("line_directives", &Options::line_directives)
+      .def_rw("assume_aligned", &Options::assume_aligned)
+      .def_rw("assume_disjoint", &Options::assume_disjoint);
+
+  nb::class_<Target>(m, "Target")
+      .def_static("c", &Target::c)
+      .def_static("cuda", &Target::cuda)
+      .def_ro("sm", &Target::sm)
+      .def_prop_ro("arch", &Target::arch);
+
+  m.attr("C_COMPILER_FLAGS") = std::vector<std::string>(cpu::kCompilerFlags.begin(), cpu::kCompilerFlags.end());
+}
+
+std::vector<std::vector<std::pair<int, int>>> holders(const FragmentLayout& layout) {
+  std::vector<std::vector<std::pair<int, int>>> elements;
+  for (const std::vector<Holder>& copies : holders_of(layout.shape, *layout.table)) {
+    elements.emplace_back();
+    for (const Holder& copy : copies) elements.back().emplace_back(copy.thread, copy.slot);
+  }
+  return elements;
+}
+
+void bind_results(nb::module_& m) {
+  static constexpr const char* kKinds[] = {"choice", "refusal", "warning"};
+  nb::class_<Remark>(m, "Remark")
+      .def_prop_ro("kind", [](const Remark& remark) { return kKinds[static_cast<int>(remark.kind)]; })
+      .def_prop_ro("file", [](const Remark& remark) { return remark.loc.known() ? *remark.loc.file : std::string(); })
+      .def_prop_ro("line", [](const Remark& remark) { return remark.loc.line; })
+      .def_ro("topic", &Remark::topic)
+      .def_ro("text", &Remark::text);
+
+  nb::class_<FragmentLayout>(m, "FragmentLayout")
+      .def_ro("name", &FragmentLayout::name)
+      .def_ro("shape", &FragmentLayout::shape)
+      .def("describe", [](const FragmentLayout& it) { return describe_layout(it.name, it.shape, *it.table); })
+      .def("draw", [](const FragmentLayout& it) { return draw_layout(it.name, it.shape, *it.table); })
+      .def("holders", &holders);
+
+  nb::class_<Compiled>(m, "Compiled")
+      .def_ro("program", &Compiled::program)
+      .def_ro("source", &Compiled::source)
+      .def_ro("layouts", &Compiled::layouts)
+      .def_prop_ro("remarks", [](const Compiled& compiled) { return compiled.report.remarks; });
+}
+
+}  // namespace
+
+void bind_compiler(nb::module_& m) {
+  bind_settings(m);
+  bind_results(m);
+  m.def("compile", &compile, "function"_a, "target"_a, "options"_a, nb::call_guard<nb::gil_scoped_release>());
+  m.def(
+      "print_function",
+      [](const Function& function, bool locations, bool bodies) {
+        return print(function, {locations, bodies});
+      },
+      "function"_a, "locations"_a = false, "bodies"_a = true);
+  m.def("evaluate", [](const Expr& e, const nb::dict& values_by_name) {
+    return evaluate(e, [&](const Expr& leaf) -> std::optional<int64_t> {
+      const nb::str name(leaf->text.c_str());
+      return values_by_name.contains(name) ? std::optional(nb::cast<int64_t>(values_by_name[name])) : std::nullopt;
+    });
+  });
+  m.def("written_params", [](const Function& lowered) {
+    std::vector<bool> written;
+    for (const Param& param : lowered.params) written.push_back(param.tensor && writes(param.access));
+    return written;
+  });
+  m.def("parse_function", &parse_function, "text"_a);
+}
+
+}  // namespace tw::python

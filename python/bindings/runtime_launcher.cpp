@@ -1,0 +1,181 @@
+// The warm call: look up, check, allocate, launch.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/bind.h"
+#include "runtime/executable.h"
+#include "runtime_arguments.h"
+
+namespace tw::python {
+namespace {
+
+using namespace tw::runtime;
+
+nb::object tuple_of(const std::vector<int64_t>& values) {
+  nb::object tuple = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(values.size())));
+  Py_ssize_t index = 0;
+  for (int64_t value : values) PyTuple_SetItem(tuple.ptr(), index++, PyLong_FromLongLong(value));
+  return tuple;
+}
+
+/// The base of JITKernel, whose `_executable(how, gpu, on_host, aligned, disjoint)` it asks for what it does not know
+/// yet. `how` is None for a plain call. Its members are only touched under the GIL.
+class Launcher {
+ public:
+  Launcher(std::string name, std::vector<std::string> inputs) : name_(std::move(name)), inputs_(std::move(inputs)) {}
+
+  nb::object call(nb::handle self, nb::handle how, const nb::tuple& args) {
+    if (args.size() != inputs_.size()) {
+      throw nb::value_error(format("Kernel expected {} inputs, but {} are provided. The inputs of {} are: {}",
+                                   inputs_.size(), args.size(), name_, join(inputs_))
+                                .c_str());
+    }
+    ArgumentReader reader;
+    std::vector<Argument> arguments;
+    arguments.reserve(inputs_.size());
+    for (nb::handle arg : args) arguments.push_back(reader.read(arg));
+    const int first = first_tensor(arguments);
+    const std::optional<Device> device = first < 0 ? std::nullopt : std::optional(arguments[first].tensor.device);
+    nb::handle like = first < 0 ? nb::handle(Py_None) : nb::handle(PyTuple_GetItem(args.ptr(), first));
+
+    Assumed assumed;
+    Variant variant = find_variant(self, how, device, assumed, first);
+    Frame frame = bind_inputs(variant.executable->plan(), arguments);
+    frame.sm_count = variant.executable->sm_count();
+    const nb::object outputs = allocate_outputs(*variant.executable, like, frame, reader);
+
+    for (Assumed kept; (kept = variant.executable->plan().kept_by(frame)) != Assumed{};) {
+      const Assumed weaker{assumed.aligned && kept.aligned, assumed.disjoint && kept.disjoint};
+      TW_CHECK(weaker != assumed);
+      assumed = weaker;
+      variant = find_variant(self, how, device, assumed, first);
+      frame.slots.resize(variant.executable->plan().slot_count());
+    }
+
+    // The framework's allocator is ordered by the stream, so scratch can be given back as soon as it is in use.
+    const Executable& executable = *variant.executable;
+    const std::vector<nb::object> scratch = allocate_scratch(executable, like, frame, reader);
+    const Py_ssize_t output_count = PyList_Size(outputs.ptr());
+    if (like.is_none() && output_count > 0) like = PyList_GetItem(outputs.ptr(), 0);
+    const bool on_gpu = executable.device().kind == Device::Kind::Cuda;
+    void* stream = on_gpu ? current_stream(like, executable.device().index) : nullptr;
+    {
+      const nb::gil_scoped_release unlocked;  // Even a GPU launch blocks when the queue is full.
+      executable.run(frame, stream);
+    }
+    return output_count == 1 ? nb::borrow(PyList_GetItem(outputs.ptr(), 0)) : outputs;
+  }
+
+ private:
+  struct Variant {
+    int gpu;
+    Assumed assumed;
+    nb::object owner;
+    const Executable* executable;
+  };
+  struct Allocator {
+    nb::object tensor_class;
+    Device device;
+    Type type;
+    nb::object allocate;
+  };
+
+  /// Checks that every tensor is where the first one is. Its position, or -1.
+  int first_tensor(const std::vector<Argument>& arguments) const {
+    int first = -1;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (arguments[i].kind != Argument::Kind::Tensor) continue;
+      if (first < 0) first = static_cast<int>(i);
+      const Device expected = arguments[first].tensor.device, given = arguments[i].tensor.device;
+      if (given.kind == Device::Kind::Other) refuse_device(i, "cuda or cpu", given);
+      if (given != expected) refuse_device(i, format("{}, where {} is", expected, inputs_[first]), given);
+    }
+    return first;
+  }
+
+  [[noreturn]] void refuse_device(size_t input, const std::string& expected, Device given) const {
+    throw CallError(
+        format("kernel {} input {} device expected {}, but got {}", name_, inputs_[input], expected, given));
+  }
+
+  Variant find_variant(nb::handle self, nb::handle how, std::optional<Device> device, Assumed assumed, int first) {
+    // Only a plain call on a GPU's tensors always goes the same way: any other may be sent to the simulator.
+    const int gpu = device && device->kind == Device::Kind::Cuda ? device->index : -1;
+    const bool is_settled = gpu >= 0 && how.is_none();
+    for (const Variant& known : variants_) {
+      if (is_settled && known.gpu == gpu && known.assumed == assumed) return known;
+    }
+    const nb::object owner = self.attr("_executable")(how, gpu >= 0 ? nb::cast(gpu) : nb::none(), device && gpu < 0,
+                                                      assumed.aligned, assumed.disjoint);
+    // In place of an executable comes a description of the device that the kernel needs.
+    if (nb::isinstance<nb::str>(owner)) refuse_device(first, nb::cast<std::string>(owner), device.value());
+    Variant variant{gpu, assumed, owner, nb::cast<const Executable*>(owner)};
+    TW_CHECK(!device || *device == variant.executable->device());
+    if (is_settled) variants_.push_back(variant);
+    return variant;
+  }
+
+  nb::object find_allocator(nb::handle like, Device device, Type type) {
+    for (const Allocator& known : allocators_) {
+      if (known.tensor_class.is(like.type()) && known.device == device && known.type == type) return known.allocate;
+    }
+    const nb::object gpu = device.kind == Device::Kind::Cuda ? nb::cast(device.index) : nb::none();
+    nb::object allocate = frameworks().attr("allocator")(like, gpu, to_string(type));
+    allocators_.push_back({nb::borrow(like.type()), device, type, allocate});
+    return allocate;
+  }
+
+  nb::object allocate(const Executable& executable, nb::handle like, Type type, const Plan::Storage& storage,
+                      Slot& slot, ArgumentReader& reader) {
+    nb::object tensor =
+        find_allocator(like, executable.device(), type)(tuple_of(storage.shape), tuple_of(storage.strides));
+    const Argument made = reader.read(tensor);
+    if (made.kind != Argument::Kind::Tensor || made.tensor.device != executable.device()) {
+      throw CallError(format("kernel {} could not allocate a tensor on {}", name_, executable.device()));
+    }
+    place(slot, made.tensor);
+    if (slot.pointer() == nullptr && slot.begin != slot.end) {
+      throw CallError(format("kernel {} cannot run while the framework makes fake tensors", name_));
+    }
+    return tensor;
+  }
+
+  nb::list allocate_outputs(const Executable& executable, nb::handle like, Frame& frame, ArgumentReader& reader) {
+    const Plan& plan = executable.plan();
+    nb::list outputs;
+    for (int position : plan.outputs()) {
+      outputs.append(allocate(executable, like, storage_type(plan.params()[position].buffer->type),
+                              plan.output_storage(position, frame), frame.slots[position], reader));
+    }
+    return outputs;
+  }
+
+  std::vector<nb::object> allocate_scratch(const Executable& executable, nb::handle like, Frame& frame,
+                                           ArgumentReader& reader) {
+    const Plan& plan = executable.plan();
+    std::vector<nb::object> scratch;
+    for (size_t i = 0; i < plan.scratch().size(); ++i) {
+      scratch.push_back(allocate(executable, like, kUInt8, {{plan.scratch_bytes(i, frame)}, {1}},
+                                 frame.slots[plan.scratch()[i].slot], reader));
+    }
+    return scratch;
+  }
+
+  std::string name_;
+  std::vector<std::string> inputs_;
+  std::vector<Variant> variants_;
+  std::vector<Allocator> allocators_;
+};
+
+}  // namespace
+
+void bind_launcher(nb::module_& m) {
+  using Self = nb::pointer_and_handle<Launcher>;
+  nb::class_<Launcher>(m, "Launcher")
+      .def(nb::init<std::string, std::vector<std::string>>())
+      .def("__call__", [](Self self, const nb::args& args) { return self.p->call(self.h, Py_None, args); })
+      .def("_call",
+           [](Self self, const nb::str& how, const nb::tuple& args) { return self.p->call(self.h, how, args); });
+}
+
+}  // namespace tw::python

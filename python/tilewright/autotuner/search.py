@@ -1,0 +1,253 @@
+"""One search: compile every candidate in parallel, then check and time each in turn."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tilewright import _core, simulation, target
+from tilewright.autotuner.inputs import get_autotune_inputs, outline, restored
+from tilewright.autotuner.record import Record, digest
+from tilewright.compilation import JITImpl, JITKernel
+from tilewright.env import env
+from tilewright.log import logger
+from tilewright.profiler import Profiler, TensorSupplyType
+from tilewright.tracing import PrimFunc
+
+Config = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """How a candidate is checked and timed."""
+
+    warmup: float = 25
+    rep: float = 100
+    timeout: float = 100
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+    ref_prog: Callable[..., Any] | None = None
+    supply_prog: Callable[..., Any] | None = None
+    rtol: float = 1e-2
+    atol: float = 1e-2
+    max_mismatched_ratio: float = 0.01
+    skip_check: bool = False
+    manual_check_prog: Callable[..., Any] | None = None
+    cache_input_tensors: bool = False
+    backend: str = "event"
+    early_stop: bool = False
+    early_stop_factor: float = 2.0
+
+    def describe_check(self) -> object:
+        if self.ref_prog is None or self.skip_check:
+            return None
+        names = [
+            getattr(check, "__qualname__", type(check).__name__) for check in (self.ref_prog, self.manual_check_prog)
+        ]
+        return names, self.rtol, self.atol, self.max_mismatched_ratio
+
+
+@dataclasses.dataclass(frozen=True)
+class AutotuneResult:
+    kernel: JITKernel
+    config: dict[str, Any]
+    latency: float
+    ref_latency: float | None
+
+    @property
+    def libcode(self) -> str:
+        return self.kernel.get_kernel_source()
+
+    @property
+    def func(self) -> PrimFunc:
+        return self.kernel.prim_func
+
+
+class Candidate:
+    """A jit function with one configuration's pass configs, and that configuration's arguments."""
+
+    def __init__(self, function: JITImpl, config: Config) -> None:
+        self.config = dict(config)
+        self.function = function._with_pass_configs(config.get("pass_configs") or {})
+        self.arguments = {name: value for name, value in config.items() if name != "pass_configs"}
+
+
+class _GpuLost(RuntimeError):
+    """No later candidate could run either."""
+
+
+def _workers() -> int:
+    cores, exact = len(os.sched_getaffinity(0)), int(env.TILELANG_AUTO_TUNING_CPU_COUNTS)
+    count = min(exact, cores) if exact > 0 else round(cores * float(env.TILELANG_AUTO_TUNING_CPU_UTILITIES))
+    most = int(env.TILELANG_AUTO_TUNING_MAX_CPU_COUNT)
+    return max(1, min(count, most) if most > 0 else count)
+
+
+def _progress(items: Iterable[Any], total: int, doing: str) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(items, doing, total)
+
+
+class Search:
+    def __init__(
+        self,
+        function: JITImpl,
+        arguments: Mapping[str, Any],
+        configs: Sequence[Config],
+        trial: Trial,
+        call_inputs: Sequence[Any] | None = None,
+    ) -> None:
+        """`call_inputs` are those of the eager call that starts the search, which beat invented ones."""
+        self.candidates = [Candidate(function, config) for config in configs]
+        self._function, self._arguments, self._trial = function, arguments, trial
+        self._name = getattr(function, "__name__", "kernel")
+        self._inputs = get_autotune_inputs() or (None if trial.supply_prog else call_inputs)
+        self._supplied: dict[str, Sequence[Any]] = {}
+        self._failures: dict[int, Exception] = {}
+
+    def run(self) -> tuple[Candidate, AutotuneResult]:
+        record = Record(None) if simulation.active_arch() else self._load_record()
+        if not (record.is_complete and self._is_current(record, record.best())):
+            self._fill(record)
+        best = record.best()
+        winner, kernel = self.candidates[best], self._compile(best)
+        kernel.config, kernel.latency, kernel.ref_latency = winner.config, record.latencies[best], record.ref_latency
+        return winner, AutotuneResult(kernel, winner.config, kernel.latency, kernel.ref_latency)
+
+    def _arguments_of(self, index: int) -> dict[str, Any]:
+        return {**self._arguments, **self.candidates[index].arguments}
+
+    def _compile(self, index: int) -> JITKernel:
+        return self.candidates[index].function.compile(**self._arguments_of(index))
+
+    def _digest(self, index: int) -> str | None:
+        try:
+            return digest(self.candidates[index].function.get_tir(**self._arguments_of(index)))
+        except Exception:
+            return None  # The search reports it, when it compiles this candidate.
+
+    def _is_current(self, record: Record, index: int) -> bool:
+        return index in record.programs and record.programs[index] == self._digest(index)
+
+    def _load_record(self) -> Record:
+        """One traced candidate stands for the program, so that a finished search is found without tracing them all."""
+        program = next(filter(None, map(self._digest, range(len(self.candidates)))), None)
+        gpu, function = target.current_gpu(), self._function
+        return Record.load(
+            _core.build_id(),
+            program,
+            [candidate.config for candidate in self.candidates],
+            (target.requested(function.target), function.out_idx, function.pass_configs, function.compile_flags),
+            None if gpu is None else (target.gpu_at(gpu).name, target.gpu_at(gpu).sm_count),
+            [(outline(value), str(getattr(value, "device", ""))[:3]) for value in self._inputs or ()],
+            self._trial.describe_check(),
+        )
+
+    def _fill(self, record: Record) -> None:
+        record.latencies = {i: latency for i, latency in record.latencies.items() if self._is_current(record, i)}
+        record.is_complete = False
+        waiting = [index for index in range(len(self.candidates)) if index not in record.latencies]
+        # The simulator's timings say nothing, so there the first candidate that works will do.
+        for batch in [[index] for index in waiting] if simulation.active_arch() else [waiting]:
+            self._try_all(self._compile_all(batch), record)
+            if record.latencies:
+                break
+        if not record.latencies:
+            index, error = next(iter(self._failures.items()))
+            raise RuntimeError(
+                f"no configuration of `{self._name}` works, of {len(self.candidates)}. "
+                f"The first to fail was {self.candidates[index].config}: {error}"
+            ) from error
+        record.is_complete = True
+        record.save()
+
+    def _compile_all(self, indices: Sequence[int]) -> dict[int, JITKernel]:
+        from concurrent.futures import ThreadPoolExecutor
+
+        kernels = {}
+        pool = ThreadPoolExecutor(_workers())
+        try:
+            jobs = {index: pool.submit(contextvars.copy_context().run, self._compile, index) for index in indices}
+            for index, job in _progress(jobs.items(), len(jobs), f"Compiling {self._name}"):
+                try:
+                    kernels[index] = job.result()
+                except Exception as error:
+                    self._fail(index, error)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return kernels
+
+    def _try_all(self, kernels: Mapping[int, JITKernel], record: Record) -> None:
+        for index, kernel in _progress(kernels.items(), len(kernels), f"Timing {self._name}"):
+            try:
+                record.latencies[index] = self._try(kernel, record)
+            except _GpuLost as error:
+                raise RuntimeError(f"the search stops at {self.candidates[index].config}: {error}") from error
+            except Exception as error:
+                self._fail(index, error)
+            else:
+                record.programs[index] = digest(kernel.prim_func)
+                record.save()
+
+    def _fail(self, index: int, error: Exception) -> None:
+        self._failures[index] = error
+        logger.warning("`%s` skips %s: %s: %s", self._name, self.candidates[index].config, type(error).__name__, error)
+
+    def _inputs_for(self, profiler: Profiler) -> Sequence[Any]:
+        if self._inputs is not None:
+            return self._inputs
+        params, supply = profiler._get_params(), self._trial.supply_prog
+        if repr(params) not in self._supplied or not self._trial.cache_input_tensors:
+            self._supplied = {repr(params): supply(params) if supply else profiler._get_inputs()}
+        return self._supplied[repr(params)]
+
+    def _try(self, kernel: JITKernel, record: Record) -> float:
+        trial, profiler = self._trial, kernel.get_profiler(self._trial.supply_type)
+        inputs = self._inputs_for(profiler)
+        with restored(kernel, inputs):
+            first = self._run_once(kernel, inputs)
+        if trial.ref_prog is not None and not trial.skip_check:
+            with restored(kernel, inputs):
+                if trial.manual_check_prog is not None:
+                    profiler.manual_assert_close(trial.ref_prog, inputs, trial.manual_check_prog)
+                else:
+                    profiler.assert_allclose(trial.ref_prog, inputs, trial.atol, trial.rtol, trial.max_mismatched_ratio)
+        if simulation.active_arch():
+            record.ref_latency = first if trial.ref_prog else None
+            return first
+
+        bench = functools.partial(profiler.do_bench, input_tensors=inputs, backend=trial.backend)
+        with restored(kernel, inputs):
+            if trial.ref_prog is not None and record.ref_latency is None:
+                record.ref_latency = bench(trial.ref_prog, trial.warmup, trial.rep)
+            if trial.early_stop and record.latencies:
+                glance = bench(n_warmup=1, n_repeat=3, return_mode="min")
+                if glance > trial.early_stop_factor * min(record.latencies.values()):
+                    return glance
+            return bench(None, trial.warmup, trial.rep)
+
+    def _run_once(self, kernel: JITKernel, inputs: Sequence[Any]) -> float:
+        """Milliseconds by the clock. A kernel that faults or hangs takes the GPU with it, so it is watched."""
+        import torch
+
+        start, limit = time.perf_counter(), self._trial.timeout or float("inf")
+        outputs = kernel(*inputs)
+        tensors = [*inputs, *(outputs if isinstance(outputs, list) else [outputs])]
+        gpu = next((value.device for value in tensors if getattr(value, "is_cuda", False)), None)
+        if gpu is not None and not simulation.active_arch():
+            try:
+                while not torch.cuda.current_stream(gpu).query():
+                    if time.perf_counter() - start > limit:
+                        raise RuntimeError(f"it is still running after {limit} s, and cannot be stopped")
+                    time.sleep(1e-4)
+            except RuntimeError as error:
+                raise _GpuLost(str(error)) from error
+        elapsed = time.perf_counter() - start
+        if elapsed > limit and not simulation.active_arch():
+            raise TimeoutError(f"one run took {elapsed:.3g} s, and the timeout is {limit} s")
+        return 1e3 * elapsed

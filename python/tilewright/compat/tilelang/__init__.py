@@ -1,0 +1,22 @@
+"""TileLang's names, provided by Tilewright. Each module here only re-exports."""
+
+import sys as _sys
+
+import tilewright as __tilewright__
+from tilewright.unsupported import install as _install
+
+tvm = _install(_sys.modules[__name__])
+
+# `env` and `jit` are modules too. Importing those first leaves the names to the object and the decorator.
+from tilelang.env import env
+from tilelang.jit import JITImpl, JITKernel, compile, jit, par_compile
+from tilewright import PassConfigKey, disable_cache, enable_cache, is_cache_enabled, lower, set_log_level
+from tilewright.autotuner import autotune
+from tilewright.compilation.callbacks import register_c_postproc, register_cuda_postproc
+from tilewright.language import dtypes
+from tilewright.layout import Fragment, Layout
+from tilewright.profiler import Profiler, TensorSupplyType
+from tilewright.tracing import dtype as DataType
+from tilewright.utils import cdiv, next_power_of_2
+
+__version__ = f"0.1.15+tilewright.{__tilewright__.__version__}"

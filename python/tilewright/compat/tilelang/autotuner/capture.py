@@ -1,0 +1,1 @@
+from tilewright.autotuner import *

@@ -1,0 +1,1 @@
+from tilewright.target import determine_target

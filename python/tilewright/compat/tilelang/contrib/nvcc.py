@@ -1,0 +1,1 @@
+from tilewright.utils import get_target_compute_version, parse_compute_version

@@ -1,0 +1,1 @@
+from tilewright.language.fp8 import *

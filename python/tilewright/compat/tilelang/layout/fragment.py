@@ -1,0 +1,1 @@
+from tilewright.layout import Fragment

@@ -1,0 +1,1 @@
+from tilewright.utils import cdiv, next_power_of_2

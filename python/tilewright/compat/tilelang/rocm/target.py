@@ -1,0 +1,2 @@
+def check_hip_availability() -> bool:
+    return False

@@ -1,0 +1,1 @@
+from tilewright.pass_configs import PassConfigKey

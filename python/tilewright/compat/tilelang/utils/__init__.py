@@ -1,0 +1,3 @@
+from tilewright.profiler import TensorSupplyType, get_tensor_supply
+from tilewright.target import determine_target
+from tilewright.testing import torch_assert_close

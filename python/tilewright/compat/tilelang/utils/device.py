@@ -1,0 +1,1 @@
+from tilewright.utils import get_current_device

@@ -1,0 +1,207 @@
+"""The two steps from a traced program to machine code, each behind the caches.
+
+Machine code is keyed on the very source that it is made from, so it cannot be paired with the wrong launch plan, and a
+change that leaves the source as it was costs no second run of the device compiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from tilewright import _core, target
+from tilewright.cache import Cache, make_key
+from tilewright.compilation import callbacks
+from tilewright.compilation.settings import Settings
+from tilewright.env import env
+from tilewright.errors import KernelWarning
+from tilewright.log import logger
+from tilewright.toolchain import Binary
+from tilewright.toolchain.flags import reads_own_headers
+from tilewright.tracing import PrimFunc
+
+_BUILD = _core.build_id()
+
+
+class Variant(NamedTuple):
+    """One lowering of a program. A call that breaks an assumption gets the variant without it."""
+
+    arch: str
+    assume_aligned: bool = True
+    assume_disjoint: bool = True
+
+    def __str__(self) -> str:
+        return self.arch + ", unaligned" * (not self.assume_aligned) + ", overlapping" * (not self.assume_disjoint)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowering:
+    plan: _core.ir.Function
+    source: str
+    #: With the kernels' bodies and the report, and the trace whose lines these cite. The disk holds neither.
+    compiled: _core.Compiled | None = None
+    origin: PrimFunc | None = None
+
+
+def _encode_lowering(lowering: Lowering) -> list[bytes]:
+    return [_core.print_function(lowering.plan, bodies=False).encode(), lowering.source.encode()]
+
+
+def _decode_lowering(sections: list[bytes]) -> Lowering:
+    plan, source = sections
+    return Lowering(_core.parse_function(plan.decode()), source.decode())
+
+
+def _decode_binary(sections: list[bytes]) -> Binary:
+    code, log, ptx = sections
+    return Binary(code, log.decode(), ptx.decode())
+
+
+_lowerings = Cache(_encode_lowering, _decode_lowering)
+_binaries = Cache(lambda binary: [binary.code, binary.log.encode(), binary.ptx.encode()], _decode_binary)
+#: Machine code is never unloaded, so it is loaded only once, whether or not the caches are on.
+_loaded: dict[tuple[object, ...], _core.Executable] = {}
+
+
+def lower_afresh(func: PrimFunc, settings: Settings, variant: Variant, quietly: bool = False) -> Lowering:
+    options = _core.Options()
+    for name, value in settings.options.items():
+        setattr(options, name, value)
+    options.assume_aligned, options.assume_disjoint = variant.assume_aligned, variant.assume_disjoint
+    compiled = _core.compile(func.function, target.machine(variant.arch), options)
+    if not quietly:
+        for remark in compiled.remarks:
+            if remark.kind == "warning":
+                warnings.warn_explicit(remark.text, KernelWarning, remark.file or func.name, remark.line)
+        if settings.layout_formats:
+            from tilewright.compilation import layout_views
+
+            layout_views.show(compiled.layouts, settings.layout_formats)
+    return Lowering(compiled.program, compiled.source, compiled, func)
+
+
+def edited(source: str, arch: str, callback: callbacks.Callback | None) -> str:
+    if callback is None:
+        return source
+    return str(callback(source, target.Target("c" if arch == "c" else {"kind": "cuda", "arch": arch})))
+
+
+class Build:
+    """Everything that is made of one program with one set of options. Each product is made when first asked for."""
+
+    def __init__(self, func: PrimFunc, settings: Settings, outputs: Sequence[int], verbose: bool) -> None:
+        self._func, self._settings, self._outputs, self._verbose = func, settings, tuple(outputs), verbose
+        self._callbacks = {kind: callbacks.registered(kind) for kind in ("c", "cuda")}
+        self._lowerings: dict[Variant, Lowering] = {}
+        self._whole: dict[Variant, _core.Compiled] = {}
+        self._binaries: dict[tuple[Variant, str], Binary] = {}
+        self._executables: dict[tuple[Variant, int | None], _core.Executable] = {}
+        self._announcing = False
+        self._started: float | None = None
+
+    def prepare(self, variant: Variant, machine: str | None) -> None:
+        """Lowers, so that mistakes are raised now, and compiles for `machine` if one is given."""
+        with self._announced(variant):
+            self.lowering(variant)
+            if machine is not None:
+                self.binary(variant, machine)
+
+    def lowering(self, variant: Variant) -> Lowering:
+        if variant not in self._lowerings:
+            is_general = not (variant.assume_aligned and variant.assume_disjoint)
+            make = functools.partial(lower_afresh, self._func, self._settings, variant, quietly=is_general)
+            with self._announced(variant):
+                found = _lowerings.fetch(self._key(variant), make, self._reporter("source", variant))
+            source = edited(found.source, variant.arch, self._callbacks["c" if variant.arch == "c" else "cuda"])
+            self._lowerings[variant] = dataclasses.replace(found, source=source)
+        return self._lowerings[variant]
+
+    def compiled(self, variant: Variant) -> _core.Compiled:
+        """The whole lowered program, citing this very trace's lines."""
+        if variant not in self._whole:
+            lowering = self.lowering(variant)
+            if lowering.origin is not self._func:
+                lowering = lower_afresh(self._func, self._settings, variant, quietly=True)
+            self._whole[variant] = lowering.compiled
+        return self._whole[variant]
+
+    def binary(self, variant: Variant, machine: str) -> Binary:
+        if (variant, machine) not in self._binaries:
+            with self._announced(variant):
+                self._binaries[variant, machine] = self._fetch_binary(variant, machine)
+        return self._binaries[variant, machine]
+
+    def executable(self, variant: Variant, gpu: int | None) -> _core.Executable:
+        """For one of the GPUs, or for the CPU."""
+        if (variant, gpu) not in self._executables:
+            code = self.binary(variant, "c" if gpu is None else target.arch_of(gpu)).code
+            key = (self._key(variant), code, self._outputs, gpu)
+            if key not in _loaded:
+                _loaded[key] = self._load(self.lowering(variant).plan, code, gpu)
+            self._executables[variant, gpu] = _loaded[key]
+        return self._executables[variant, gpu]
+
+    def simulated(self, variant: Variant) -> _core.Executable:
+        compiled = self.compiled(variant)
+        if self.lowering(variant).source != compiled.source:
+            message = f"kernel {self._func.name} is simulated without what a source callback did to it"
+            warnings.warn(message, KernelWarning, stacklevel=2)
+        return _core.load_in_simulator(compiled.program, self._outputs, target.machine(variant.arch))
+
+    def _load(self, plan: _core.ir.Function, code: bytes, gpu: int | None) -> _core.Executable:
+        if gpu is not None:
+            return _core.load_on_gpu(plan, self._outputs, code, gpu)
+        from tilewright.toolchain import cc
+
+        return cc.load(plan, self._outputs, code)
+
+    def _fetch_binary(self, variant: Variant, machine: str) -> Binary:
+        from tilewright.toolchain import cc, nvrtc
+
+        compiler = cc.find() if machine == "c" else nvrtc.find()
+        source, flags = self.lowering(variant).source, self._settings.flags
+        make = functools.partial(compiler.compile, source, self._func.name, machine, flags)
+        report = self._reporter("machine code", variant)
+        if reads_own_headers(flags) or '#include "' in source:
+            report("cache unused, as the author's headers may have changed")
+            return make()
+        return _binaries.fetch(make_key("machine code 1", compiler.identity, machine, flags, source), make, report)
+
+    @functools.cached_property
+    def _program_text(self) -> str:
+        return _core.print_function(self._func.function, self._settings.options.get("line_directives", False))
+
+    def _key(self, variant: Variant) -> bytes:
+        options = sorted(self._settings.options.items())
+        return make_key("lowering", _BUILD, variant, options, self._settings.layout_formats, self._program_text)
+
+    def _reporter(self, product: str, variant: Variant) -> Callable[[str], None]:
+        def report(outcome: str) -> None:
+            if self._verbose:
+                logger.info("%s: %s of `%s` (%s)", outcome, product, self._func.name, variant)
+            if "hit" not in outcome and self._started is None and env.TILELANG_PRINT_ON_COMPILATION:
+                self._started = time.perf_counter()
+                logger.info("compiling `%s` (%s)", self._func.name, variant)
+
+        return report
+
+    @contextlib.contextmanager
+    def _announced(self, variant: Variant) -> Iterator[None]:
+        """Steps that miss the caches within one of these are logged as one compilation."""
+        if self._announcing:
+            yield
+            return
+        self._announcing = True
+        try:
+            yield
+            if (started := self._started) is not None:
+                logger.info(
+                    "compiled `%s` (%s) in %.0f ms", self._func.name, variant, 1e3 * (time.perf_counter() - started)
+                )
+        finally:
+            self._announcing, self._started = False, None

@@ -1,0 +1,88 @@
+"""Compiling programs that are already traced."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tilewright import target as targets
+from tilewright.compilation import callbacks
+from tilewright.compilation.build import Variant, edited, lower_afresh
+from tilewright.compilation.kernel import JITKernel
+from tilewright.compilation.params import KernelParam, params_of
+from tilewright.compilation.settings import Settings
+from tilewright.log import logger
+from tilewright.tracing import PrimFunc
+
+
+def compile(
+    func: PrimFunc,
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: targets.TargetLike = None,
+    target_host: targets.TargetLike = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    compile_flags: str | Iterable[str] | None = None,
+) -> JITKernel:
+    """The parameters at `out_idx` are allocated and returned by each call, and the caller leaves them out."""
+    return JITKernel(func, out_idx, execution_backend, target, target_host, verbose, pass_configs, compile_flags)
+
+
+def par_compile(
+    funcs: Iterable[PrimFunc], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **options: Any
+) -> list[Any]:
+    """`compile` on threads. Under `ignore_error`, a program that fails gives None."""
+    return in_parallel(
+        [functools.partial(compile, func, *args, **options) for func in funcs], num_workers, ignore_error
+    )
+
+
+def in_parallel(jobs: Sequence[Callable[[], JITKernel]], workers: int | None, ignore_error: bool) -> list[Any]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def run(job: Callable[[], JITKernel], context: contextvars.Context) -> JITKernel | None:
+        try:
+            return context.run(job)
+        except Exception as error:
+            if not ignore_error:
+                raise
+            logger.warning("a kernel did not compile: %s", error)
+            return None
+
+    with ThreadPoolExecutor(workers or len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(run, jobs, [contextvars.copy_context() for _ in jobs]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Artifact:
+    kernel_source: str
+    params: list[KernelParam]
+
+
+def lower(
+    func: PrimFunc,
+    target: targets.TargetLike = "auto",
+    target_host: targets.TargetLike = None,
+    runtime_only: bool = False,
+    enable_host_codegen: bool = False,
+    enable_device_compile: bool = False,
+) -> Artifact:
+    """Generates source, past the caches. The device compiler runs only if asked to."""
+    if enable_device_compile:
+        kernel = compile(func, target=target)
+        kernel._binary()
+        return Artifact(kernel.get_kernel_source(), kernel.params)
+    return Artifact(generate_source(func, target, {}), params_of(func))
+
+
+def generate_source(func: PrimFunc, target: targets.TargetLike, pass_configs: Mapping[Any, Any]) -> str:
+    if not isinstance(func, PrimFunc):
+        raise TypeError(f"source is generated from a PrimFunc, which a jit function's get_tir gives, not from {func!r}")
+    arch = targets.named_arch(targets.requested(target)) or targets.default_arch()
+    lowering = lower_afresh(func, Settings.of(func, pass_configs, None), Variant(arch))
+    return edited(lowering.source, arch, callbacks.registered(arch))

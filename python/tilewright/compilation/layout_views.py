@@ -1,0 +1,50 @@
+"""Shows the layouts that inference chose: as text on stdout, and as pictures in ./tmp."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilewright import _core
+from tilewright.errors import KernelWarning
+
+_MOST_LABELLED_CELLS = 1024
+
+
+def show(layouts: Sequence[_core.FragmentLayout], formats: Sequence[str]) -> None:
+    pictures = [extension for extension in formats if extension != "txt"]
+    seen: collections.Counter[str] = collections.Counter()
+    for layout in layouts:
+        print(layout.describe().rstrip("\n"))
+        if pictures and len(layout.shape) != 2:
+            warnings.warn(f"`{layout.name}` is not drawn: it has not two dimensions", KernelWarning, stacklevel=2)
+            continue
+        stem = f"{layout.name}_{seen[layout.name]}" if seen[layout.name] else layout.name
+        seen[layout.name] += 1
+        for extension in pictures:
+            path = Path("tmp", f"{stem}_layout.{extension}")
+            path.parent.mkdir(exist_ok=True)
+            if extension == "svg":
+                path.write_text(layout.draw(), encoding="utf-8")
+            else:
+                _plot(layout, path)
+
+
+def _plot(layout: _core.FragmentLayout, path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        warnings.warn(f"{path} is not drawn: PNG and PDF need matplotlib", KernelWarning, stacklevel=2)
+        return
+    rows, columns = layout.shape
+    first = [copies[0] for copies in layout.holders()]
+    threads = [[thread for thread, _ in first[row * columns : (row + 1) * columns]] for row in range(rows)]
+    figure = Figure(figsize=(min(20, 3 + columns / 2), min(20, 2 + rows / 2)), layout="constrained")
+    axes = figure.add_subplot(title=f"{layout.name}: the thread and register of each element")
+    figure.colorbar(axes.imshow(threads, cmap="turbo", alpha=0.7, interpolation="nearest"), label="thread")
+    if len(first) <= _MOST_LABELLED_CELLS:
+        for index, (thread, slot) in enumerate(first):
+            axes.text(index % columns, index // columns, f"T{thread}\nR{slot}", ha="center", va="center", fontsize=7)
+    figure.savefig(path)

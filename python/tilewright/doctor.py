@@ -1,0 +1,79 @@
+"""`tilewright doctor`: tries each thing that Tilewright depends on, and says what is missing."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+from collections.abc import Callable
+
+from tilewright import _core, cache, target
+from tilewright.env import env
+from tilewright.toolchain import cc, nvrtc
+
+
+def _nvrtc() -> str:
+    compiler, arch = nvrtc.find(), target.gpu_arch() or target.ARCH_WITHOUT_GPU
+    compiler.compile("__global__ void probe() {}", "probe", arch, [])
+    return f"{compiler.path} compiles for {arch}"
+
+
+def _headers() -> str:
+    compiler = nvrtc.find()
+    try:
+        compiler.compile("#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n", "probe", "sm_80", [])
+    except RuntimeError:
+        raise RuntimeError("only imported CUDA source needs them: pip install 'tilewright[headers]'") from None
+    return compiler.include_folders()[0]
+
+
+def _gpus() -> str:
+    gpus, why_none = target.probe_gpus()
+    if not gpus:
+        raise RuntimeError(f"{why_none}; kernels can still be compiled and simulated")
+    major, rest = divmod(_core.driver_version(), 1000)
+    names = [f"cuda:{i} {gpu.name} ({target.arch_of(i)}, {gpu.sm_count} multiprocessors)" for i, gpu in enumerate(gpus)]
+    return f"{', '.join(names)}; the driver runs CUDA {major}.{rest // 10}"
+
+
+def _c_compiler() -> str:
+    compiler = cc.find()
+    compiler.compile("int probe(void) { return 0; }", "probe", "c", [])
+    return compiler.command[0]
+
+
+def _torch() -> str:
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        raise RuntimeError("the profiler and the autotuner need it") from None
+
+
+def _cache() -> str:
+    if not env.is_cache_enabled():
+        raise RuntimeError("TILELANG_DISABLE_CACHE turns it off")
+    if not cache.disk().write(b"doctor", [str(os.getpid()).encode()]):
+        raise RuntimeError(f"{cache.folder()} is full or read-only, or others can write to it: set TILELANG_CACHE_DIR")
+    return cache.folder()
+
+
+#: Each check, and whether no GPU kernel can be compiled without it.
+_CHECKS: list[tuple[str, Callable[[], str], bool]] = [
+    ("GPUs", _gpus, False),
+    ("NVRTC", _nvrtc, True),
+    ("CUDA headers", _headers, False),
+    ("C compiler", _c_compiler, False),
+    ("torch", _torch, False),
+    ("disk cache", _cache, False),
+]
+
+
+def examine() -> int:
+    """Prints a line for each check. The exit status is 1 if something essential is missing."""
+    status = 0
+    for name, check, is_essential in _CHECKS:
+        try:
+            print(f"ok       {name}: {check()}")
+        except RuntimeError as error:
+            print(f"missing  {name}: {error}")
+            status |= is_essential
+    return status

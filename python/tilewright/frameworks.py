@@ -1,0 +1,119 @@
+"""What the native call asks about array libraries. None of them is imported unless the caller has done so."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_CPU, _CUDA, _ELSEWHERE = 1, 2, 0  # DLPack's device types.
+_LEGACY_STREAM = 1
+_STORED_AS = {"tfloat32": "float32", "int4x2": "int8", "uint4x2": "uint8", "float4_e2m1fnx2": "uint8"}
+_TORCH_NAMES = {**_STORED_AS, "float4_e2m1fnx2": "float4_e2m1fn_x2"}
+
+Sizes = tuple[int, ...]
+
+
+def _is_from(library: str, class_name: str, value: object) -> bool:
+    return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
+
+
+def describe(value: Any) -> Any:
+    """For an argument that offers no DLPack C table, one of: a plain number; a DLPack capsule; the tuple (address,
+    device type, device index, dtype, shape, strides, read-only); or words for something that is none of these.
+    """
+    if _is_from("numpy", "ndarray", value):
+        return _describe_array(value)
+    if _is_from("torch", "Tensor", value):
+        kind = {"cpu": _CPU, "cuda": _CUDA}.get(value.device.type, _ELSEWHERE)
+        name = str(value.dtype).removeprefix("torch.").replace("_x2", "x2")
+        return value.data_ptr(), kind, value.device.index or 0, name, tuple(value.shape), value.stride(), False
+    if _is_from("numpy", "generic", value):
+        value = value.item()
+    if isinstance(value, numbers.Real):
+        return value if isinstance(value, int) else float(value)
+    if not hasattr(value, "__dlpack__"):
+        return f"a {type(value).__name__}"
+    device_type, index = value.__dlpack_device__()
+    stream = None if device_type == _CPU else current_stream(value, index) or _LEGACY_STREAM
+    try:
+        return value.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
+    except TypeError:
+        return value.__dlpack__(stream=stream)
+
+
+def _describe_array(array: Any) -> Any:
+    # NumPy's own DLPack export refuses bfloat16 and the 8-bit floats.
+    if not array.dtype.isnative or not array.flags.aligned or any(step % array.itemsize for step in array.strides):
+        return "an array whose elements are byte-swapped or misaligned"
+    if array.dtype.name in ("int4", "uint4", "float4_e2m1fn"):
+        return f"an array with one {array.dtype.name} to a byte; pack two into each uint8"
+    address, read_only = array.__array_interface__["data"]
+    strides = [step // array.itemsize for step in array.strides]
+    return address, _CPU, 0, array.dtype.name, array.shape, strides, read_only
+
+
+def current_stream(like: object, gpu: int) -> int:
+    """The stream on which `like`'s library is working. With no tensor to go by, torch's if that is in use."""
+    torch = sys.modules.get("torch")
+    if _is_from("cupy", "ndarray", like):
+        return sys.modules["cupy"].cuda.get_current_stream(gpu).ptr
+    if torch and (isinstance(like, torch.Tensor) or (like is None and torch.cuda.is_initialized())):
+        return torch.cuda.current_stream(gpu).cuda_stream
+    return 0
+
+
+def torch_dtype(name: str) -> Any:
+    """The type in which torch holds elements that the language calls `name`."""
+    import torch
+
+    return getattr(torch, _TORCH_NAMES.get(name, name))
+
+
+def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Sizes], Any]:
+    """A function of shape and strides that makes uninitialised outputs in the library that `like` is from."""
+    if _is_from("cupy", "ndarray", like):
+        return functools.partial(_cupy_array, gpu, dtype)
+    if gpu is None and not _is_from("torch", "Tensor", like) and (like is not None or "torch" not in sys.modules):
+        return functools.partial(_numpy_array, _numpy_dtype(dtype))
+    if like is not None and not _is_from("torch", "Tensor", like):
+        raise RuntimeError(
+            f"outputs and scratch memory on a GPU are allocated by torch or CuPy, but the inputs are of type "
+            f"{type(like).__name__}: pass the outputs as arguments, or convert with torch.from_dlpack"
+        )
+    import torch
+
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    return functools.partial(torch.empty_strided, dtype=torch_dtype(dtype), device=device)
+
+
+def _numpy_dtype(name: str) -> Any:
+    import numpy
+
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return numpy.dtype(getattr(ml_dtypes, name))
+    return numpy.dtype(_STORED_AS.get(name, name))
+
+
+def _spanned(shape: Sizes, strides: Sizes) -> int:
+    return 0 if 0 in shape else 1 + sum((extent - 1) * step for extent, step in zip(shape, strides, strict=True))
+
+
+def _numpy_array(dtype: Any, shape: Sizes, strides: Sizes) -> Any:
+    import numpy
+
+    memory = numpy.empty(_spanned(shape, strides) * dtype.itemsize, numpy.uint8)
+    return numpy.ndarray(shape, dtype, memory, strides=[step * dtype.itemsize for step in strides])
+
+
+def _cupy_array(gpu: int, name: str, shape: Sizes, strides: Sizes) -> Any:
+    import cupy
+
+    dtype = _numpy_dtype(name)
+    with cupy.cuda.Device(gpu):
+        memory = cupy.cuda.alloc(_spanned(shape, strides) * dtype.itemsize)
+        return cupy.ndarray(shape, dtype, memory, tuple(step * dtype.itemsize for step in strides))

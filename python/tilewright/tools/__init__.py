@@ -1,0 +1,1 @@
+"""Commands for looking at what the compiler does."""

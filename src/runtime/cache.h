@@ -1,0 +1,62 @@
+// The disk cache. It never gives a wrong entry and never stops a run: damage is a miss, and a failed write is dropped.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tw::runtime {
+
+using Sections = std::vector<std::string>;
+
+/// An entry's file: a versioned tag, a checksum of the rest, then the whole key and each section, behind their lengths.
+std::string encode_entry(std::string_view key, const Sections& sections);
+/// Empty unless `file` is an intact entry for exactly `key`.
+std::optional<Sections> decode_entry(std::string_view key, std::string_view file);
+
+/// A flat folder of entries, which only its owner can enter. One that others could write to is not used.
+class DiskCache {
+ public:
+  struct Usage {
+    int64_t entries = 0;
+    int64_t bytes = 0;
+  };
+
+  /// Tells other processes that an entry is being made. The system drops it if the process dies.
+  class Claim {
+   public:
+    Claim(int file, std::string path) : file_(file), path_(std::move(path)) {}
+    Claim(Claim&& other) noexcept : file_(other.file_), path_(std::move(other.path_)) { other.file_ = -1; }
+    Claim& operator=(Claim&&) = delete;
+    ~Claim() { release(); }
+    void release();
+
+   private:
+    int file_;
+    std::string path_;
+  };
+
+  DiskCache(std::string folder, int64_t max_bytes) : folder_(std::move(folder)), max_bytes_(max_bytes) {}
+
+  std::optional<Sections> read(std::string_view key) const;
+  /// Publishes by renaming, so an entry is whole or absent. Past the size cap, the least recently used ones go.
+  bool write(std::string_view key, const Sections& sections) const;
+  /// Empty while someone else holds the claim. Where claims cannot be made, everyone gets one.
+  std::optional<Claim> try_claim(std::string_view key) const;
+
+  Usage usage() const;
+  void clear() const { shrink_to(0); }
+
+ private:
+  std::string path_of(std::string_view key) const;
+  bool is_private() const;
+  bool prepare() const;
+  void shrink_to(int64_t bytes) const;
+
+  std::string folder_;
+  int64_t max_bytes_;
+};
+
+}  // namespace tw::runtime

@@ -1,0 +1,124 @@
+#include "runtime/driver.h"
+
+#include "ir/diagnostics.h"
+#include "runtime/argument.h"
+#include "runtime/library.h"
+
+namespace tw::runtime {
+namespace {
+
+constexpr int kSmCount = 16, kMajor = 75, kMinor = 76, kSharedBytesOptIn = 97;  // CUdevice_attribute
+constexpr Driver::Status kNotInitialized = 3;
+
+Driver open_driver() {
+  Driver driver{};
+  try {
+    const Library library("libcuda.so.1");
+    library.find(driver.init, "cuInit");
+    library.find(driver.version, "cuDriverGetVersion");
+    library.find(driver.error_name, "cuGetErrorName");
+    library.find(driver.error_text, "cuGetErrorString");
+    library.find(driver.device_count, "cuDeviceGetCount");
+    library.find(driver.device_at, "cuDeviceGet");
+    library.find(driver.device_name, "cuDeviceGetName");
+    library.find(driver.device_attribute, "cuDeviceGetAttribute");
+    library.find(driver.retain_primary_context, "cuDevicePrimaryCtxRetain");
+    library.find(driver.current_context, "cuCtxGetCurrent");
+    library.find(driver.context_device, "cuCtxGetDevice");
+    library.find(driver.push_context, "cuCtxPushCurrent_v2");
+    library.find(driver.pop_context, "cuCtxPopCurrent_v2");
+    library.find(driver.synchronize, "cuCtxSynchronize");
+    library.find(driver.load_module, "cuModuleLoadData");
+    library.find(driver.find_function, "cuModuleGetFunction");
+    library.find(driver.set_function_attribute, "cuFuncSetAttribute");
+    library.find(driver.launch, "cuLaunchKernel");
+    library.find(driver.launch_cooperative, "cuLaunchCooperativeKernel");
+    library.find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
+    library.find(driver.allocate, "cuMemAlloc_v2");
+    library.find(driver.release, "cuMemFree_v2");
+    library.find(driver.upload, "cuMemcpyHtoD_v2");
+    library.find(driver.download, "cuMemcpyDtoH_v2");
+  } catch (const CallError& error) {
+    throw CallError(format("no NVIDIA driver for CUDA 12 or later was found ({})", error.what()));
+  }
+  driver.check(driver.init(0), "starting the NVIDIA driver");
+  return driver;
+}
+
+int device_at(const Driver& driver, int index) {
+  int device = 0;
+  driver.check(driver.device_at(&device, index), format("opening cuda:{}", index));
+  return device;
+}
+
+}  // namespace
+
+const Driver& Driver::get() {
+  static const Driver driver = open_driver();
+  return driver;
+}
+
+void Driver::fail(Status status, std::string_view doing) const {
+  const char *name = nullptr, *text = nullptr;
+  if (error_name(status, &name) != 0 || error_text(status, &text) != 0) {
+    throw CallError(format("{} failed with the driver's code {}", doing, status));
+  }
+  throw CallError(format("{} failed: {} ({}){}", doing, text, name,
+                         status == kNotInitialized
+                             ? ". A process that is forked after CUDA has started cannot use it: spawn it instead"
+                             : ""));
+}
+
+std::vector<Gpu> list_gpus() {
+  const Driver& driver = Driver::get();
+  int count = 0;
+  driver.check(driver.device_count(&count), "counting GPUs");
+  std::vector<Gpu> gpus;
+  for (int index = 0; index < count; ++index) {
+    const int device = device_at(driver, index);
+    auto attribute = [&](int which) {
+      int value = 0;
+      driver.check(driver.device_attribute(&value, which, device), "reading a GPU's properties");
+      return value;
+    };
+    char name[256] = {};
+    driver.check(driver.device_name(name, sizeof name - 1, device), "reading a GPU's name");
+    gpus.push_back(
+        {name, 10 * attribute(kMajor) + attribute(kMinor), attribute(kSmCount), attribute(kSharedBytesOptIn)});
+  }
+  return gpus;
+}
+
+int driver_version() {
+  const Driver& driver = Driver::get();
+  int version = 0;
+  driver.check(driver.version(&version), "reading the driver's version");
+  return version;
+}
+
+int current_gpu() {
+  int device = 0;
+  return Driver::get().context_device(&device) == 0 ? device : 0;
+}
+
+Driver::Handle primary_context(int device) {
+  const Driver& driver = Driver::get();
+  Driver::Handle context = nullptr;
+  driver.check(driver.retain_primary_context(&context, device_at(driver, device)), format("opening cuda:{}", device));
+  return context;
+}
+
+ContextScope::ContextScope(const Driver& driver, Driver::Handle context) : driver_(driver) {
+  Driver::Handle current = nullptr;
+  driver.check(driver.current_context(&current), "finding the current GPU");
+  if (current == context) return;
+  driver.check(driver.push_context(context), "switching to the tensors' GPU");
+  pushed_ = true;
+}
+
+ContextScope::~ContextScope() {
+  Driver::Handle popped = nullptr;
+  if (pushed_) driver_.pop_context(&popped);
+}
+
+}  // namespace tw::runtime

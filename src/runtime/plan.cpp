@@ -1,0 +1,179 @@
+#include "runtime/plan.h"
+
+#include <algorithm>
+
+#include "ir/number.h"
+#include "ir/visit.h"
+#include "target/target.h"
+
+namespace tw::runtime {
+namespace {
+
+std::vector<int64_t> sizes(const Formulas& formulas, const Frame& frame, const Buffer& buffer) {
+  std::vector<int64_t> values;
+  values.reserve(formulas.size());
+  for (const Formula& formula : formulas) {
+    values.push_back(formula.value(frame));
+    if (values.back() < 0) {
+      throw CallError(format("`{}` cannot be allocated: `{}` is {}", buffer->name, formula.expr(), values.back()));
+    }
+  }
+  return values;
+}
+
+int64_t spanned_bytes(const Plan::Storage& storage, Type type) {
+  int64_t last = 0;
+  for (size_t axis = 0; axis < storage.shape.size(); ++axis) {
+    if (storage.shape[axis] == 0) return 0;
+    last += (storage.shape[axis] - 1) * storage.strides[axis];
+  }
+  return ceil_div((last + 1) * type.bits(), int64_t{8});
+}
+
+}  // namespace
+
+std::string to_string(Device device) {
+  switch (device.kind) {
+    case Device::Kind::Cpu: return "cpu";
+    case Device::Kind::Cuda: return format("cuda:{}", device.index);
+    case Device::Kind::Other: return "an unsupported device";
+  }
+  TW_UNREACHABLE();
+}
+
+Type storage_type(Type type) { return type.element_bits() < 8 ? type.with_lanes(2) : type.element(); }
+
+void place(Slot& slot, const Tensor& tensor) {
+  const auto address = reinterpret_cast<uintptr_t>(tensor.data);
+  slot = {static_cast<int64_t>(address), true, address, address};
+  int64_t lowest = 0, highest = 0;
+  for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    if (tensor.shape[axis] == 0) return;
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
+    (reach < 0 ? lowest : highest) += reach;
+  }
+  const int bits = tensor.type.bits();
+  slot.begin += lowest * bits / 8;
+  slot.end += ((highest + 1) * bits + 7) / 8;
+}
+
+Plan::Plan(Function lowered, std::vector<int> outputs) : function_(std::move(lowered)), outputs_(std::move(outputs)) {
+  int next = 0;
+  for (const Param& param : function_.params) {
+    if (param.scalar) scalar_slots_[param.scalar] = next;
+    if (std::find(outputs_.begin(), outputs_.end(), next) == outputs_.end()) inputs_.push_back(next);
+    ++next;
+  }
+  for (const Expr& symbol : symbols_of(function_)) scalar_slots_[symbol] = next++;
+  for (int position : outputs_) TW_CHECK(function_.params.at(position).tensor);
+
+  std::map<Buffer, int, ByAge> buffer_slots;
+  auto operand = [&](const Buffer& buffer, int slot, Access access) -> Operand {
+    if (!buffer) return {buffer, slot, Access::None, {}, {}};
+    buffer_slots[buffer] = slot;
+    return {buffer, slot, access, make_formulas(buffer->shape, scalar_slots_),
+            make_formulas(buffer->strides, scalar_slots_)};
+  };
+  for (const Param& param : function_.params) {
+    params_.push_back(operand(param.tensor, static_cast<int>(params_.size()), param.access));
+  }
+  for (const Buffer& buffer : function_.scratch) scratch_.push_back(operand(buffer, next++, Access::ReadWrite));
+  slot_count_ = next;
+
+  for (const Kernel& kernel : function_.kernels) {
+    Launch& launch = launches_.emplace_back();
+    launch.grid = make_formulas({kernel.grid.begin(), kernel.grid.end()}, scalar_slots_);
+    for (const Buffer& buffer : kernel.buffer_args) launch.buffer_slots.push_back(buffer_slots.at(storage_of(buffer)));
+    for (const TensorMap& map : kernel.tensor_maps) {
+      launch.maps.push_back({buffer_slots.at(storage_of(map.tensor)), make_formulas(map.extents, scalar_slots_),
+                             make_formulas(map.byte_strides, scalar_slots_)});
+    }
+    for (const Expr& scalar : kernel.scalar_args) launch.scalar_slots.push_back(scalar_slots_.at(scalar));
+  }
+  for (const Requirement& requirement : function_.requirements) {
+    requirements_.emplace_back(requirement.condition, scalar_slots_);
+  }
+  assumptions_ = make_formulas(function_.assumptions, scalar_slots_);
+}
+
+Plan::Storage Plan::output_storage(int position, const Frame& frame) const {
+  const Operand& output = params_[position];
+  Storage storage{sizes(output.shape, frame, output.buffer), sizes(output.strides, frame, output.buffer)};
+  const Type declared = output.buffer->type;
+  const int64_t bits = declared.bits(), stored_bits = storage_type(declared).bits();
+  if (bits == stored_bits) return storage;
+
+  const Storage flat{{spanned_bytes(storage, declared) * 8 / stored_bits}, {1}};
+  if (storage.shape.empty() || storage.strides.back() != 1) return flat;
+  for (size_t axis = 0; axis < storage.shape.size(); ++axis) {
+    int64_t& scaled = axis + 1 == storage.shape.size() ? storage.shape[axis] : storage.strides[axis];
+    if (scaled * bits % stored_bits != 0) return flat;
+    scaled = scaled * bits / stored_bits;
+  }
+  return storage;
+}
+
+int64_t Plan::scratch_bytes(size_t index, const Frame& frame) const {
+  const Operand& operand = scratch_[index];
+  return spanned_bytes({sizes(operand.shape, frame, operand.buffer), sizes(operand.strides, frame, operand.buffer)},
+                       operand.buffer->type);
+}
+
+bool Plan::is_aligned(const Frame& frame) const {
+  for (const Operand& param : params_) {
+    if (param.access != Access::None && frame.slots[param.slot].value % kVectorBytes != 0) return false;
+  }
+  for (const Formula& assumption : assumptions_) {
+    if (assumption.try_value(frame).value_or(0) == 0) return false;
+  }
+  // A tensor map cannot describe an empty tensor.
+  for (size_t kernel = 0; kernel < launches_.size(); ++kernel) {
+    for (const Map& map : launches_[kernel].maps) {
+      for (const Formula& extent : map.extents) {
+        if (extent.value(frame) <= 0 && grid(kernel, frame)) return false;
+      }
+    }
+  }
+  return true;
+}
+
+bool Plan::is_disjoint(const Frame& frame) const {
+  for (const Operand& written : params_) {
+    const Slot& a = frame.slots[written.slot];
+    if (!writes(written.access) || a.begin == a.end) continue;
+    for (const Operand& other : params_) {
+      const Slot& b = frame.slots[other.slot];
+      if (&other == &written || other.access == Access::None || b.begin == b.end) continue;
+      if (a.begin >= b.end || b.begin >= a.end) continue;
+      if (!function_.params[written.slot].may_alias || !function_.params[other.slot].may_alias) return false;
+    }
+  }
+  return true;
+}
+
+Assumed Plan::kept_by(const Frame& frame) const {
+  return {!function_.assumes_aligned || is_aligned(frame), !function_.assumes_disjoint || is_disjoint(frame)};
+}
+
+void Plan::check_requirements(const Frame& frame) const {
+  for (const Formula& requirement : requirements_) {
+    if (requirement.try_value(frame) != 0) continue;
+    std::vector<std::string> values;
+    for (const auto& [var, slot] : scalar_slots_) {
+      if (uses(requirement.expr(), var)) values.push_back(format("{} = {}", var->text, frame.slots[slot].value));
+    }
+    throw CallError(format("kernel {} Assume: {} does not hold{}{}", function_.name, requirement.expr(),
+                           values.empty() ? "" : " for ", join(values)));
+  }
+}
+
+std::optional<std::array<int64_t, 3>> Plan::grid(size_t kernel, const Frame& frame) const {
+  std::array<int64_t, 3> blocks{};
+  for (size_t axis = 0; axis < blocks.size(); ++axis) {
+    blocks[axis] = launches_[kernel].grid[axis].value(frame);
+    if (blocks[axis] <= 0) return std::nullopt;
+  }
+  return blocks;
+}
+
+}  // namespace tw::runtime

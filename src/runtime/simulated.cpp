@@ -1,0 +1,35 @@
+#include "runtime/executable.h"
+
+namespace tw::runtime {
+namespace {
+
+class SimulatedExecutable final : public Executable {
+ public:
+  SimulatedExecutable(Plan plan, const Target& target, sim::Options options)
+      : Executable(std::move(plan), Device{}, options.sm_count), target_(target), options_(std::move(options)) {}
+
+  void run(const Frame& frame, void* /*stream*/) const override {
+    sim::Arguments arguments;
+    for (const auto* operands : {&plan().params(), &plan().scratch()}) {
+      for (const Plan::Operand& operand : *operands) {
+        const Slot& slot = frame.slots[operand.slot];
+        const size_t bytes = slot.begin == slot.end ? 0 : slot.end - static_cast<uintptr_t>(slot.value);
+        if (operand.buffer) arguments.tensors[operand.buffer] = {slot.pointer(), bytes};
+      }
+    }
+    for (const auto& [var, slot] : plan().scalar_slots()) arguments.scalars[var] = frame.slots[slot].value;
+    sim::run(plan().function(), target_, arguments, options_);
+  }
+
+ private:
+  Target target_;
+  sim::Options options_;
+};
+
+}  // namespace
+
+ExecutableRef load_in_simulator(Plan plan, const Target& target, sim::Options options) {
+  return std::make_shared<SimulatedExecutable>(std::move(plan), target, std::move(options));
+}
+
+}  // namespace tw::runtime
