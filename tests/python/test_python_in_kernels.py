@@ -110,6 +110,20 @@ def test_a_loop_target_and_an_expired_cell_bind_afresh(run):
     assert run(body) == [7, 3]
 
 
+def test_deleting_a_name_lets_go_of_its_cell(run):
+    @T.macro
+    def body(A, Out):
+        cell = T.alloc_var(T.int32, 7)
+        alias = [cell]
+        del cell
+        cell = 1
+        if (value := A[0]) > 0:
+            A[0] = 0
+            Out[0], Out[1], Out[2] = alias[0], cell, value
+
+    assert run(body) == [7, 1, 3]
+
+
 def test_static_conditions_trace_only_the_chosen_arm(run):
     @T.macro
     def body(A, Out):

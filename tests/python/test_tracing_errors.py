@@ -35,6 +35,8 @@ MISTAKES = [
     ("for k in range(4):\n    s = N[k]\nN[0] = s", RuntimeError, "Immutable variable `s` is used outside its defining"),
     ("if n > 0:\n    B = T.alloc_shared(4, 'int32')\nB[0] = 1", RuntimeError, "variable `B` is used outside"),
     ("for k in range(4):\n    pass\nN[k] = 0", RuntimeError, "variable `k` is used outside"),
+    ("x = T.float32(0)\nif n > 0:\n    x = T.float32(1)\nN[0] = x", RuntimeError, "variable `x` is used outside"),
+    ("yield 1", NotImplementedError, "cannot be a generator"),
     ("S += 1", RuntimeError, "whole buffer `S`"),
     ("S[0, :] = 1", RuntimeError, r"`S\[0, 0:16\]` is a whole tile"),
     ("N[0] = S", TypeError, "`S` is a whole tile"),
@@ -107,6 +109,12 @@ def test_an_error_in_a_macro_also_cites_the_call():
 def test_a_loop_with_an_else_is_refused():
     with pytest.raises(NotImplementedError, match=":10: a loop in a kernel cannot have an `else`"):
         trace("for i in range(2):\n    pass\nelse:\n    N[0] = 1")
+
+
+def test_an_exception_cannot_be_caught_across_a_device_loop():
+    trace("for i in range(2):\n    try:\n        x = [][0]\n    except IndexError:\n        N[i] = 1")
+    with pytest.raises(NotImplementedError, match=":10: an exception was caught"):
+        trace("try:\n    for i in range(2):\n        x = [][0]\nexcept IndexError:\n    N[0] = 1")
 
 
 def test_a_loop_that_never_runs_warns_and_is_not_traced():

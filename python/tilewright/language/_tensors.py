@@ -12,7 +12,7 @@ from tilewright.errors import KernelError, KernelTypeError, KernelValueError, Un
 from tilewright.tracing import buffers, state
 from tilewright.tracing.buffers import Address, as_shape, provably, show_shape, unflatten
 from tilewright.tracing.dtypes import HANDLE, storage_dtype
-from tilewright.tracing.expressions import Expr, Var, as_expr, is_scalar, node_of
+from tilewright.tracing.expressions import Var, as_expr, is_scalar, node_of
 from tilewright.tracing.parameters import EmptyTensor, TensorParameter, TensorType
 
 __all__ = [
@@ -142,7 +142,7 @@ def view(src: buffers.Buffer, shape: Any = None, dtype: Any = None, strides: Any
     old_bits, new_bits = src.dtype.bits * src.dtype.lanes, element.bits * element.lanes
     unit = math.gcd(old_bits, new_bits)
     difference = math.prod(extents) * (new_bits // unit) - src.size * (old_bits // unit)
-    if provably(difference != 0) or not (isinstance(difference, Expr) or difference == 0):
+    if provably(difference != 0):
         raise _ViewError(
             f"a view must preserve the logical bit count, but `{src}` is {src.dtype} of shape {show_shape(src.shape)} "
             f"and the view {element} of shape {show_shape(extents)}"

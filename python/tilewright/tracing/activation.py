@@ -141,7 +141,7 @@ class Activation:
             value = self._refer(name, value)
         elif isinstance(value, Cell):
             value = value.element
-        return self.bind(name, value)
+        return self.bind(name, value) if isinstance(value, Expr) else value
 
     def _refer(self, name: str, value: Any) -> Any:
         if isinstance(value, Element):
@@ -184,7 +184,7 @@ class Activation:
         """Gives `name` a new meaning, whatever it held."""
         value = self.settle(name, value)
         self._cells.pop(name, None)
-        if name != "_" and (is_device_value(value) or isinstance(value, (Buffer, Region))):
+        if name != "_" and isinstance(value, (Expr, Buffer, Region)):
             self._homes[name] = self.trace.blocks[-1], self.trace.frames[-1].f_lineno
             if type(value) is Cell:
                 self._cells[name] = value
@@ -369,6 +369,16 @@ class Activation:
         depth = len(self.trace.blocks)
         yield frame.open(self.trace, names)
         self.trace.close_to(depth)
+
+    def depth(self) -> int:
+        return len(self.trace.blocks)
+
+    def recover(self, depth: int) -> None:
+        if len(self.trace.blocks) != depth:
+            raise UnsupportedError(
+                "an exception was caught that left a device loop or branch half traced",
+                "put the `try` inside that loop or branch",
+            )
 
     def leave(self, value: Any) -> Any:
         if any(block.kind is not BlockKind.KERNEL for block in self.trace.blocks[self._depth :]):

@@ -174,7 +174,13 @@ class Rewriter(ast.NodeTransformer):
         return at.hook("choose", node.test, at.delayed(node.body), at.delayed(node.orelse))
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        raise self._refuse(node, "`:=` is not supported in a kernel", "assign in a statement of its own")
+        node.value = _Builder(node).hook("assign", node.target.id, self.visit(node.value))
+        return node
+
+    def _visit_yield(self, node: ast.expr) -> ast.expr:
+        raise self._refuse(node, "a kernel or macro cannot be a generator", "return a list instead")
+
+    visit_Yield = visit_YieldFrom = _visit_yield
 
     # Assignment.
 
@@ -238,6 +244,11 @@ class Rewriter(ast.NodeTransformer):
         old = at.hook("read", target.id, at.name(target.id))
         return at.assign(target.id, at.hook("update", op, target.id, old, self.visit(node.value)))
 
+    def visit_Delete(self, node: ast.Delete) -> list[ast.stmt]:
+        at = _Builder(node)
+        names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Del)]
+        return [node, *(at.run(at.hook("bind", name, None)) for name in names)]
+
     # Control flow.
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
@@ -290,6 +301,13 @@ class Rewriter(ast.NodeTransformer):
             bindings = [] if target is None else self._bind(target, at.name(value), "bind")
             body = [ast.With([context], bindings + body, **at.place)]
         return body[0]
+
+    def visit_Try(self, node: ast.Try) -> list[ast.stmt]:
+        self.generic_visit(node)
+        at, depth = _Builder(node), self._temporary()
+        for handler in node.handlers:
+            handler.body.insert(0, at.run(at.hook("recover", at.name(depth))))
+        return [at.assign(depth, at.hook("depth")), node]
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         at = _Builder(node)
