@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "cpu/emit.h"
+#include "cuda/emit.h"
 #include "driver/compile.h"
 #include "ir/evaluate.h"
 #include "ir/text.h"
@@ -95,6 +96,7 @@ void bind_compiler(nb::module_& m) {
     for (const Param& param : lowered.params) written.push_back(param.tensor && writes(param.access));
     return written;
   });
+  m.def("emit_cuda", [](const Function& lowered, const Target& target) { return cuda::emit(lowered, target); });
   m.def("parse_function", &parse_function, "text"_a);
 }
 

@@ -133,7 +133,7 @@ def pretend_to_have_gpu() -> Iterator[None]:
         with PretendGpuMode():
             return run_backward(*args)
 
-    replacements: dict[Any, dict[str, object]] = {
+    replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: _cuda_stand_ins(),
         torch.cuda.nvtx: dict.fromkeys(["range_push", "range_pop", "range_start", "range_end"], _returning(0)),
         torch: {

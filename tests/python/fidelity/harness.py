@@ -1,0 +1,118 @@
+"""Runs a kernel that is written in thread IR, on a GPU or in the simulator, and stores what it wrote."""
+
+import dataclasses
+import hashlib
+import pathlib
+import re
+
+import ml_dtypes
+import numpy as np
+
+from tilewright import _core
+
+ARCH = "sm_90a"
+RECORDING = pathlib.Path(__file__).with_name("h100.npz")
+FORMAT_VERSION = 1
+
+_EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, -2.5, 448.0, 465.0, 65504.0, 65520.0, 3e9, -3e9, 1e19, 1e-7, 1e-40]
+
+
+def _numpy_type(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def _values(kind, dtype, count, random):
+    if kind == "bits":
+        values = random.randint(0, 256, count * dtype.itemsize).astype(np.uint8).view(dtype)
+        return values if dtype.itemsize > 1 else np.resize(random.permutation(256).astype(np.uint8), count).view(dtype)
+    if kind == "small":  # Sums of their products are exact.
+        return random.randint(0 if dtype.kind == "u" else -3, 4, count).astype(dtype)
+    if kind == "unit":
+        return random.uniform(0.01, 0.99, count).astype(dtype)
+    values = random.standard_normal(count)
+    if kind == "wide":
+        values = np.ldexp(values, random.randint(-12, 13, count))
+        edges = [*_EDGES, np.inf, -np.inf, np.nan] * 3
+        values[random.permutation(count)[: len(edges)]] = edges
+    with np.errstate(over="ignore"):
+        return values.astype(dtype)
+
+
+class _Launcher(_core.Launcher):
+    def __init__(self, names, executable):
+        super().__init__("fidelity", names)
+        self._loaded = executable
+
+    def _executable(self, *_):
+        return self._loaded
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Tensors whose names start with `out` are compared: bit for bit, but for NaNs, unless there is a `tolerance`."""
+
+    name: str
+    params: str
+    body: str
+    inputs: str = "bits"
+    threads: int = 32
+    grid: str = "1"
+    attributes: str = "shared_bytes 1024"
+    tolerance: float = 0.0  #: Of a result, or of 1 if the result is smaller.
+
+    @property
+    def tensors(self):
+        return re.findall(r"(\w+): (\w+)\[(\d+)\]", self.params)
+
+    @property
+    def text(self):
+        buffers = ", ".join(name for name, _, _ in self.tensors)
+        return (
+            f"function fidelity({self.params}) {{\n"
+            f"kernel fidelity(bx < {self.grid}) threads(tid < {self.threads}) {self.attributes} {{\n"
+            f"buffers {buffers}\n{self.body}\n}}\n}}"
+        )
+
+    def key(self, tensor):
+        """A recording counts only for the very kernel that made it."""
+        digest = hashlib.sha256(" ".join([self.inputs, *self.text.split()]).encode()).hexdigest()[:12]
+        return f"{self.name}/{digest}/{tensor}"
+
+    def source(self):
+        return _core.emit_cuda(_core.parse_function(self.text), _core.Target.cuda(ARCH))
+
+    def simulate(self):
+        return self._run(_core.load_in_simulator(_core.parse_function(self.text), [], _core.Target.cuda(ARCH)))
+
+    def compile(self):
+        from tilewright.toolchain import nvrtc
+
+        return nvrtc.find().compile(self.source(), self.name, ARCH, []).code
+
+    def run_on_gpu(self):
+        return self._run(_core.offloaded(_core.load_on_gpu(_core.parse_function(self.text), [], self.compile(), 0)))
+
+    def _run(self, executable):
+        random = np.random.RandomState(0)  # The one generator whose stream NumPy will never change.
+        arrays = {
+            name: _values("small" if name.startswith("out") else self.inputs, _numpy_type(dtype), int(count), random)
+            for name, dtype, count in self.tensors
+        }
+        _Launcher(list(arrays), executable)(*arrays.values())
+        return {name: array for name, array in arrays.items() if name.startswith("out")}
+
+    def differences(self, simulated, recorded):
+        """A line for each tensor that differs. `recorded` holds bytes, by key."""
+        for name, ours in simulated.items():
+            theirs = recorded[self.key(name)].view(ours.dtype)
+            with np.errstate(all="ignore"):
+                a, b = ours.astype(np.float64), theirs.astype(np.float64)
+                same = (ours.view(f"u{ours.itemsize}") == theirs.view(f"u{ours.itemsize}")) | (
+                    np.isnan(a) & np.isnan(b)
+                )
+                if self.tolerance:
+                    same |= np.abs(a - b) <= self.tolerance * np.maximum(np.abs(b), 1)
+            if not same.all():
+                at = int(np.argmin(same))
+                line = next((line.strip() for line in self.body.splitlines() if f"{name}[" in line), name)
+                yield f"{self.name}: {(~same).sum()} differ, first [{at}] {ours[at]}, not {theirs[at]}: {line}"
