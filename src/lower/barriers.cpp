@@ -1,0 +1,237 @@
+// Barriers are chosen from the inside out: a body first gets those that its own accesses need, each as late as it can
+// be, then those for what its loop carries round. A hazard that comes from outside a loop is met before the loop.
+#include <algorithm>
+
+#include "lower/hazards.h"
+#include "lower/lower.h"
+#include "lower/proxy_fences.h"
+
+namespace tw {
+namespace {
+
+using Lockstep = Body::Lockstep;
+
+class Chooser {
+ public:
+  Chooser(Hazards& hazards, Report& report) : hazards_(hazards), report_(report) {}
+
+  void choose(const Body& body) {
+    for (const Step& step : body.steps) {
+      if (!hazards_.has_accesses(step)) continue;
+      if (step.is_loop() && step.bodies[0].lockstep == Lockstep::Unordered) {
+        check_unordered(step);
+        continue;
+      }
+      for (const Body& inner : step.bodies) choose(inner);
+      if (step.is_loop()) close_loop(step);
+    }
+    protect(body, {});
+  }
+
+ private:
+  /// Adds the barriers that `body` needs when it is entered with `entry` pending.
+  void protect(const Body& body, const Pending& entry) {
+    Pending pending = entry;
+    for (size_t i = 0; i < body.steps.size(); ++i) {
+      const Step& step = body.steps[i];
+      Pending after = pending;
+      const std::vector<Hazard> found = hazards_.pass(step, after);
+      if (!found.empty()) {
+        const Step& first = first_of_roles(body, i);
+        if (stays_in_arms(step, found)) {
+          for (const Body& arm : step.bodies) protect(arm, pending);
+        } else if (&first != &step && hazards_.barriers.insert(first.index).second) {
+          return protect(body, entry);
+        } else {
+          hazards_.barriers.insert(step.index);
+        }
+        after = pending;
+        hazards_.pass(step, after);
+      }
+      pending = std::move(after);
+    }
+  }
+
+  /// Can the few threads that take each arm settle these among themselves?
+  static bool stays_in_arms(const Step& step, const std::vector<Hazard>& found) {
+    return step.is_branch() && std::all_of(found.begin(), found.end(), [&](const Hazard& hazard) {
+             return std::any_of(step.bodies.begin(), step.bodies.end(), [&](const Body& arm) {
+               const int at = hazard.later->step->index;
+               return arm.lockstep == Lockstep::Together && arm.threads != step.threads && !arm.steps.empty() &&
+                      arm.steps.front().index <= at && at <= arm.steps.back().last &&
+                      includes(arm.threads, hazard.earlier->step->threads);
+             });
+           });
+  }
+
+  /// Roles that follow each other run side by side, and a barrier between them could leave one waiting for ever.
+  const Step& first_of_roles(const Body& body, size_t position) const {
+    const Step* first = &body.steps[position];
+    for (size_t i = position; first->is_role && i-- > 0;) {
+      const Step& step = body.steps[i];
+      if (step.is_role) first = &step;
+      if (!step.is_role && hazards_.has_accesses(step)) break;
+    }
+    return *first;
+  }
+
+  void close_loop(const Step& loop) {
+    const Body& body = loop.bodies[0];
+    const std::set<int> own = hazards_.barriers;
+    protect(body, hazards_.carried(loop));
+    if (hazards_.barriers == own) return;
+    // The new barriers may do the work of earlier ones.
+    for (const Step& step : body.steps) {
+      if (hazards_.barriers.erase(step.index) > 0 && !is_safe(loop)) hazards_.barriers.insert(step.index);
+    }
+  }
+
+  bool is_safe(const Step& loop) {
+    Pending pending;
+    return hazards_.repeat(loop, pending).empty();
+  }
+
+  /// Threads that write one place in such a loop have no order to keep, but a read may be waiting for a write.
+  void check_unordered(const Step& loop) {
+    Pending pending;
+    std::vector<Hazard> found = hazards_.repeat(loop, pending);
+    std::erase_if(found, [](const Hazard& hazard) {
+      return hazard.earlier->kind != SharedAccess::Kind::Read && hazard.later->kind != SharedAccess::Kind::Read;
+    });
+    const std::string why = "threads may run this loop different numbers of times, so no barrier can stand in it";
+    for (const Hazard& hazard : found) {
+      if (!hazards_.is_certain(hazard)) continue;
+      throw KernelError(
+          hazard.later->step->stmt->loc,
+          format("threads exchange data through `{}` here, which needs a barrier", hazard.later->element->buffer->name),
+          "give the loop the same bounds in every thread, and put the condition inside it")
+          .note(hazard.earlier->step->stmt->loc, "another thread's access is here")
+          .note(loop.stmt->loc, why);
+    }
+    if (found.empty() || contains_op(loop.stmt, {Op::SyncWarp, Op::NamedSync, Op::MbarWait})) return;
+    report_.warn(loop.stmt->loc, "barrier",
+                 format("{}; no thread may read here what another writes here to `{}`", why,
+                        found.front().later->element->buffer->name));
+  }
+
+  Hazards& hazards_;
+  Report& report_;
+};
+
+/// Writes the chosen barriers, and lifts them out of branches that only part of their team takes.
+class Writer {
+ public:
+  explicit Writer(const std::set<int>& barriers) : barriers_(barriers) {}
+
+  Stmt write(const Body& root) {
+    std::set<int> lifted;
+    walk(root, [&](const Step& step) {
+      for (const Body& body : step.bodies) {
+        if (body.lockstep == Lockstep::Together) continue;
+        for (const Step& inner : body.steps) lifted.insert(inner.index);
+      }
+    });
+    return rebuild(root, [&](const Step& step, const Stmt& s) {
+      const Stmt written = step.is_branch() && holds_lifted(s) ? predicate(s) : s;
+      if (!barriers_.contains(step.index)) {
+        if (!lifted.contains(step.index)) land(written);
+        return written;
+      }
+      const Stmt barrier = eval(step.stmt->loc, Op::SyncTeam);
+      if (lifted.contains(step.index)) {
+        rising_.push_back(barrier);
+      } else {
+        land(written);
+      }
+      return seq({barrier, written});
+    });
+  }
+
+ private:
+  bool is_lifted(const Stmt& s) const { return std::find(rising_.begin(), rising_.end(), s) != rising_.end(); }
+  bool holds_lifted(const Stmt& s) const {
+    return !rising_.empty() && any_stmt(s, [&](const Stmt& node) { return is_lifted(node); });
+  }
+
+  /// The barriers in `s` have reached a body that all of their team runs.
+  void land(const Stmt& s) {
+    if (!rising_.empty()) walk(s, [&](const Stmt& node) { std::erase(rising_, node); });
+  }
+
+  Stmt predicate(const Stmt& s) const {
+    const If& branch = *as<If>(s);
+    const Expr taken = is_timeless(branch.condition) ? branch.condition : make_var("taken", kBool);
+    return seq({taken == branch.condition ? nothing() : make_stmt(s->loc, Let{taken, branch.condition}),
+                guarded(s->loc, taken, branch.then_body), guarded(s->loc, negation(taken), branch.else_body)});
+  }
+
+  /// `body` under `guard`, in pieces between which all threads run the barriers.
+  Stmt guarded(SourceLoc loc, const Expr& guard, const Stmt& body) const {
+    const Stmts members = statements_of(body);
+    const auto tail = std::find_if(members.rbegin(), members.rend(), [&](const Stmt& s) { return holds_lifted(s); });
+    Stmts pieces, piece;
+    for (auto next = members.begin(); next != tail.base(); ++next) {
+      const Stmt& s = *next;
+      if (!holds_lifted(s) && !as<Let>(s) && !as<Alloc>(s)) {
+        piece.push_back(s);
+        continue;
+      }
+      pieces.push_back(when(loc, guard, seq(std::exchange(piece, {}))));
+      pieces.push_back(as<For>(s) ? map_bodies(s, [&](const Stmt& inner) { return guarded(loc, guard, inner); })
+                                  : map_own_exprs(s, [&](const Expr& value) { return lazily(guard, value); }));
+    }
+    pieces.push_back(when(loc, guard, seq(Stmts(tail.base(), members.end()))));
+    return seq(std::move(pieces));
+  }
+
+  static Expr lazily(const Expr& guard, const Expr& value) {
+    if (is_speculable(value) || value->op == Op::SyncTeam) return value;
+    const Type type = value->type;
+    return select(guard, value, type == kPointer ? bitcast(type, make_int(0, kUInt64)) : make_const(0, type));
+  }
+
+  const std::set<int>& barriers_;
+  Stmts rising_;  ///< Barriers that stand in a body which only part of their team runs.
+};
+
+/// Makes a statement of its own of each load that a barrier may have to part from the rest of its statement: in
+/// `S[c] = S[c] + v`, and in the test of a `while`.
+Stmt separate_loads(const Body& root, Hazards& hazards) {
+  return rebuild(root, [&](const Step& step, const Stmt& s) {
+    Stmts loads;
+    const auto loaded = [&](const Expr& e) {
+      if (is_timeless(e)) return e;
+      const Expr var = make_var("loaded", e->type);
+      loads.push_back(make_stmt(s->loc, Let{var, e}));
+      return var;
+    };
+    if (hazards.races_with_itself(step)) {
+      const Expr value = loaded(as<Store>(s)->value), target = map_args(as<Store>(s)->target, loaded);
+      return seq({seq(loads), make_stmt(s->loc, Store{target, value})});
+    }
+    const While* repeat = as<While>(s);
+    const auto reads_shared = [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; };
+    if (repeat == nullptr || !any_node(repeat->condition, reads_shared)) return s;
+    if (step.bodies[0].lockstep != Lockstep::Together) return s;
+    const Stmt leave = when(s->loc, negation(repeat->condition), make_stmt(s->loc, Jump{Jump::Kind::Break}));
+    return make_stmt(s->loc, While{make_bool(true), seq({leave, repeat->body})});
+  });
+}
+
+}  // namespace
+
+void place_barriers(Kernel& kernel, const Context& context) {
+  if (!any_expr(kernel.body, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; })) return;
+  {
+    const Body root = outline(kernel, context);
+    Hazards hazards(kernel, context, root);
+    kernel.body = separate_loads(root, hazards);
+  }
+  const Body root = outline(kernel, context);
+  Hazards hazards(kernel, context, root);
+  Chooser(hazards, context.report).choose(root);
+  kernel.body = Writer(hazards.barriers).write(root);
+  place_proxy_fences(kernel, context);
+}
+
+}  // namespace tw

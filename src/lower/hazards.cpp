@@ -1,0 +1,195 @@
+#include "lower/hazards.h"
+
+#include <algorithm>
+
+namespace tw {
+namespace {
+
+using Engine = SharedAccess::Engine;
+
+void synchronize(const Threads& team, const Threads& alive, Pending& pending) {
+  if (includes(team, alive)) return pending.accesses.clear();
+  for (auto& [access, order] : pending.accesses) {
+    if (includes(team, access->step->threads & alive) || (order.followers & team).any()) order.followers |= team;
+  }
+}
+
+/// The barriers that the program has already.
+void pass_barrier(const Step& step, Pending& pending) {
+  const Stmt& s = step.stmt;
+  const Expr named = as_call(s, Op::NamedSync), warp = as_call(s, Op::SyncWarp);
+  const auto present = static_cast<int64_t>(step.threads.count());
+  if (as_call(s, Op::SyncTeam) || (named && is_int(named->args[1], present))) {
+    synchronize(step.threads, step.alive, pending);
+  } else if (warp && as_int(warp->args[0]) && static_cast<uint32_t>(warp->args[0]->integer) == ~uint32_t{0}) {
+    for (auto& [access, order] : pending.accesses) order.warps_synced |= includes(step.threads, access->step->threads);
+  } else if (as_call(s, Op::SyncBlock) || as_call(s, Op::SyncGrid) || as_call(s, Op::SyncCount)) {
+    pending.accesses.clear();
+  }
+}
+
+/// A wait for products may name the operands that it completes.
+bool may_complete(const Expr& wait, const SharedAccess& access) {
+  const Gemm* gemm = as<Gemm>(access.step->stmt);
+  if (wait->args.size() == 1 || gemm == nullptr) return true;
+  return std::any_of(wait->args.begin() + 1, wait->args.end(), [&](const Expr& operand) {
+    const Buffer& named = storage_of(operand->buffer);
+    return named == access.storage() || named == storage_of(gemm->acc.buffer());
+  });
+}
+
+void pass_wait(const Step& step, Pending& pending) {
+  const Engine engine = awaited_engine(step.stmt);
+  if (engine == Engine::Thread) return;
+  const Expr& wait = as<Eval>(step.stmt)->value;
+  std::erase_if(pending.in_flight, [&](const SharedAccess* access) {
+    const Threads& issuers = access->step->threads;
+    const bool drains = is_int(wait->args[0], 0);
+    if (access->engine != engine || (issuers & step.threads).none()) return false;
+    if (drains || may_complete(wait, *access)) pending.accesses[access] = {};
+    return drains && includes(step.threads, issuers);
+  });
+}
+
+}  // namespace
+
+void Pending::merge(const Pending& other) {
+  for (const auto& [access, order] : other.accesses) {
+    Order& merged = accesses.try_emplace(access, order).first->second;
+    merged.followers &= order.followers;
+    merged.warps_synced &= order.warps_synced;
+  }
+  in_flight.insert(other.in_flight.begin(), other.in_flight.end());
+}
+
+Hazards::Hazards(const Kernel& kernel, const Context& context, const Body& root)
+    : kernel_(kernel),
+      automatic_(context.options.automatic_barriers),
+      accesses_(shared_accesses(kernel, root)),
+      collisions_(kernel) {
+  std::erase_if(accesses_, [](const SharedAccess& access) { return access.kind == SharedAccess::Kind::Signal; });
+}
+
+std::vector<Hazard> Hazards::pass(const Step& step, Pending& pending) {
+  found_.clear();
+  flow(step, pending);
+  return found_;
+}
+
+std::vector<Hazard> Hazards::repeat(const Step& loop, Pending& pending) {
+  found_.clear();
+  flow_loop(loop, pending);
+  return found_;
+}
+
+Pending Hazards::carried(const Step& loop) {
+  Pending pending;
+  return flow_loop(loop, pending);
+}
+
+bool Hazards::races_with_itself(const Step& step) {
+  const Store* store = as<Store>(step.stmt);
+  const std::span<const SharedAccess> own = accesses_of(step.index, step.index);
+  if (store == nullptr || own.empty() || own.back().element != store->target) return false;
+  return std::any_of(own.begin(), own.end() - 1,
+                     [&](const SharedAccess& read) { return collision(read, own.back()) != Collision::None; });
+}
+
+bool Hazards::has_accesses(const Step& step) const { return !accesses_of(step.index, step.last).empty(); }
+
+void Hazards::flow(const Body& body, Pending& pending) {
+  for (const Step& step : body.steps) flow(step, pending);
+}
+
+void Hazards::flow(const Step& step, Pending& pending) {
+  if (barriers.contains(step.index)) synchronize(step.team, step.alive, pending);
+  if (step.is_loop()) {
+    const bool unordered = step.bodies[0].lockstep == Body::Lockstep::Unordered;
+    // Such a loop counts as one access.
+    if (unordered) check(step.index, step.last, pending);
+    const size_t from_outside = found_.size();
+    flow_loop(step, pending);
+    if (unordered) found_.resize(from_outside);
+    return;
+  }
+  make_accesses(step, pending);
+  if (step.is_branch()) {
+    Pending otherwise = pending;
+    flow(step.bodies[0], pending);
+    flow(step.bodies[1], otherwise);
+    pending.merge(otherwise);
+  } else if (const Jump* jump = as<Jump>(step.stmt)) {
+    // What a thread did before it exits still matters to the others.
+    if (jump->kind == Jump::Kind::ExitThread) return;
+    (jump->kind == Jump::Kind::Break ? jumps_.breaks : jumps_.continues).merge(pending);
+    pending = {};
+  } else {
+    pass_barrier(step, pending);
+    pass_wait(step, pending);
+  }
+}
+
+Pending Hazards::flow_loop(const Step& loop, Pending& pending) {
+  const For* serial = as<For>(loop.stmt);
+  const Facts& facts = loop.scope.facts;
+  const bool runs = serial != nullptr && facts.proves(lt(serial->start, serial->stop));
+  const bool repeats = serial == nullptr || !facts.proves(le(serial->stop, serial->start + 1));
+  const Jumps outer = std::exchange(jumps_, {});
+  if (serial != nullptr) make_accesses(loop, pending);
+
+  Pending at_start = pending, at_end;
+  for (bool grew = true; grew;) {
+    at_end = at_start;
+    if (serial == nullptr) {
+      make_accesses(loop, at_end);
+      pending.merge(at_end);
+    }
+    flow(loop.bodies[0], at_end);
+    at_end.merge(jumps_.continues);
+    const Pending before = at_start;
+    if (repeats) at_start.merge(at_end);
+    grew = at_start != before;
+  }
+  if (runs) pending = {};
+  pending.merge(at_end);
+  pending.merge(jumps_.breaks);
+  jumps_ = outer;
+  return at_start;
+}
+
+void Hazards::make_accesses(const Step& step, Pending& pending) {
+  check(step.index, step.index, pending);
+  for (const SharedAccess& access : accesses_of(step.index, step.index)) {
+    if (access.engine == Engine::BulkLoad) continue;  // Its mbarrier orders what follows.
+    pending.accesses[&access] = {};
+    if (access.engine != Engine::Thread) pending.in_flight.insert(&access);
+  }
+}
+
+void Hazards::check(int first, int last, const Pending& pending) {
+  for (const SharedAccess& later : accesses_of(first, last)) {
+    for (const auto& [earlier, order] : pending.accesses) {
+      if (includes(order.followers, later.step->threads)) continue;
+      const Collision tolerated = order.warps_synced ? Collision::WithinWarps : Collision::None;
+      if (collision(*earlier, later) > tolerated) found_.push_back({earlier, &later});
+    }
+  }
+}
+
+Collision Hazards::collision(const SharedAccess& a, const SharedAccess& b) {
+  using Ordering = Placement::Ordering;
+  const Ordering ordering = kernel_.placement(a.storage()).ordering;
+  const bool is_ours =
+      a.storage() != b.storage() || ordering == Ordering::Always || (ordering == Ordering::Automatic && automatic_);
+  return is_ours && !a.in_other_role(b) ? collisions_.between(a, b) : Collision::None;
+}
+
+std::span<const SharedAccess> Hazards::accesses_of(int first, int last) const {
+  const auto from = [&](int index) {
+    return std::partition_point(accesses_.begin(), accesses_.end(),
+                                [&](const SharedAccess& access) { return access.step->index < index; });
+  };
+  return {from(first), from(last + 1)};
+}
+
+}  // namespace tw

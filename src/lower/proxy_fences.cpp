@@ -1,0 +1,96 @@
+#include "lower/proxy_fences.h"
+
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "lower/shared_accesses.h"
+
+namespace tw {
+namespace {
+
+using Engine = SharedAccess::Engine;
+
+class Fences {
+ public:
+  Fences(const Kernel& kernel, const Body& root) {
+    const std::vector<SharedAccess> accesses = shared_accesses(kernel, root);
+    BufferSet copied;  // By cp.async, whose writes happen at the wait.
+    for (const SharedAccess& access : accesses) {
+      if (access.by_async_proxy) readers_.insert(access.step->index);
+      const bool changes = access.kind == SharedAccess::Kind::Write || access.kind == SharedAccess::Kind::Atomic;
+      if (!changes || access.by_async_proxy || !reaches_proxy(kernel, access.storage(), accesses)) continue;
+      if (access.engine == Engine::CpAsync) {
+        copied.insert(access.storage());
+      } else {
+        writers_.insert(access.step->index);
+      }
+    }
+    if (copied.empty()) return;
+    // Copies that signal an mbarrier are never awaited by their writers, so the readers fence instead.
+    const bool signalled = contains_op(kernel.body, {Op::CpAsyncArrive});
+    walk(root, [&](const Step& step) {
+      if (as_call(step.stmt, Op::CpAsyncWait) || (signalled && as_call(step.stmt, Op::MbarWait)))
+        writers_.insert(step.index);
+    });
+  }
+
+  /// One fence serves a run of writes: it comes just before whatever could let the proxy see them.
+  Stmt place(const Body& body) const {
+    Stmts stmts;
+    std::optional<SourceLoc> unfenced;
+    const auto fence = [&] {
+      if (unfenced) stmts.push_back(eval(*unfenced, Op::FenceProxyAsync));
+      unfenced.reset();
+    };
+    for (const Step& step : body.steps) {
+      if (as_call(step.stmt, Op::FenceProxyAsync)) unfenced.reset();
+      const bool writes = holds_any(step, writers_), exposes = (unfenced || writes) && may_expose(step);
+      if (exposes) fence();
+      if (writes && exposes && !step.bodies.empty()) {
+        auto inner = step.bodies.begin();
+        stmts.push_back(map_bodies(step.stmt, [&](const Stmt&) { return place(*inner++); }));
+      } else {
+        stmts.push_back(step.stmt);
+        if (writes) unfenced = step.stmt->loc;
+      }
+    }
+    fence();
+    return seq(std::move(stmts));
+  }
+
+ private:
+  static bool reaches_proxy(const Kernel& kernel, const Buffer& storage, const std::vector<SharedAccess>& accesses) {
+    const auto is_scheduled = [&](const Buffer& buffer) {
+      return kernel.placement(buffer).ordering == Placement::Ordering::Scheduled;
+    };
+    return std::any_of(accesses.begin(), accesses.end(), [&](const SharedAccess& other) {
+      if (!other.by_async_proxy) return false;
+      if (other.storage() == storage) return !is_scheduled(storage);
+      return other.engine == Engine::BulkLoad && share_bytes(kernel, storage, other.storage());
+    });
+  }
+
+  static bool holds_any(const Step& step, const std::set<int>& indices) {
+    const auto next = indices.lower_bound(step.index);
+    return next != indices.end() && step.holds(*next);
+  }
+
+  bool may_expose(const Step& step) const {
+    const Effects effects = effects_of(step.stmt);
+    return holds_any(step, readers_) || effects.synchronizes || effects.opaque || effects.jumps ||
+           contains_op(step.stmt, {Op::SyncWarp, Op::FenceProxyAsync});
+  }
+
+  std::set<int> writers_;  ///< Steps, by index, after which a fence is due.
+  std::set<int> readers_;  ///< Steps that use the asynchronous proxy.
+};
+
+}  // namespace
+
+void place_proxy_fences(Kernel& kernel, const Context& context) {
+  if (!context.target.has_tma()) return;
+  const Body root = outline(kernel, context);
+  kernel.body = Fences(kernel, root).place(root);
+}
+
+}  // namespace tw

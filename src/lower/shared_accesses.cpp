@@ -1,0 +1,206 @@
+#include "lower/shared_accesses.h"
+
+#include <algorithm>
+
+namespace tw {
+namespace {
+
+using Engine = SharedAccess::Engine;
+using Kind = SharedAccess::Kind;
+
+bool is_shared(const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; }
+
+bool takes_mbarrier(Op op) {
+  return op == Op::MbarInit || op == Op::MbarArrive || op == Op::MbarExpect || op == Op::MbarArriveExpect ||
+         op == Op::MbarWait || op == Op::CpAsyncArrive;
+}
+
+std::vector<Range> whole_box(const Buffer& buffer) {
+  std::vector<Range> box;
+  for (const int64_t extent : static_shape(buffer)) box.push_back({0, extent - 1});
+  return box;
+}
+
+std::vector<Range> box_of(const Expr& element, const Exprs& extents, const Facts& facts) {
+  const std::vector<Range> limits = whole_box(element->buffer);
+  std::vector<Range> box;
+  for (size_t d = 0; d < limits.size(); ++d) {
+    const Expr start = cast(kInt64, element->args[d]);
+    const Range range{facts.range(start).min, facts.range(start + extents[d] - 1).max};
+    // An inner index that leaves its dimension runs on into the next row.
+    if (d > 0 && !range.inside(0, limits[d].max)) return limits;
+    box.push_back({std::clamp<int64_t>(range.min, 0, limits[d].max), std::clamp<int64_t>(range.max, 0, limits[d].max)});
+  }
+  return box;
+}
+
+class Collector {
+ public:
+  explicit Collector(const Kernel& kernel) : kernel_(kernel), stray_(stray_buffers(kernel.body)) {}
+
+  std::vector<SharedAccess> found;
+
+  void visit(const Body& body) {
+    for (const Step& step : body.steps) {
+      around_.step = &step;
+      if (!step.bodies.empty()) {
+        visit_own(step.stmt, step.scope.facts);
+      } else if (any_expr(step.stmt, [](const Expr& e) { return is_shared(e) || e->op == Op::Extern; })) {
+        walk(step.stmt, step.scope, [&](const Stmt& s, const Scope& scope) { visit_own(s, scope.facts); });
+      }
+      const SharedAccess outside = step.bodies.empty() ? SharedAccess() : around_;
+      for (int which = 0; which < std::ssize(step.bodies); ++which) {
+        enter(step, which);
+        visit(step.bodies[which]);
+        around_ = outside;
+      }
+    }
+  }
+
+ private:
+  void enter(const Step& step, int which) {
+    around_.route.emplace_back(&step, which);
+    if (step.is_role) around_.role = step.bodies[which].threads;
+    if (const If* branch = as<If>(step.stmt)) {
+      around_.guards.push_back(which == 0 ? branch->condition : negation(branch->condition));
+    } else if (const For* serial = as<For>(step.stmt)) {
+      around_.guards.push_back(le(serial->start, serial->var) && lt(serial->var, serial->stop));
+    } else {
+      around_.guards.push_back(as<While>(step.stmt)->condition);
+    }
+  }
+
+  void visit_own(const Stmt& s, const Facts& facts) {
+    const Parallel* parallel = as<Parallel>(around_.step->stmt);
+    if (const Store* store = as<Store>(s); store != nullptr && is_shared(store->target)) {
+      visit(store->value, facts);
+      SharedAccess& access = add_element(store->target, store->value->type.bits(), facts);
+      if (parallel != nullptr && parallel->asynchronous) access.engine = Engine::CpAsync;
+    } else if (const Copy* copy = as<Copy>(s)) {
+      const bool bulk = copy->mode == Copy::Mode::Bulk;
+      const Engine filler = copy->mode == Copy::Mode::Async ? Engine::CpAsync : Engine::Thread;
+      add_region(copy->from, bulk ? Engine::BulkStore : Engine::Thread, bulk, facts);
+      add_region(copy->to, bulk ? Engine::BulkLoad : filler, bulk, facts);
+      if (copy->barrier) add(copy->barrier, facts).kind = Kind::Signal;
+    } else if (const Gemm* gemm = as<Gemm>(s)) {
+      const Engine engine = gemm->asynchronous ? Engine::Product : Engine::Thread;
+      const bool wgmma = gemm->instruction == Gemm::Instruction::Wgmma;
+      add_region(gemm->a, engine, wgmma, facts);
+      add_region(gemm->b, engine, wgmma, facts);
+      add_region(gemm->acc, Engine::Thread, false, facts);
+      visit(gemm->clear, facts);
+    } else {
+      for_own_exprs(s, [&](const Expr& e) { visit(e, facts); });
+    }
+  }
+
+  void visit(const Expr& e, const Facts& facts) {
+    if (e->op == Op::WgmmaWait) return;
+    if (is_shared(e)) {
+      e->op == Op::Load ? add_element(e, e->type.bits(), facts) : add(e, facts);
+      return;
+    }
+    if (e->op == Op::Extern) {
+      for (const Buffer& buffer : stray_) add(whole(buffer).origin, facts);
+    }
+    for (const Expr& arg : e->args) {
+      if (arg->op == Op::Address && is_shared(arg)) {
+        add_operand(e, arg, facts);
+      } else {
+        visit(arg, facts);
+      }
+    }
+  }
+
+  void add_operand(const Expr& call, const Expr& pointer, const Facts& facts) {
+    if (is_atomic(call->op)) {
+      const int bits = std::max(call->type.bits(), pointer->buffer->type.bits());
+      add_element(pointer, bits, facts).kind = Kind::Atomic;
+    } else if (call->op == Op::CpAsync) {
+      SharedAccess& access = add_element(pointer, static_cast<int>(call->args[2]->integer) * 8, facts);
+      access.engine = Engine::CpAsync;
+    } else {
+      SharedAccess& access = add(pointer, facts);
+      if (takes_mbarrier(call->op)) access.kind = Kind::Signal;
+      if (call->op == Op::LoadMatrix || call->op == Op::Descriptor) access.kind = Kind::Read;
+      if (call->op == Op::Descriptor) access.engine = Engine::Product;
+      access.by_async_proxy = call->op == Op::Descriptor;
+    }
+  }
+
+  /// An access that may touch all of the buffer.
+  SharedAccess& add(const Expr& element, const Facts& facts) {
+    for (const Expr& index : element->args) visit(index, facts);
+    SharedAccess& access = found.emplace_back(around_);
+    access.element = element;
+    access.kind = element->op == Op::Load || element->access == Access::Read ? Kind::Read : Kind::Write;
+    if (!kernel_.placement(element->buffer).arrivals.empty()) access.kind = Kind::Signal;
+    access.box = whole_box(element->buffer);
+    return access;
+  }
+
+  SharedAccess& add_element(const Expr& element, int bits, const Facts& facts) {
+    const int width = std::max(1, bits / element->buffer->type.bits());
+    Exprs extents(element->args.size(), 1);
+    if (!extents.empty()) extents.back() = width;
+    SharedAccess& access = add(element, facts);
+    access.box = box_of(element, extents, facts);
+    if (!as<Parallel>(around_.step->stmt)) access.width = width;
+    return access;
+  }
+
+  void add_region(const Region& region, Engine engine, bool by_async_proxy, const Facts& facts) {
+    for (const Expr& extent : region.extents) visit(extent, facts);
+    if (!is_shared(region.origin)) return visit(region.origin, facts);
+    SharedAccess& access = add(region.origin, facts);
+    access.box = box_of(region.origin, region.extents, facts);
+    access.engine = engine;
+    access.by_async_proxy = by_async_proxy;
+  }
+
+  const Kernel& kernel_;
+  BufferSet stray_;
+  SharedAccess around_;  ///< The fields that follow from the place in the program.
+};
+
+}  // namespace
+
+std::vector<SharedAccess> shared_accesses(const Kernel& kernel, const Body& root) {
+  Collector collector(kernel);
+  collector.visit(root);
+  return std::move(collector.found);
+}
+
+BufferSet stray_buffers(const Stmt& s) {
+  BufferSet stray;
+  const auto note = [&](const Expr& value, const auto& self) -> void {
+    if (value->op == Op::Address && is_shared(value)) stray.insert(storage_of(value->buffer));
+    if (is_atomic(value->op) || (value->op == Op::Extern && value->type != kPointer)) return;
+    for (const Expr& arg : value->args) self(arg, self);
+  };
+  walk(s, [&](const Stmt& node) {
+    if (const Let* let = as<Let>(node)) note(let->value, note);
+    if (const Store* store = as<Store>(node)) note(store->value, note);
+    if (const Alloc* alloc = as<Alloc>(node); alloc != nullptr && alloc->pointer) note(alloc->pointer, note);
+  });
+  return stray;
+}
+
+Engine awaited_engine(const Stmt& s) {
+  if (as_call(s, Op::CpAsyncWait)) return Engine::CpAsync;
+  if (as_call(s, Op::WgmmaWait)) return Engine::Product;
+  return as_call(s, Op::TmaWait) ? Engine::BulkStore : Engine::Thread;
+}
+
+int64_t storage_bytes(const Kernel& kernel, const Buffer& storage) {
+  const std::optional<IndexMap>& map = kernel.placement(storage).map;
+  TW_CHECK(!map || map->size->op == Op::Int);
+  return ((map ? map->size->integer : element_count(storage)) * storage->type.bits() + 7) / 8;
+}
+
+bool share_bytes(const Kernel& kernel, const Buffer& a, const Buffer& b) {
+  const int64_t a_start = kernel.placement(a).offset, b_start = kernel.placement(b).offset;
+  return a_start < b_start + storage_bytes(kernel, b) && b_start < a_start + storage_bytes(kernel, a);
+}
+
+}  // namespace tw

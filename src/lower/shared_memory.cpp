@@ -1,0 +1,246 @@
+#include <algorithm>
+#include <numeric>
+
+#include "arith/coverage.h"
+#include "lower/lower.h"
+#include "lower/shared_accesses.h"
+
+namespace tw {
+namespace {
+
+using Engine = SharedAccess::Engine;
+using Kind = SharedAccess::Kind;
+using Accesses = std::vector<const SharedAccess*>;
+
+constexpr int kForever = std::numeric_limits<int>::max();
+
+/// A buffer that needs room.
+struct Tenant {
+  Buffer buffer;
+  int64_t bytes = 0;
+  int64_t alignment = 0;
+  /// Its lifetime, as indices of steps.
+  int first = kForever;
+  int last = -1;
+  std::set<std::pair<int, int>> arms;  ///< The arms of diverging branches in which it is used.
+  std::vector<Threads> roles;
+  bool exclusive = false;
+  int64_t offset = 0;
+
+  void live_at(int index) {
+    first = std::min(first, index);
+    last = std::max(last, index);
+  }
+};
+using Tenants = std::vector<Tenant>;
+
+int64_t alignment_of(const Kernel& kernel, const Tenant& tenant, const Accesses& accesses) {
+  constexpr int64_t kMbarrier = 8, kBankRow = 128, kSwizzlePattern = 1024;
+  const Placement& placement = kernel.placement(tenant.buffer);
+  if (!placement.arrivals.empty()) return kMbarrier;
+  if (placement.map) return kSwizzlePattern;
+  const bool by_proxy = std::any_of(accesses.begin(), accesses.end(), [](auto* one) { return one->by_async_proxy; });
+  return by_proxy || tenant.bytes >= kSwizzlePattern ? kBankRow : kVectorBytes;
+}
+
+/// The first wait in `body` that is sure to complete `access`, if it lies in `body` or a body around `access`.
+int completion(const Body& body, const SharedAccess& access) {
+  const int issued = access.step->index;
+  for (const Step& step : body.steps) {
+    if (step.holds(issued)) {
+      for (const Body& inner : step.bodies) {
+        const bool around =
+            !inner.steps.empty() && inner.steps.front().index <= issued && issued <= inner.steps.back().last;
+        if (const int found = around ? completion(inner, access) : kForever; found != kForever) return found;
+      }
+    } else if (step.index > issued && awaited_engine(step.stmt) == access.engine &&
+               is_int(as<Eval>(step.stmt)->value->args[0], 0)) {
+      return step.index;
+    }
+  }
+  return kForever;
+}
+
+/// Does `access` fill a ring for another role to read?
+bool is_produced(const SharedAccess& access, const Accesses& all) {
+  const auto in_other_role = [&](const SharedAccess* other) {
+    return other->kind != Kind::Read || access.in_other_role(*other);
+  };
+  const auto is_read = [](const SharedAccess* other) { return other->kind == Kind::Read; };
+  return access.kind == Kind::Write && std::all_of(all.begin(), all.end(), in_other_role) &&
+         std::any_of(all.begin(), all.end(), is_read);
+}
+
+void note_access(Tenant& tenant, const SharedAccess& access, bool scheduled, const Body& root) {
+  tenant.exclusive |= access.kind == Kind::Signal;
+  tenant.live_at(access.step->index);
+  // The scheduler reads every stage that it loads, so those copies have landed by the last read.
+  const bool awaited = access.engine == Engine::Product || access.engine == Engine::CpAsync;
+  if (access.engine == Engine::BulkStore) tenant.live_at(kForever);
+  if (awaited && !(scheduled && access.engine == Engine::CpAsync)) tenant.live_at(completion(root, access));
+  for (const auto& [step, arm] : access.route) {
+    if (step->diverges) tenant.arms.emplace(step->index, arm);
+  }
+  if (access.role.any() && std::find(tenant.roles.begin(), tenant.roles.end(), access.role) == tenant.roles.end())
+    tenant.roles.push_back(access.role);
+}
+
+/// A buffer lives all through a loop that may carry its contents from one iteration to the next.
+void widen_to_loops(Tenant& tenant, const Body& body) {
+  for (const Step& step : body.steps) {
+    if (step.last < tenant.first || tenant.last < step.index) continue;
+    if (step.is_loop()) {
+      const Body& inner = step.bodies[0];
+      const bool within = step.index < tenant.first && tenant.last <= step.last;
+      bool carries = !within || inner.lockstep == Body::Lockstep::Unordered;
+      for_bodies(step.stmt, [&](const Stmt& s) {
+        carries = carries || find_unset_read(s, tenant.buffer, inner.steps.front().scope);
+      });
+      if (carries) {
+        tenant.live_at(step.index);
+        tenant.live_at(step.last);
+        continue;
+      }
+    }
+    for (const Body& inner : step.bodies) widen_to_loops(tenant, inner);
+  }
+}
+
+Tenants find_tenants(const Kernel& kernel, const Context& context) {
+  const Body root = outline(kernel, context);
+  const std::vector<SharedAccess> all = shared_accesses(kernel, root);
+  const BufferSet stray = stray_buffers(kernel.body);
+  std::map<Buffer, Accesses, ByAge> by_buffer;
+  for (const SharedAccess& access : all) by_buffer[access.storage()].push_back(&access);
+
+  Tenants tenants;
+  for (const auto& [buffer, accesses] : by_buffer) {
+    Tenant tenant{.buffer = buffer, .bytes = storage_bytes(kernel, buffer), .exclusive = stray.contains(buffer)};
+    tenant.alignment = alignment_of(kernel, tenant, accesses);
+    const bool scheduled = kernel.placement(buffer).ordering == Placement::Ordering::Scheduled;
+    for (const SharedAccess* access : accesses) {
+      // A producer starts at once, and has finished when its last stage has been read.
+      if (scheduled && is_produced(*access, accesses)) {
+        tenant.live_at(-1);
+      } else {
+        note_access(tenant, *access, scheduled, root);
+      }
+    }
+    widen_to_loops(tenant, root);
+    tenants.push_back(std::move(tenant));
+  }
+  return tenants;
+}
+
+/// Can a barrier part all uses of one from all uses of the other?
+bool may_share(const Tenant& a, const Tenant& b) {
+  if (a.exclusive || b.exclusive || (a.first <= b.last && b.first <= a.last)) return false;
+  for (const auto& [branch, arm] : a.arms) {
+    if (b.arms.contains({branch, 1 - arm})) return false;
+  }
+  return std::all_of(a.roles.begin(), a.roles.end(), [&](const Threads& role) {
+    return std::all_of(b.roles.begin(), b.roles.end(), [&](const Threads& other) { return (role & other).any(); });
+  });
+}
+
+/// Gives each tenant, in order, the lowest offset that is free for it. Returns the bytes taken.
+int64_t pack(Tenants& tenants) {
+  std::vector<const Tenant*> placed;  // By offset.
+  int64_t total = 0;
+  for (Tenant& tenant : tenants) {
+    tenant.offset = 0;
+    for (const Tenant* other : placed) {
+      if (tenant.offset + tenant.bytes <= other->offset) break;
+      const int64_t past = (other->offset + other->bytes + tenant.alignment - 1) / tenant.alignment * tenant.alignment;
+      if (!may_share(tenant, *other)) tenant.offset = std::max(tenant.offset, past);
+    }
+    const auto lies_above = [&](const Tenant* other) { return other->offset > tenant.offset; };
+    placed.insert(std::find_if(placed.begin(), placed.end(), lies_above), &tenant);
+    total = std::max(total, tenant.offset + tenant.bytes);
+  }
+  return total;
+}
+
+/// Puts the tenants in the better of two orders: largest first, or longest lived first.
+int64_t pack_tightly(Tenants& tenants) {
+  const auto sort_by = [](Tenants& sorted, int64_t (*weight)(const Tenant&)) {
+    std::stable_sort(sorted.begin(), sorted.end(), [&](const Tenant& a, const Tenant& b) {
+      return std::pair(a.alignment, weight(a)) > std::pair(b.alignment, weight(b));
+    });
+    return pack(sorted);
+  };
+  const int64_t by_size = sort_by(tenants, [](const Tenant& tenant) { return tenant.bytes; });
+  Tenants other = tenants;
+  const int64_t by_life = sort_by(other, [](const Tenant& tenant) { return int64_t{tenant.last} - tenant.first; });
+  if (by_life < by_size) tenants = std::move(other);
+  return std::min(by_size, by_life);
+}
+
+/// The most bytes that leave as many blocks resident as `needed` does.
+int64_t budget(int64_t needed, const Kernel& kernel, const Context& context) {
+  constexpr int kMostThreadsPerSm = 2048, kMostBlocksPerSm = 32;
+  int blocks = std::min(kMostBlocksPerSm, kMostThreadsPerSm / kernel.thread_count());
+  if (contains_op(kernel.body, {Op::GrowRegisters})) blocks = std::max(1, kernel.min_blocks_per_sm);
+  // The barriers that sharing brings could deadlock a kernel that is synchronised by hand.
+  if (!context.options.automatic_barriers) blocks = std::max(1, kernel.min_blocks_per_sm);
+  while (blocks > 1 && context.target.shared_bytes_per_block(blocks) < needed) --blocks;
+  return context.target.shared_bytes_per_block(blocks);
+}
+
+/// Sharing costs barriers, so buffers get bytes of their own, smallest first, for as long as there is room.
+void spread_out(Tenants& tenants, int64_t room) {
+  std::vector<size_t> order(tenants.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return tenants[a].bytes < tenants[b].bytes; });
+  for (const size_t i : order) {
+    if (!std::exchange(tenants[i].exclusive, true) && pack(tenants) > room) tenants[i].exclusive = false;
+  }
+}
+
+[[noreturn]] void refuse(const Kernel& kernel, const Target& target, const Tenants& tenants, int64_t needed) {
+  std::vector<std::string> sizes;
+  for (const Tenant& tenant : tenants) sizes.push_back(format("`{}` takes {}", tenant.buffer->name, tenant.bytes));
+  throw OutOfRoom(kernel.loc,
+                  format("the kernel needs {} bytes of shared memory, but a block on {} has {}: {}", needed,
+                         target.arch(), target.shared_bytes_per_block(), join(sizes)),
+                  "use smaller tiles, or fewer of them at once");
+}
+
+void report_sharing(const Kernel& kernel, const Tenants& tenants, Report& report) {
+  for (const Tenant& tenant : tenants) {
+    std::vector<std::string> earlier;
+    for (const Tenant& other : tenants) {
+      if (other.last < tenant.first && share_bytes(kernel, tenant.buffer, other.buffer))
+        earlier.push_back(format("`{}`", other.buffer->name));
+    }
+    if (earlier.empty()) continue;
+    report.chose(tenant.buffer->loc, "memory",
+                 format("`{}` reuses the bytes of {}", tenant.buffer->name, join(earlier)));
+  }
+}
+
+}  // namespace
+
+void plan_shared_memory(Kernel& kernel, const Context& context) {
+  const Stmt body = kernel.body;
+  bool has_shared = false;
+  kernel.body = rewrite_each<Alloc>(body, [&](const Stmt& s, const Alloc& alloc) {
+    if (alloc.buffer->space != Space::Shared) return s;
+    const bool used = mentions(body, alloc.buffer);
+    has_shared |= used;
+    if (!used) kernel.placements.erase(alloc.buffer);
+    return used ? s : nothing();
+  });
+  kernel.shared_bytes = 0;
+  if (!has_shared) return;
+
+  Tenants tenants = find_tenants(kernel, context);
+  const int64_t needed = pack_tightly(tenants);
+  if (needed > context.target.shared_bytes_per_block()) refuse(kernel, context.target, tenants, needed);
+  spread_out(tenants, budget(needed, kernel, context));
+  kernel.shared_bytes = pack(tenants);
+  for (const Tenant& tenant : tenants) kernel.placements[tenant.buffer].offset = tenant.offset;
+  report_sharing(kernel, tenants, context.report);
+}
+
+}  // namespace tw
