@@ -1,5 +1,6 @@
 #include "cpu/emit.h"
 
+#include "arith/scope.h"
 #include "cpu/expressions.h"
 #include "cpu/passes.h"
 #include "cpu/prelude.h"
@@ -190,9 +191,7 @@ const char* {}(void* const* tw_args, const int64_t* tw_grid, int64_t tw_first, i
 };
 
 FlatBody lower(const Function& function, const Kernel& kernel) {
-  Facts facts;
-  for (const Requirement& requirement : function.requirements) facts.assume(requirement.condition);
-  for (size_t d = 0; d < kernel.grid.size(); ++d) facts.bind_range(kernel.block[d], 0, kernel.grid[d]);
+  const Facts facts = Scope::of(function, kernel).facts;
   // Tiles first, as a copy between buffers of vectors must meet the same refusal as a load.
   return flatten_accesses(split_vectors(expand_tile_ops(run_on_one_thread(kernel))), kernel, facts);
 }

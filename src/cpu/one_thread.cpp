@@ -56,6 +56,7 @@ class OneThread {
   Stmt statement(const Stmt& s, int repeats) const {
     const Eval* call = as<Eval>(s);
     if (call != nullptr && only_waits(call->value->op)) return nothing();
+    if (const Stmt spoken = printed_by_one_thread(s); spoken != s) return statement(spoken, 1);
     check(s);
     if (repeats > 1) {
       const Expr dropped = call != nullptr ? call->value : Expr();
@@ -84,6 +85,18 @@ class OneThread {
   }
 
  private:
+  /// T.print names the thread that speaks. That is the one that it picks, or else the first.
+  Stmt printed_by_one_thread(const Stmt& s) const {
+    if (as_call(s, Op::Print)) return substitute(s, {{kernel_.thread, 0}});
+    const If* branch = as<If>(s);
+    if (branch == nullptr || branch->condition->op != Op::Eq || !is_empty(branch->else_body)) return s;
+    const Exprs& sides = branch->condition->args;
+    const int64_t picked = sides[0] == kernel_.thread ? as_int(sides[1]).value_or(-1) : -1;
+    if (picked < 0 || picked >= kernel_.thread_count() || !contains_op(s, {Op::Print})) return s;
+    const Effects effects = effects_of(s);
+    return effects.writes.empty() && !effects.jumps ? substitute(s, {{kernel_.thread, picked}}) : s;
+  }
+
   void check(const Stmt& s) const {
     const Copy* copy = as<Copy>(s);
     if (copy != nullptr && copy->mode == Copy::Mode::Bulk) refuse(s->loc, "T.tma_copy");

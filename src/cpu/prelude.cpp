@@ -62,7 +62,7 @@ static inline $T tw_trunc_mod_$S($T a, $T b) { return a - tw_trunc_div_$S(a, b) 
 )"},
     {"tw_floor_div_$S", R"(
 static inline $T tw_floor_div_$S($T a, $T b) {
-  return tw_trunc_div_$S(a, b) - (tw_trunc_mod_$S(a, b) != 0 && (a < 0) != (b < 0));
+  return tw_trunc_div_$S(a, b) - (b != 0 && tw_trunc_mod_$S(a, b) != 0 && (a < 0) != (b < 0));
 }
 )"},
     {"tw_floor_mod_$S", R"(

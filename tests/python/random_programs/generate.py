@@ -1,0 +1,513 @@
+"""Writes random programs, a step at a time. A step is kept if the model finds that the program still has one answer.
+
+Races that the model cannot see are avoided by construction: no tensor is both read and written, each block and
+iteration has its own part of an output, and a loop reads the tile that it writes only at the element being written.
+"""
+
+import contextlib
+import math
+import random
+
+from . import model
+from .program import BYTES, MOST_TRIPS, NoRoomError, Program, as_tuple, listed, plus
+
+SPACES = ("fragment", "fragment", "shared")
+WIDE = ("float32", "int32")
+ACCUMULATORS = {
+    "float16": ("float32", "float32", "float32", "float16"),
+    "bfloat16": ("float32",),
+    "float32": ("float32",),
+    "int8": ("int32",),
+}
+
+
+# Operands.
+
+
+def some_shape(p, rank=None):
+    return tuple(p.pick(*p.extents) for _ in range(rank or p.pick(1, 2, 2, 2, 2)))
+
+
+def some_tile(p, shape=None, dtype=None, space=None, rank=None):
+    """One in scope that fits, or else a new one."""
+    wanted = {"shape": shape, "dtype": dtype, "space": space}
+    fitting = [t for t in p.tiles if rank in (None, len(t.shape))]
+    fitting = [t for t in fitting if all(value in (None, getattr(t, field)) for field, value in wanted.items())]
+    if fitting and p.chance(0.85):
+        return p.pick(*fitting[-4:])
+    return load(p, shape or some_shape(p, rank), dtype, space)
+
+
+def new_tile(p, shape, dtype=None, space=None):
+    return p.alloc(space or p.pick(*SPACES), shape, dtype or p.pick(*p.dtypes))
+
+
+def window(p, tensor, leading, starts, shape):
+    """Part of a tensor, as a start point or as slices."""
+    if p.chance(0.5):
+        starts = [f"{start}:{start} + {extent}" for start, extent in zip(starts, shape, strict=True)]
+    return f"{tensor}[{listed([*leading, *starts])}]"
+
+
+def ragged(p, extent):
+    """The size of a tensor that ends somewhere in its last tile."""
+    step = 8 if p.tidy else 1
+    return extent if p.chance(0.5) else max(extent - step * p.pick(1, 2, 3, 5), min(extent, step))
+
+
+@contextlib.contextmanager
+def each_element(p, shape):
+    indices = ["i", "j", "k"][: len(shape)]
+    with p.block(f"for {listed(indices)} in T.Parallel({listed(shape)})"):
+        yield indices
+
+
+def load(p, shape=None, dtype=None, space=None):
+    tile = new_tile(p, shape or some_shape(p), dtype, space)
+    movers = [("bx", p.grid[0]), ("by", p.grid[1])]
+    if p.loops:
+        movers[p.pick(0, 1) if len(tile.shape) > 1 else 0] = (p.loops[-1], p.pick(3, MOST_TRIPS))
+    starts, sizes = [], []
+    for (index, count), extent in zip(movers, tile.shape, strict=False):
+        # An index that is provably negative would wrap.
+        shift = p.pick(0, 0, 0, 0, 8) if p.tidy else p.pick(0, 0, 1, 3, -2 if count > 1 and extent > 2 else 0)
+        if not p.loops and count > 1 and p.chance(0.1):
+            index = f"{p.tensor('table', (count,), 'int32')}[{index}]"
+        starts.append(plus(f"{index} * {extent}", shift))
+        sizes.append(ragged(p, count * extent))
+    leading = [p.pick("by", 1)] if p.chance(0.15) else []
+    tensor = p.tensor("A", [2] * len(leading) + sizes, tile.dtype if p.chance(0.85) else p.pick(*p.dtypes))
+    if p.chance(0.08):
+        p.hoisted.append(f"T.annotate_safe_value({{{tensor}: 2}})")
+    if p.chance(0.85):
+        p.say(f"T.copy({window(p, tensor, leading, starts, tile.shape)}, {tile})")
+    else:
+        with each_element(p, tile.shape) as at:
+            p.say(f"{tile}[{listed(at)}] = {tensor}[{listed([*leading, *map('{} + {}'.format, starts, at)])}]")
+    p.tiles.append(tile)
+    return tile
+
+
+def store(p, tile):
+    starts = [f"{index} * {extent}" for index, extent in zip(("bx", "by"), tile.shape, strict=False)]
+    sizes = [ragged(p, count * extent) for count, extent in zip(p.grid, tile.shape, strict=False)]
+    leading = p.loops + ["by"] * (len(tile.shape) == 1)
+    sizes = [MOST_TRIPS] * len(p.loops) + [p.grid[1]] * (len(tile.shape) == 1) + sizes
+    tensor = p.tensor("Out", sizes, tile.dtype if p.chance(0.7) else p.pick(*WIDE))
+    if p.chance(0.8):
+        p.say(f"T.copy({tile}, {window(p, tensor, leading, starts, tile.shape)})")
+    else:
+        with each_element(p, tile.shape) as at:
+            p.say(f"{tensor}[{listed([*leading, *map('{} + {}'.format, starts, at)])}] = {tile}[{listed(at)}]")
+
+
+# Expressions.
+
+
+def odd_index(p, at, shape, extent):
+    """Any index below `extent`, from the indices `at` of a loop over `shape`."""
+    axis = p.rng.randrange(len(at))
+    i, n = at[axis], shape[axis]
+    options = [f"({i} + {p.pick(1, 5, 'bx')}) % {extent}", f"({i} * 3 + {at[0]}) % {extent}", p.rng.randrange(extent)]
+    options += [f"T.min({i}, {extent - 1})", f"({i} - 7) // 2 % {extent}", f"({i} ^ 1) % {extent}"]
+    if n <= extent:
+        options += [i, f"{n - 1} - {i}", f"{i} // 2", f"{i} + {extent - n}"] * 2
+    if p.chance(0.1):
+        return f"({p.tensor('table', (n,), 'int32')}[{i}] + {i}) % {extent}"
+    return p.pick(*options)
+
+
+def element(p, at, shape, readable):
+    """A read of one of the `readable` tiles, or of a tensor, and its type."""
+    if not readable or p.chance(0.1):
+        dtype = p.pick(*p.dtypes)
+        index = p.pick(at[-1], f"{at[-1]} * 2 + bx", f"{at[0]} + {p.tensor('table', (shape[-1],), 'int32')}[{at[-1]}]")
+        return f"{p.tensor('A', (ragged(p, shape[-1]),), dtype)}[{index}]", dtype
+    plain = {tuple(shape[::-1]): at[::-1]} | {(n,): [i] for n, i in zip(shape, at, strict=True)} | {tuple(shape): at}
+    matching = [t for t in readable if t.shape in plain]
+    if matching and p.chance(0.75):
+        tile = p.pick(*matching[-4:])
+        return f"{tile}[{listed(plain[tile.shape])}]", tile.dtype
+    tile = p.pick(*readable)
+    return f"{tile}[{listed(odd_index(p, at, shape, extent) for extent in tile.shape)}]", tile.dtype
+
+
+def condition(p, at, shape):
+    i, j = at[0], at[-1]
+    return p.pick(f"{i} < {shape[0] // 2 + 1}", f"({i} + {j}) % 3 == 1", f"{j} <= {i} + bx", f"{j} % 2 == 0")
+
+
+def value(p, at, shape, readable, dtype, depth=2):
+    """An expression of the wide type `dtype`."""
+    if depth == 0 or p.chance(0.25):
+        if p.chance(0.15):
+            return f'T.cast(({at[0]} * 5 - {at[-1]} + by) % 7, "{dtype}")'
+        text, own = element(p, at, shape, readable)
+        return text if own == dtype else f'T.cast({text}, "{dtype}")'
+    forms = ["({} + {})", "({} - {})", "T.max({}, {})", "T.min({}, {})", "{} * T.clamp({}, -2, 3)", "T.abs({})"]
+    forms += [f"T.if_then_else({condition(p, at, shape)}, {{}}, {{}})"]
+    forms += ["({} // 3)", "({} % 5)", "({} ^ {})"] * (dtype == "int32")
+    form = p.pick(*forms)
+    return form.format(*(value(p, at, shape, readable, dtype, depth - 1) for _ in range(form.count("{}"))))
+
+
+def value_for(p, tile, at, readable):
+    text = value(p, at, tile.shape, readable, p.pick(*WIDE))
+    return text if tile.dtype in WIDE and p.chance(0.6) else f"T.clamp({text}, -9, 9)"
+
+
+# Steps.
+
+
+def retire(p):
+    """Ends a tile's life early, so that its memory can be reused."""
+    tile = some_tile(p)
+    if p.chance(0.5):
+        store(p, tile)
+    p.tiles.remove(tile)
+
+
+def convert(p):
+    source = some_tile(p)
+    tile = new_tile(p, source.shape)
+    p.say(f"T.copy({source}, {tile})")
+    p.tiles.append(tile)
+
+
+def slice_of(p, tile, shape):
+    parts = []
+    for whole, part in zip(tile.shape, shape, strict=True):
+        start = p.pick(0, whole - part, p.rng.randint(0, whole - part))
+        start = f"bx % 2 * {start}" if start and p.chance(0.2) else start
+        parts.append(":" if part == whole else f"{start}:{start} + {part}")
+    return f"{tile}[{listed(parts)}]"
+
+
+def slices(p):
+    source = some_tile(p)
+    target = some_tile(p, rank=len(source.shape))
+    shape = [p.pick(n, max(n // 2, 1), p.rng.randint(1, n)) for n in map(min, source.shape, target.shape)]
+    if source == target:
+        p.say(f"T.fill({slice_of(p, target, shape)}, {p.pick(0, 1, -2)})")
+    else:
+        p.say(f"T.copy({slice_of(p, source, shape)}, {slice_of(p, target, shape)})")
+
+
+def transpose(p):
+    source = some_tile(p, rank=2)
+    tile = new_tile(p, source.shape[::-1], source.dtype)
+    p.say(f"T.transpose({source}, {tile})")
+    p.tiles.append(tile)
+
+
+def reshape(p):
+    source = some_tile(p, rank=2)
+    rows, columns = source.shape
+    shape = p.pick(
+        (columns, rows), (rows * columns,), (rows * 2, columns // 2) if columns % 2 == 0 else (1, rows * columns)
+    )
+    view, tile = p.name("view"), new_tile(p, shape, source.dtype)
+    p.say(f"{view} = T.reshape({source}, {as_tuple(shape)})")
+    p.say(f"T.copy({view}, {tile})")
+    p.tiles.append(tile)
+
+
+def compute(p, shape=None, dtype=None, space=None):
+    tile = new_tile(p, shape or some_tile(p).shape, dtype, space)
+    with each_element(p, tile.shape) as at:
+        p.say(f"{tile}[{listed(at)}] = {value_for(p, tile, at, p.tiles)}")
+    p.tiles.append(tile)
+    return tile
+
+
+def update(p, tile=None):
+    tile = tile or some_tile(p)
+    others = [t for t in p.tiles if t != tile]
+    twins = [t for t in others if (t.shape, t.dtype) == (tile.shape, tile.dtype) and t.dtype != "float8_e4m3fn"]
+    with each_element(p, tile.shape) as at, contextlib.ExitStack() as branch:
+        if p.chance(0.3):
+            branch.enter_context(p.block(f"if {condition(p, at, tile.shape)}"))
+        own = f"{tile}[{listed(at)}]"
+        if twins and p.chance(0.5):
+            p.say(
+                f"{own} = "
+                + p.pick("{} + {}", "{} * {}", "T.max({}, {})").format(own, f"{p.pick(*twins)}[{listed(at)}]")
+            )
+        else:
+            p.say(f"{own} {'+=' if tile.dtype in WIDE else '='} {value_for(p, tile, at, others)}")
+
+
+def serial_sum(p):
+    source = some_tile(p, rank=2)
+    axis = p.pick(0, 1)
+    tile = new_tile(p, (source.shape[1 - axis],), p.pick(*WIDE))
+    p.say(f"T.clear({tile})")
+    with each_element(p, tile.shape), p.block(f"for r in T.serial({min(source.shape[axis], 6)})"):
+        p.say(f'{tile}[i] += T.cast({source}[{"i, r" if axis else "r, i"}], "{tile.dtype}")')
+    p.tiles.append(tile)
+
+
+def accumulator(p, dtype, shape):
+    acc = new_tile(p, shape, p.pick(*ACCUMULATORS[dtype]), "fragment")
+    p.say(f"T.clear({acc})" if p.chance(0.8) else f"T.fill({acc}, 1)")
+    p.tiles.append(acc)
+    return acc
+
+
+def product_type(p):
+    return p.pick(*(t for t in p.dtypes if t in ACCUMULATORS), "float16")
+
+
+def product_operand(p, shape, dtype, space, staged):
+    if staged:
+        return load(p, shape, dtype, space)
+    if any(t.shape == shape and t.dtype != dtype for t in p.tiles) and p.chance(0.6):
+        return compute(p, shape, dtype, space)
+    if space == "shared" and p.chance(0.15):
+        pair, slot = new_tile(p, (2, *shape), dtype, space), p.pick(1, "bx % 2")
+        p.say(f"T.copy({some_tile(p, shape)}, {pair}[{slot}, :, :])")
+        return f"{pair}[{slot}, :, :]"
+    return some_tile(p, shape, dtype, space)
+
+
+def product(p, dtype=None, acc=None):
+    """With `acc`, the body of a pipeline: it loads its own operands."""
+    dtype, staged, options = dtype or product_type(p), acc is not None, []
+    (m, n), k = acc.shape if acc else some_shape(p, 2), p.pick(*p.extents)
+    flip_a, flip_b = p.chance(0.2), p.chance(0.5)
+    a_space = "shared" if p.chance(0.9 if staged else 0.6) else "fragment"
+    a = product_operand(p, (k, m) if flip_a else (m, k), dtype, a_space, staged)
+    b = product_operand(p, (n, k) if flip_b else (k, n), dtype, "shared" if p.chance(0.9) else "fragment", staged)
+    if not staged and p.chance(0.4):
+        acc = new_tile(p, (m, n), p.pick(*ACCUMULATORS[dtype]), "fragment")
+        p.tiles.append(acc)
+        options.append("clear_accum=True")
+    elif staged and p.chance(0.15):
+        options.append(f"clear_accum={p.loops[-1]} == 0")
+    acc = acc or accumulator(p, dtype, (m, n))
+    options += ["transpose_A=True"] * flip_a + ["transpose_B=True"] * flip_b
+    options += [f"policy=T.GemmWarpPolicy.{p.pick('FullRow', 'FullCol')}"] * p.chance(0.4)
+    p.say(f"T.gemm({listed([a, b, acc, *options])})")
+
+
+def reduce(p):
+    source = some_tile(p)
+    dim = p.rng.randrange(len(source.shape))
+    shape = source.shape[:dim] + source.shape[dim + 1 :] or (1,)
+    dtype = source.dtype if BYTES[source.dtype] > 1 and p.chance(0.6) else p.pick(*WIDE)
+    kinds = ["sum", "sum", "max", "max", "min", "absmax", "abssum"]
+    kind = p.pick(*kinds, *["bitand", "bitor", "bitxor"] * (dtype == source.dtype == "int32"))
+    if kind != "abssum" and p.chance(0.3):
+        tile = some_tile(p, shape, dtype)
+        if tile != source:
+            p.say(f"T.reduce_{kind}({source}, {tile}, dim={dim}, clear=False)")
+        return
+    tile = new_tile(p, shape, dtype)
+    p.say(f"T.reduce_{kind}({source}, {tile}, dim={dim})")
+    p.tiles.append(tile)
+
+
+def scan(p):
+    source = some_tile(p, dtype=p.pick(*WIDE, "float16"))
+    tiles = [source] if p.chance(0.5) else [source, new_tile(p, source.shape, source.dtype, source.space)]
+    options = [f"dim={p.rng.randrange(len(source.shape))}"] + ["reverse=True"] * p.chance(0.3)
+    p.say(f"T.{p.pick('cumsum', 'cumsum', 'cummax')}({listed(tiles + options)})")
+    p.tiles += tiles[1:]
+
+
+def atomics(p):
+    source = some_tile(p)
+    kind = p.pick("add", "add", "add", "max", "min")
+    dtype = p.pick(*WIDE, *["float16", "bfloat16"] * (kind == "add"))
+    if p.chance(0.5):
+        tensor = p.tensor("Sum", [ragged(p, extent) for extent in source.shape], dtype)
+        p.say(f"T.atomic_{kind}({window(p, tensor, [], [0] * len(source.shape), source.shape)}, {source})")
+        return
+    count = p.pick(1, 7, 32)
+    if on_chip := p.chance(0.5):
+        bins = new_tile(p, (count,), dtype, "shared")
+        p.say(f"T.clear({bins})")
+    else:
+        bins = p.tensor("Sum", (count,), dtype)
+    with each_element(p, source.shape) as at:
+        p.say(f"T.atomic_{kind}({bins}[{odd_index(p, at, source.shape, count)}], {source}[{listed(at)}])")
+    p.tiles += [bins] * on_chip
+
+
+@contextlib.contextmanager
+def scope(p, head):
+    """Most tiles that a scope sets are stored before it ends."""
+    outer, start = len(p.tiles), len(p.lines)
+    with p.block(head):
+        yield
+        for tile in p.tiles[outer:]:
+            if p.chance(0.15 if p.loops else 0.8):
+                store(p, tile)
+        if len(p.lines) == start + 1:
+            raise NoRoomError
+    del p.tiles[outer:]
+
+
+def inner_steps(p, count):
+    for _ in range(count):
+        p.pick(update, update, compute, slices, reduce, product, atomics, convert, scan, *[branch] * (p.depth < 2))(p)
+
+
+def branch(p):
+    options = ["bx % 2 == 0", "bx + by > 0", *(f"{k} % 2 == 0" for k in p.loops), *(f"{k} > 0" for k in p.loops)]
+    test = p.pick(*options)
+    if p.chance(0.2):
+        test = f"{p.scalar(1)} > bx"
+    elif p.chance(0.25):
+        tile = some_tile(p, rank=1)
+        test = f'T.cast({tile}[{p.rng.randrange(tile.shape[0])}], "float32") > 0'
+    for head in [f"if {test}", "else"][: p.pick(1, 2)]:
+        with scope(p, head):
+            inner_steps(p, p.pick(1, 2))
+
+
+def pipeline(p):
+    dtype = product_type(p)
+    multiplies = p.chance(0.85 if p.tidy else 0.4)
+    acc = accumulator(p, dtype, some_shape(p, 2)) if multiplies else some_tile(p, dtype=p.pick(*WIDE))
+    trips = p.rng.randint(1, MOST_TRIPS)
+    if p.chance(0.6):
+        trips = p.pick(p.scalar(p.rng.randint(0, MOST_TRIPS)), "bx + by + 1", "bx * 2")
+    k = p.name("k")
+    with scope(p, f"for {k} in T.Pipelined({trips}, num_stages={p.pick(0, 1, 2, 2, 3, 3, 4)})"):
+        p.loops.append(k)
+        inner_steps(p, p.pick(0, 0, 0, 1))
+        if multiplies:
+            product(p, dtype, acc)
+        else:
+            load(p, acc.shape, space="shared")
+            update(p, acc)
+        inner_steps(p, p.pick(0, 0, 1, 2))
+    p.loops.pop()
+
+
+def attention(p):
+    """Two products in a pipeline, with the first's result scaled by its rows and fed to the second."""
+    dtype, (m, n), d = p.pick("float16", "bfloat16"), some_shape(p, 2), p.pick(*p.extents)
+    policy = ", policy=T.GemmWarpPolicy.FullRow" * p.chance(0.7)
+    q, out, k = load(p, (m, d), dtype, "shared"), new_tile(p, (m, d), "float32", "fragment"), p.name("k")
+    top = new_tile(p, (m,), "float32", "fragment")
+    p.say(f"T.clear({out})")
+    p.say(f"T.fill({top}, -9)")
+    p.tiles += [out, top]
+    with scope(p, f"for {k} in T.Pipelined({p.pick(3, 'bx + 1', 'bx * 2')}, num_stages={p.pick(1, 2, 3)})"):
+        p.loops.append(k)
+        keys, scores = load(p, (n, d), dtype, "shared"), new_tile(p, (m, n), "float32", "fragment")
+        p.say(f"T.gemm({q}, {keys}, {scores}, transpose_B=True, clear_accum=True{policy})")
+        p.say(f"T.reduce_max({scores}, {top}, dim=1, clear=False)")
+        weights = new_tile(p, (m, n), dtype, "fragment")
+        with each_element(p, (m, n)):
+            p.say(f"{weights}[i, j] = T.max({scores}[i, j] - {top}[i], -40) + 40")
+        with each_element(p, (m, d)):
+            p.say(f"{out}[i, j] *= T.if_then_else({top}[i] > 30, -1, 1)")
+        p.say(f"T.gemm({weights}, {load(p, (n, d), dtype, 'shared')}, {out}{policy})")
+    p.loops.pop()
+
+
+def thread_loop(p):
+    """The threads deal out a shared tile by hand."""
+    readable = [t for t in p.tiles if t.space == "shared" or math.prod(t.shape) <= 16]
+    tile = new_tile(p, some_shape(p, 2), space="shared")
+    count, e = math.prod(tile.shape), p.name("e")
+    with p.block(f"for r in T.serial({-(-count // p.threads)})"):
+        p.say(f"{e} = r * {p.threads} + {p.pick('tx', f'{p.threads - 1} - tx')}")
+        with p.block(f"if {e} < {count}"):
+            at = [f"({e} // {tile.shape[1]})", f"({e} % {tile.shape[1]})"]
+            p.say(f"{tile}[{listed(at)}] = {value_for(p, tile, at, readable)}")
+    p.tiles.append(tile)
+
+
+def warp_code(p):
+    source, dtype = some_tile(p, space="shared"), p.pick(*WIDE)
+    own, tile = p.alloc("local", (4,), dtype), new_tile(p, (p.threads,), dtype, "shared")
+    with p.block(f"for r in T.{p.pick('serial', 'unroll', 'vectorized')}(4)"):
+        p.say(f"{own}[r] = {source}[{listed(f'(tx * 4 + r) % {extent}' for extent in source.shape)}]")
+    p.say(
+        f"{own}[0] += "
+        + p.pick("T.shfl_xor({}, 5)", "T.warp_reduce_sum({})", "T.warp_reduce_max({})").format(f"{own}[1]")
+    )
+    p.say(f"{tile}[tx] = {own}[0]")
+    if p.chance(0.3):
+        p.say("T.sync_threads()")
+    p.say(f"{own}[2] += {tile}[(tx + 33) % {p.threads}]")
+    with p.block(f"if tx % 3 != {p.pick(0, 1)}"):
+        p.say(f"{tile}[tx] = {own}[2] - {own}[3]")
+    p.tiles.append(tile)
+
+
+def team(p):
+    """Tile operations on some of the warps, which see no fragment of the others."""
+    if p.threads == model.WARP:
+        raise NoRoomError
+    split = 128 if p.threads > 128 and p.chance(0.7) else p.rng.randrange(model.WARP, p.threads, model.WARP)
+    test, p.team = p.pick((f"tx < {split}", split), (f"tx >= {split}", p.threads - split))
+    everything, p.tiles = p.tiles, [t for t in p.tiles if t.space == "shared"]
+    with scope(p, f"if {test}"):
+        for _ in range(p.pick(1, 2)):
+            p.pick(update, compute, reduce, product, convert)(p)
+    p.tiles, p.team = everything, 0
+
+
+STEPS = {
+    retire: 4,
+    convert: 2,
+    slices: 3,
+    transpose: 1,
+    reshape: 1,
+    compute: 4,
+    update: 3,
+    serial_sum: 1,
+    product: 3,
+    reduce: 4,
+    scan: 2,
+    atomics: 2,
+    branch: 2,
+    pipeline: 4,
+    attention: 1,
+    thread_loop: 1,
+    warp_code: 2,
+    team: 1,
+}
+
+
+def start(rng):
+    tidy = rng.random() < 0.45
+    if tidy:
+        threads = rng.choice([128, 128, 128, 256, 256, 384, 512])
+        extents = [64, rng.choice([64, 128, 192 if threads == 384 else 128]), rng.choice([16, 32, 48, 64])]
+        dtypes = [rng.choice(["float16", "float16", "bfloat16"]), "float32"]
+    else:
+        threads = rng.choice([32, 64, 96, 128, 128, 160, 256, 384, 512])
+        extents = [rng.choice([3, 8, 16, 32, 48]), *rng.sample([1, 3, 7, 14, 16, 24, 32, 40, 48, 64, 104, 229], 2)]
+        dtypes = [*rng.sample(sorted(BYTES), 2), rng.choice(WIDE)]
+    return Program(rng, threads, (rng.choice([1, 2, 3]), rng.choice([1, 1, 2])), extents, dtypes, tidy)
+
+
+def extended(p, step):
+    """`p` with the step, or else unchanged."""
+    trial = p.fork()
+    try:
+        step(trial)
+        model.evaluate(trial.source())
+    except (NoRoomError, model.InvalidProgramError):
+        return p
+    return trial
+
+
+def generate(seed):
+    """The source of a valid program, the same for the same seed."""
+    rng = random.Random(seed)
+    p = start(rng)
+    if p.tidy and p.chance(0.75):
+        p = extended(p, rng.choice([pipeline, pipeline, attention]))
+    length = len(p.lines) + rng.choice([1, 4, 8, 12, 16])
+    while len(p.lines) < length:
+        p = extended(p, rng.choices(list(STEPS), list(STEPS.values()))[0])
+    for tile in p.tiles:
+        p = extended(p, lambda trial, tile=tile: store(trial, tile))
+    return p.source()

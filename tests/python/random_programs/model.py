@@ -1,0 +1,354 @@
+"""What a tile program means, in NumPy alone. Nothing here may import the compiler.
+
+The program's own source runs against a stand-in for `T`. A parallel loop runs once, on arrays of indices, and so does
+code that uses the thread index; a branch narrows the mask of active iterations. Every value is a whole number that its
+type holds exactly, so no order of summation and no rounding can change a result, and comparisons need no tolerance.
+"""
+
+import ast
+import contextlib
+import dataclasses
+import itertools
+import types
+import zlib
+
+import numpy as np
+
+# The wide types stop early, so that an expression over them cannot leave float32's whole numbers.
+LARGEST = {
+    "float8_e4m3fn": 16,
+    "int8": 127,
+    "bfloat16": 256,
+    "float16": 2048,
+    "int16": 2**15 - 1,
+    "int32": 2**18,
+    "int64": 2**18,
+    "float32": 2**18,
+}
+LARGEST_TF32 = 2048
+WARP = 32
+
+
+class InvalidProgramError(Exception):
+    """The program has no single right answer: it rounds, races, overruns a tile or reads what it never set."""
+
+
+def require(condition, message):
+    if not np.all(condition):
+        raise InvalidProgramError(message)
+
+
+def exact(values, dtype):
+    require(np.abs(values) <= LARGEST[dtype], f"{dtype} would round")
+    return values
+
+
+@dataclasses.dataclass
+class Argument:
+    """A tensor before and after the program."""
+
+    dtype: str
+    strides: tuple | None
+    before: np.ndarray
+    after: np.ndarray
+
+
+class Buffer:
+    def __init__(self, machine, space, dtype, values, is_set):
+        self.machine, self.space, self.dtype, self.values, self.is_set = machine, space, dtype, values, is_set
+        self.safe_value = 0
+
+    def locate(self, indices, mask, *others):
+        """The indices, clipped; where they are active and inside; and `others`, all in one shape."""
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        if self.space == "local":
+            indices = (self.machine.get_thread_binding(), *indices)
+        mask, *arrays = np.broadcast_arrays(mask, *indices, *others)
+        pairs = list(zip(arrays[: len(indices)], self.values.shape, strict=True))
+        inside = np.logical_and.reduce([(index >= 0) & (index < extent) for index, extent in pairs])
+        require(self.space == "global" or inside | ~mask, "an index leaves its tile")
+        return tuple(np.clip(index, 0, extent - 1) for index, extent in pairs), inside & mask, *arrays[len(indices) :]
+
+    def read(self, indices, mask=True):
+        at, live = self.locate(indices, mask)
+        require(self.is_set[at] | ~live, "an element is read before it is set")
+        return np.where(live, self.values[at], self.safe_value)
+
+    def write(self, indices, values, mask=True, combine=None):
+        at, live, values = self.locate(indices, mask, values)
+        at, values = tuple(index[live] for index in at), exact(values[live], self.dtype)
+        if combine is None:
+            self.values[at], self.is_set[at] = values, True
+            require(self.values[at] == values, "two writes race")
+            return
+        require(self.is_set[at], "an element is updated before it is set")
+        if combine is np.add:
+            self.machine.bound_sum(self, at, values)
+        combine.at(self.values, at, values)
+
+    def __getitem__(self, indices):
+        # What is the same in every iteration stays a scalar, which can start a region.
+        is_uniform = self.space != "local" and not isinstance(indices, tuple) and np.ndim(indices) == 0
+        return self.read(indices, is_uniform or self.machine.mask)
+
+    def __setitem__(self, indices, values):
+        self.write(indices, values, self.machine.mask)
+
+
+class Region:
+    """`extents` is None for a start point."""
+
+    def __init__(self, buffer, items=None):
+        shape = buffer.values.shape
+        items = (slice(None),) * len(shape) if items is None else items if isinstance(items, tuple) else (items,)
+        self.buffer = buffer
+        self.start = [(item.start or 0) if isinstance(item, slice) else item for item in items]
+        self.extents = None
+        if any(isinstance(item, slice) for item in items):
+            self.extents = [
+                int((extent if item.stop is None else item.stop) - start) if isinstance(item, slice) else 1
+                for item, start, extent in zip(items, self.start, shape, strict=True)
+            ]
+
+    def borrow_extents(self, other):
+        if self.extents is None:
+            self.extents = ([1] * len(self.start) + other.extents)[-len(self.start) :]
+
+    def indices(self):
+        return tuple(start + steps for start, steps in zip(self.start, np.indices(self.extents), strict=True))
+
+    def read(self):
+        return self.buffer.read(self.indices())
+
+    def matrix(self, transposed=False):
+        values = self.read().reshape(self.extents[-2:])
+        return values.T if transposed else values
+
+    def write(self, values, combine=None):
+        if np.ndim(values) > 0:
+            require(np.squeeze(values).shape == tuple(n for n in self.extents if n != 1), "the extents differ")
+            values = values.reshape(self.extents)
+        self.buffer.write(self.indices(), values, combine=combine)
+
+
+def region(x):
+    return x if isinstance(x, Region) else Region(x)
+
+
+class Machine:
+    """The stand-in for `T`. Its methods are named as the language names them."""
+
+    GemmWarpPolicy = types.SimpleNamespace(Square=None, FullRow=None, FullCol=None)
+    int32 = None
+    max, min, abs, if_then_else, clamp = map(staticmethod, (np.maximum, np.minimum, np.abs, np.where, np.clip))
+    cast = staticmethod(exact)
+    region = Region
+
+    def __init__(self):
+        self.mask = np.True_
+        self.threads = 0
+        self.values = {}
+        self.worst_sums = {}
+
+    def __getattr__(self, name):
+        operation, _, kind = name.partition("_")
+        if operation not in ("reduce", "atomic", "alloc"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: getattr(self, "_" + operation)(kind, *args, **kwargs)
+
+    # Declarations.
+
+    def prim_func(self, function):
+        return function
+
+    def dynamic(self, name):
+        return self.values[name]
+
+    def Tensor(self, shape, dtype):
+        return shape, None, dtype
+
+    def StridedTensor(self, shape, strides, dtype):
+        return shape, strides, dtype
+
+    def _alloc(self, space, shape, dtype):
+        shape = (self.threads, *shape) if space == "local" else shape
+        return Buffer(self, space, dtype, np.zeros(shape, np.int64), np.zeros(shape, bool))
+
+    def reshape(self, buffer, shape):
+        return Buffer(self, buffer.space, buffer.dtype, buffer.values.reshape(shape), buffer.is_set.reshape(shape))
+
+    def annotate_safe_value(self, values):
+        for buffer, value in values.items():
+            buffer.safe_value = value
+
+    # Control.
+
+    def Kernel(self, *grid, threads):
+        self.threads = threads
+        return itertools.product(*map(range, grid))
+
+    @contextlib.contextmanager
+    def masked(self, mask):
+        outer, self.mask = self.mask, mask
+        yield
+        self.mask = outer
+
+    def Parallel(self, *extents):
+        indices = np.indices(extents, sparse=True)
+        with self.masked(np.ones(extents, bool)):
+            yield indices if len(extents) > 1 else indices[0]
+
+    def serial(self, *bounds, num_stages=0):
+        return range(*map(int, bounds))
+
+    Pipelined = unroll = vectorized = serial
+
+    def branch(self, condition):
+        for taken, mask in ((True, self.mask & condition), (False, self.mask & np.logical_not(condition))):
+            if np.any(mask):
+                with self.masked(mask):
+                    yield taken
+
+    # Threads.
+
+    def get_thread_binding(self):
+        return np.arange(self.threads)
+
+    def sync_threads(self):
+        pass
+
+    def shfl_xor(self, values, distance):
+        return values[np.arange(self.threads) ^ distance]
+
+    def warp_reduce_max(self, values):
+        return values.reshape(-1, WARP).max(axis=1).repeat(WARP)
+
+    def warp_reduce_sum(self, values):
+        return values.reshape(-1, WARP).sum(axis=1).repeat(WARP)
+
+    # Tile operations.
+
+    def copy(self, source, destination, combine=None):
+        source, destination = region(source), region(destination)
+        source.borrow_extents(destination)
+        destination.borrow_extents(source)
+        destination.write(source.read(), combine)
+
+    def fill(self, destination, value):
+        region(destination).write(value)
+
+    def clear(self, destination):
+        self.fill(destination, 0)
+
+    def transpose(self, source, destination):
+        region(destination).write(region(source).matrix(transposed=True))
+
+    def gemm(self, a, b, acc, transpose_A=False, transpose_B=False, policy=None, clear_accum=False):
+        a, b, acc = region(a), region(b), region(acc)
+        left, right = a.matrix(transpose_A).astype(float), b.matrix(transpose_B).astype(float)
+        require(max(np.abs(left).max(), np.abs(right).max()) <= LARGEST_TF32, "TF32 would round")
+        start = 0 if clear_accum else acc.matrix()
+        exact(np.abs(left) @ np.abs(right) + np.abs(start), acc.buffer.dtype)
+        acc.write((left @ right + start).astype(np.int64))
+
+    def _reduce(self, kind, source, destination, dim=-1, clear=True):
+        terms = exact(region(source).read(), destination.dtype)
+        terms = np.abs(terms) if kind.startswith("abs") else terms
+        combine = COMBINERS[kind.removeprefix("abs")]
+        result = combine.reduce(terms, dim)
+        old = 0 if clear else region(destination).read().reshape(result.shape)
+        if combine is np.add:
+            exact(np.abs(terms).sum(dim) + np.abs(old), destination.dtype)
+        region(destination).write(result if clear else combine(old, result))
+
+    def _scan(self, combine, source, destination, dim, reverse):
+        terms, destination = region(source).read(), region(destination or source)
+        if combine is np.add:
+            exact(np.abs(terms).sum(dim), destination.buffer.dtype)
+        flipped = (dim,) if reverse else ()
+        destination.write(np.flip(combine.accumulate(np.flip(terms, flipped), dim), flipped))
+
+    def cumsum(self, source, destination=None, dim=0, reverse=False):
+        self._scan(np.add, source, destination, dim, reverse)
+
+    def cummax(self, source, destination=None, dim=0, reverse=False):
+        self._scan(np.maximum, source, destination, dim, reverse)
+
+    def _atomic(self, kind, destination, value):
+        if isinstance(value, Buffer):
+            self.copy(value, destination, COMBINERS[kind])
+        else:
+            destination.buffer.write(tuple(destination.start), value, self.mask, COMBINERS[kind])
+
+    def bound_sum(self, buffer, at, terms):
+        """Atomic additions may come in any order, so their magnitudes must add up exactly too."""
+        worst = self.worst_sums.setdefault(buffer, np.zeros_like(buffer.values))
+        np.maximum(worst, np.abs(buffer.values), out=worst)
+        np.add.at(worst, at, np.abs(terms))
+        exact(worst, buffer.dtype)
+
+
+COMBINERS = {
+    "add": np.add,
+    "sum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "bitxor": np.bitwise_xor,
+}
+
+
+class ForNumpy(ast.NodeTransformer):
+    """Rewrites the little that Python would not leave to `Machine`."""
+
+    # How many leading arguments of an operation name regions rather than values.
+    REGIONS = types.MappingProxyType(
+        {"copy": 2, "gemm": 3, "fill": 1, "clear": 1, "cumsum": 2, "cummax": 2}
+        | {"atomic_add": 1, "atomic_max": 1, "atomic_min": 1}
+    )
+
+    @staticmethod
+    def call(method, *args):
+        return ast.Call(ast.Attribute(ast.Name("T", ast.Load()), method, ast.Load()), list(args), [])
+
+    def visit_Import(self, node):
+        return None
+
+    def visit_With(self, node):
+        (launch,) = self.generic_visit(node).items
+        return ast.For(launch.optional_vars, launch.context_expr, node.body, [])
+
+    def visit_If(self, node):
+        self.generic_visit(node)
+        arms = ast.If(ast.Name("_taken", ast.Load()), node.body, node.orelse)
+        return ast.For(ast.Name("_taken", ast.Store()), self.call("branch", node.test), [arms], [])
+
+    def visit_Call(self, node):
+        self.generic_visit(node)
+        for position, arg in enumerate(node.args[: self.REGIONS.get(getattr(node.func, "attr", ""), 0)]):
+            if isinstance(arg, ast.Subscript):
+                items = ast.Subscript(ast.Name("_items", ast.Load()), arg.slice, ast.Load())
+                node.args[position] = self.call("region", arg.value, items)
+        return node
+
+
+def evaluate(source):
+    """Runs `main` on made-up inputs. Gives each parameter's Argument or, of a scalar, its value in `VALUES`."""
+    machine = Machine()
+    namespace = {"T": machine, "_items": np.s_}
+    for statement in ast.fix_missing_locations(ForNumpy().visit(ast.parse(source))).body:
+        exec(compile(ast.Module([statement], []), "<program>", "exec"), namespace)
+        machine.values = namespace.get("VALUES", {})
+
+    arguments, operands = {}, {}
+    for name, declared in namespace["main"].__annotations__.items():
+        if declared is None:
+            arguments[name] = operands[name] = machine.values[name]
+            continue
+        shape, strides, dtype = declared
+        before = np.random.default_rng(zlib.crc32(name.encode())).integers(-3, 4, shape)
+        operands[name] = Buffer(machine, "global", dtype, before.copy(), np.ones(shape, bool))
+        arguments[name] = Argument(dtype, strides, before, operands[name].values)
+    namespace["main"](**operands)
+    return arguments

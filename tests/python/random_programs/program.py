@@ -1,0 +1,132 @@
+"""A program being written: its text so far, the tiles in scope, and the tensors that it has asked for."""
+
+import contextlib
+import dataclasses
+import math
+import random
+
+BYTES = {"float8_e4m3fn": 1, "int8": 1, "bfloat16": 2, "float16": 2, "int16": 2, "int32": 4, "float32": 4, "int64": 8}
+MOST_SHARED_BYTES = 72 * 1024
+MOST_REGISTERS = 64
+MOST_TRIPS = 5
+
+
+class NoRoomError(Exception):
+    """The step being written does not fit; another is tried in its place."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    name: str
+    space: str
+    shape: tuple
+    dtype: str
+
+    def __str__(self):
+        return self.name
+
+
+def listed(items):
+    return ", ".join(map(str, items))
+
+
+def as_tuple(items):
+    return f"({listed(items)}{',' if len(items) == 1 else ''})"
+
+
+def plus(base, offset):
+    return str(base) if offset == 0 else f"{base} {'+' if offset > 0 else '-'} {abs(offset)}"
+
+
+@dataclasses.dataclass
+class Program:
+    rng: random.Random
+    threads: int
+    grid: tuple
+    extents: list  # A few, so that tiles often agree in shape.
+    dtypes: list
+    tidy: bool  # Sizes and addresses suit the hardware's fast paths.
+    lines: list = dataclasses.field(default_factory=list)
+    hoisted: list = dataclasses.field(default_factory=list)
+    params: list = dataclasses.field(default_factory=list)
+    values: dict = dataclasses.field(default_factory=dict)
+    symbols: list = dataclasses.field(default_factory=list)
+    tiles: list = dataclasses.field(default_factory=list)
+    loops: list = dataclasses.field(default_factory=list)
+    team: int = 0  # How many threads run the code being written, if not all.
+    depth: int = 0
+    shared_bytes: int = 0
+    names: int = 0
+
+    def fork(self):
+        """A copy to try a step on. It draws from the same random numbers."""
+        parts = {name: value.copy() for name, value in vars(self).items() if isinstance(value, list | dict)}
+        return dataclasses.replace(self, **parts)
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def pick(self, *options):
+        return self.rng.choice(options)
+
+    def name(self, stem):
+        self.names += 1
+        return f"{stem}{self.names}"
+
+    def say(self, line):
+        self.lines.append("    " * self.depth + line)
+
+    @contextlib.contextmanager
+    def block(self, head):
+        self.say(head + ":")
+        self.depth += 1
+        yield
+        self.depth -= 1
+
+    def scalar(self, value):
+        name = self.name("n")
+        self.params.append(f"{name}: T.int32")
+        self.values[name] = value
+        return name
+
+    def symbol(self, value):
+        name = self.name("m")
+        self.symbols.append(name)
+        self.values[name] = value
+        return name
+
+    def tensor(self, stem, shape, dtype):
+        """A new parameter of that shape, which may be dynamic or have padded rows."""
+        name, declared = self.name(stem), list(shape)
+        if self.chance(0.25):
+            axis = self.rng.randrange(len(shape))
+            declared[axis] = self.symbol(shape[axis])
+        if len(shape) == 2 and self.chance(0.15):
+            pitch = shape[1] + (16 if self.tidy else self.pick(1, 3, 8))
+            self.params.append(f'{name}: T.StridedTensor({as_tuple(declared)}, ({pitch}, 1), "{dtype}")')
+        else:
+            self.params.append(f'{name}: T.Tensor({as_tuple(declared)}, "{dtype}")')
+        return name
+
+    def alloc(self, space, shape, dtype):
+        """A new tile. It joins `tiles` only once the caller has set it."""
+        if space == "shared":
+            self.shared_bytes += math.prod(shape) * BYTES[dtype]
+        too_large = space == "fragment" and math.prod(shape) > MOST_REGISTERS * (self.team or self.threads)
+        if too_large or self.shared_bytes > MOST_SHARED_BYTES:
+            raise NoRoomError
+        tile = Tile(self.name(space[0]), space, tuple(shape), dtype)
+        line = f'{tile} = T.alloc_{space}({as_tuple(shape)}, "{dtype}")'
+        if self.chance(0.7):
+            self.hoisted.append(line)
+        else:
+            self.say(line)
+        return tile
+
+    def source(self):
+        body = ["tx = T.get_thread_binding()"] * any("tx" in line for line in self.lines) + self.hoisted + self.lines
+        lines = ["import tilelang.language as T", "", f"VALUES = {self.values}"]
+        lines += [f'{name} = T.dynamic("{name}")' for name in self.symbols]
+        lines += ["", "", "@T.prim_func", "def main(", *(f"    {param}," for param in self.params), "):"]
+        lines += [f"    with T.Kernel({listed(self.grid)}, threads={self.threads}) as (bx, by):"]
+        return "\n".join(lines + [" " * 8 + line for line in body or ["pass"]]) + "\n"
