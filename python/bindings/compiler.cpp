@@ -98,6 +98,7 @@ void bind_compiler(nb::module_& m) {
   });
   m.def("emit_cuda", [](const Function& lowered, const Target& target) { return cuda::emit(lowered, target); });
   m.def("parse_function", &parse_function, "text"_a);
+  m.def("emit_cuda", &cuda::emit, "lowered"_a, "target"_a, "options"_a);
 }
 
 }  // namespace tw::python

@@ -1,4 +1,4 @@
-"""Thread IR, in the text form, that between them uses all that the CUDA emitter can print."""
+"""Programs in the text form of thread IR that between them use all that the CUDA emitter can print."""
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)]
 FLOATS = "float4_e2m1fn float8_e4m3fn float8_e5m2 float8_e8m0fnu float16 bfloat16 tfloat32 float32 float64".split()
@@ -106,7 +106,8 @@ def control():
             "cell[] = cell[] + all_float32[lookup(i % 3, 5, 9, 2)] }",
             "while cell[] < 9.0 { cell[] = cell[] * 2.0; if tid == table[3] { exit } }",
             "global G: float32[8] at &all_uint32[8]; G[tid] = word[0]",
-            "local nibbles: uint4[8]; for i in 0..8 unrolled { nibbles[i] = tid + i }; all_uint4[tid * 8] = nibbles[0]x8",
+            "local nibbles: uint4[8]; for i in 0..8 unrolled { nibbles[i] = tid + i }",
+            "all_uint4[tid * 8] = nibbles[0]x8",
         ]
     )
 
@@ -180,7 +181,8 @@ def hopper():
     return function(lines, "min_blocks 2 shared_bytes 32776", threads=256)
 
 
-def programs(sm):
+def programs(arch):
+    sm = int(arch[3:5])
     return {
         **{f"arithmetic x{lanes}": arithmetic(lanes) for lanes in (1, 2, 4)},
         **{f"conversions x{lanes}": conversions(lanes) for lanes in (1, 2)},
