@@ -1,0 +1,42 @@
+"""RMSNorm: each row divided by its root mean square, and each column multiplied by a weight."""
+
+import numpy as np
+from checking import check, normal, run
+
+import tilelang
+import tilelang.language as T
+
+EPSILON = 1e-6
+
+
+def rms_norm(rows: int, columns: int, dtype: str = "bfloat16", block_rows: int = 1, threads: int = 128):
+    @T.prim_func
+    def normalize(
+        X: T.Tensor((rows, columns), dtype), Weight: T.Tensor((columns,), dtype), Y: T.Tensor((rows, columns), dtype)
+    ):
+        with T.Kernel(T.ceildiv(rows, block_rows), threads=threads) as bx:
+            x = T.alloc_fragment((block_rows, columns), T.float32)
+            squares = T.alloc_fragment((block_rows, columns), T.float32)
+            factor = T.alloc_fragment((block_rows,), T.float32)
+
+            T.copy(X[bx * block_rows, 0], x)
+            for i, j in T.Parallel(block_rows, columns):
+                squares[i, j] = x[i, j] * x[i, j]
+            T.reduce_sum(squares, factor, dim=1)
+            for i in T.Parallel(block_rows):
+                factor[i] = T.rsqrt(factor[i] / columns + EPSILON)
+            for i, j in T.Parallel(block_rows, columns):
+                Y[bx * block_rows + i, j] = x[i, j] * factor[i] * Weight[j]
+
+    return normalize
+
+
+def reference(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    x = x.astype(np.float32)
+    return x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + EPSILON) * weight.astype(np.float32)
+
+
+if __name__ == "__main__":
+    x, weight = normal(37, 1000, dtype="bfloat16"), normal(1000, dtype="bfloat16")
+    kernel = tilelang.compile(rms_norm(*x.shape), out_idx=-1, target="cuda")
+    check("An RMSNorm of 37 x 1000", run(kernel, x, weight), reference(x, weight), 2**-8)
