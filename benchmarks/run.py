@@ -1,0 +1,195 @@
+"""Measures Tilewright against its peers. A ratio above 1 means that it is the faster."""
+
+import argparse
+import concurrent.futures
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+TILES = HERE / "tiles.json"
+
+sys.path.insert(1, str(HERE.parent / "examples"))
+os.environ.setdefault("TILELANG_PRINT_ON_COMPILATION", "0")
+
+import attention_rows  # noqa: E402
+import host_rows  # noqa: E402
+import matmul_rows  # noqa: E402
+import memory_rows  # noqa: E402
+import overhead_rows  # noqa: E402
+import torch  # noqa: E402
+from method import OURS, Case, Settings  # noqa: E402
+
+Row = dict[str, Any]
+
+
+def all_cases() -> dict[str, Case]:
+    modules = (matmul_rows, attention_rows, memory_rows, overhead_rows, host_rows)
+    return {case.key: case for module in modules for case in module.cases()}
+
+
+def measure(case: Case, settings: Settings) -> Row:
+    result = case.measure(settings)
+    figures = result.figures()
+    _, peer, *rivals = figures
+    row = {
+        "group": case.group,
+        "case": case.name,
+        "ours": figures[OURS],
+        "peer": figures[peer],
+        "peer_name": peer,
+        "unit": result.unit,
+        "ratio": result.seconds[peer] / result.seconds[OURS],
+        "device": case.device,
+    }
+    extras = {"rivals": {name: figures[name] for name in rivals}, "tiles": result.tiles}
+    return row | {key: value for key, value in extras.items() if value}
+
+
+def is_gpu_sound() -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def serve(connection: Connection, settings: Settings) -> None:
+    """Answers each key with a row or a traceback, and with whether this process can go on."""
+    cases = all_cases()
+    while True:
+        case = cases[connection.recv()]
+        try:
+            connection.send((measure(case, settings), True))
+        except Exception:
+            connection.send((traceback.format_exc(limit=-3), is_gpu_sound()))
+
+
+class Worker:
+    """Measures in a process of its own, so that a row that hangs, crashes or faults the GPU costs no other."""
+
+    def __init__(self, settings: Settings, timeout: float) -> None:
+        self.settings, self.timeout = settings, timeout
+        self.start()
+
+    def start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, self.settings))
+        self.process.start()
+        theirs.close()
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+    def measure(self, case: Case) -> Row | str:
+        """The row, or why there is none."""
+        try:
+            self.connection.send(case.key)
+            answered = self.connection.poll(self.timeout)
+            answer, is_sound = self.connection.recv() if answered else (f"no result in {self.timeout:g} s", False)
+        except (EOFError, ConnectionError):
+            answer, is_sound = "the process died", False
+        if not is_sound:
+            self.close()
+            self.start()
+        return answer
+
+
+def fill_cache(cases: list[Case], settings: Settings) -> None:
+    """Failures are left for the rows themselves to meet and report."""
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        for case in cases:
+            for build in case.builds(settings):
+                pool.submit(build)
+
+
+def describe(row: Row) -> str:
+    others = {row["peer_name"]: row["peer"], **row.get("rivals", {})}
+    beside = ", ".join(f"{name} {figure:.4g}" for name, figure in others.items())
+    tiles = " ".join(f"{name}={value}" for name, value in row.get("tiles", {}).items())
+    return f"{row['ratio']:7.3f}x {row['ours']:9.4g} {row['unit']:8}({beside})  {tiles}".rstrip()
+
+
+def summarize(rows: list[Row]) -> None:
+    for group in dict.fromkeys(row["group"] for row in rows):
+        ratios = [row["ratio"] for row in rows if row["group"] == group]
+        print(f"{group:20} geometric mean {statistics.geometric_mean(ratios):7.3f}x, least {min(ratios):7.3f}x")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", action="extend", nargs="+", metavar="NAME", help="a group, or the start of a row's group/case"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here")
+    parser.add_argument("--list", action="store_true", help="name the rows and stop")
+    parser.add_argument("--tune", action="store_true", help=f"try every tiling, and keep the winners in {TILES.name}")
+    parser.add_argument("--rivals", action="store_true", help="also time Triton and torch.compile")
+    parser.add_argument("--upstream", metavar="DIR", help="a folder that holds upstream's tilelang package")
+    parser.add_argument("--timeout", type=float, default=90, help="seconds that a row may take (default: 90)")
+    return parser.parse_args()
+
+
+def select(arguments: argparse.Namespace) -> list[Case]:
+    def is_named(case: Case, name: str) -> bool:
+        return case.key.startswith(name) if "/" in name else case.group == name
+
+    cases = list(all_cases().values())
+    for name in arguments.only or []:
+        if not any(is_named(case, name) for case in cases):
+            sys.exit(f"No row is called {name!r}; --list names them.")
+    return [case for case in cases if not arguments.only or any(is_named(case, name) for name in arguments.only)]
+
+
+def runnable(cases: list[Case], settings: Settings) -> list[Case]:
+    lacks = {
+        "a GPU": lambda case: case.needs_gpu and not torch.cuda.is_available(),
+        "--upstream": lambda case: case.needs_upstream and not settings.upstream,
+    }
+    for what, is_lacking in lacks.items():
+        if groups := dict.fromkeys(case.group for case in cases if is_lacking(case)):
+            print(f"Skipped for want of {what}: {', '.join(groups)}")
+        cases = [case for case in cases if not is_lacking(case)]
+    return cases
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    cases = select(arguments)
+    if arguments.list:
+        print("\n".join(case.key for case in cases))
+        return 0
+    winners = json.loads(TILES.read_text())
+    settings = Settings({} if arguments.tune else winners["tiles"], arguments.rivals, arguments.upstream)
+    cases = runnable(cases, settings)
+
+    rows: list[Row] = []
+    with contextlib.closing(Worker(settings, arguments.timeout)) as worker:
+        fill_cache(cases, settings)
+        for case in cases:
+            row = worker.measure(case)
+            print(f"{case.key:46}{f'FAILED: {row}' if isinstance(row, str) else describe(row)}", flush=True)
+            if isinstance(row, str):
+                continue
+            rows.append(row)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(rows, indent=1) + "\n")
+            if arguments.tune and "tiles" in row:
+                winners["tiles"][case.key] = row["tiles"]
+                TILES.write_text(json.dumps(winners, indent=1) + "\n")
+    summarize(rows)
+    return 0 if len(rows) == len(cases) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
