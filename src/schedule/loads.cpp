@@ -1,0 +1,164 @@
+#include "schedule/loads.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/tile_ops.h"
+#include "target/tma.h"
+
+namespace tw {
+namespace {
+
+bool mentions(const Stmt& s, const Buffer& storage) {
+  return any_expr(s, [&](const Expr& e) { return is_access(e) && storage_of(e->buffer) == storage; });
+}
+
+bool is_whole_load(const Stmt& s, const Survey& survey) {
+  const Copy* copy = as<Copy>(s);
+  return copy != nullptr && copy->mode == Copy::Mode::Plain && survey.is_read_only(copy->from.buffer()) &&
+         copy->to.buffer()->space == Space::Shared && copy->to.buffer()->rank() > 0 && is_whole(copy->to) &&
+         copy->from.buffer()->type == copy->to.buffer()->type;
+}
+
+/// Does every mention of `tile` in `body` belong to a visit?
+bool is_only_visited(const Stmt& body, const Buffer& tile, const Survey& survey) {
+  enum class State { Empty, Loaded, Used, Jumped };
+  State state = State::Empty;
+  for (const Stmt& member : statements_of(body)) {
+    const Effects effects = effects_of(member);
+    if (effects.writes.contains(tile)) {
+      if (state == State::Loaded) return false;
+      bool inner_ok = as<If>(member) != nullptr || as<For>(member) != nullptr || as<While>(member) != nullptr;
+      for_bodies(member, [&](const Stmt& inner) { inner_ok = inner_ok && is_only_visited(inner, tile, survey); });
+      for_own_exprs(member, [&](const Expr& e) { inner_ok = inner_ok && !effects_of(e).touches(tile); });
+      const bool loads = is_whole_load(member, survey) && !effects.reads.contains(tile);
+      if (!loads && !inner_ok) return false;
+      state = loads ? State::Loaded : State::Empty;
+    } else if (effects.reads.contains(tile)) {
+      if (state == State::Empty || state == State::Jumped || effects.jumps) return false;
+      state = State::Used;
+    } else if (effects.jumps && state != State::Empty) {
+      if (state == State::Loaded) return false;
+      state = State::Jumped;
+    }
+  }
+  return state != State::Loaded;
+}
+
+}  // namespace
+
+BufferSet pick_loads(const Stmt& body, const Survey& survey) {
+  BufferSet picked;
+  walk(body, [&](const Stmt& s) {
+    if (is_whole_load(s, survey)) picked.insert(storage_of(as<Copy>(s)->to.buffer()));
+  });
+  walk_exprs(body, [&](const Expr& e) {
+    if (is_access(e) && e->buffer->base) picked.erase(e->buffer->base);
+  });
+  std::erase_if(picked, [&](const Buffer& tile) {
+    return survey.escaping.contains(tile) || !is_only_visited(body, tile, survey);
+  });
+  return picked;
+}
+
+Buffer loaded_by(const Stmt& s, const BufferSet& picked) {
+  const Copy* copy = as<Copy>(s);
+  return copy != nullptr && picked.contains(copy->to.buffer()) ? copy->to.buffer() : Buffer();
+}
+
+std::vector<Visit> visits_in(const Stmts& members, const BufferSet& picked) {
+  std::vector<Visit> visits;
+  for (size_t at = 0; at < members.size(); ++at) {
+    const Buffer tile = loaded_by(members[at], picked);
+    if (!tile) continue;
+    const auto refills = [&](const Stmt& s) { return loaded_by(s, picked) == tile; };
+    Visit visit{tile, at, at, at};
+    for (size_t later = at + 1; later < members.size() && !any_stmt(members[later], refills); ++later) {
+      if (!mentions(members[later], tile)) continue;
+      if (visit.first_use == at) visit.first_use = later;
+      visit.last_use = later;
+    }
+    TW_CHECK(visit.first_use != at);
+    visits.push_back(std::move(visit));
+  }
+  return visits;
+}
+
+void for_each_sequence(const Stmt& body, Callback<void(const Stmts&)> visitor) {
+  const Stmts members = statements_of(body);
+  visitor(members);
+  for (const Stmt& member : members) for_bodies(member, [&](const Stmt& inner) { for_each_sequence(inner, visitor); });
+}
+
+Stmts bind_bounds(SourceLoc loc, For& loop) {
+  Stmts bindings;
+  for (Expr* bound : {&loop.start, &loop.stop}) {
+    if (is_timeless(*bound)) continue;
+    const Expr value = make_var(loop.var->text + (bound == &loop.start ? "_start" : "_stop"), loop.var->type);
+    bindings.push_back(make_stmt(loc, Let{value, *bound}));
+    *bound = value;
+  }
+  return bindings;
+}
+
+Ring::Ring(const Buffer& tile, int depth, Kernel& kernel) : tile_(tile), slots_(tile) {
+  Placement placement = kernel.placement(tile);
+  placement.ordering = Placement::Ordering::Scheduled;
+  if (depth > 1) {
+    Exprs shape = tile->shape;
+    if (std::optional<IndexMap>& map = placement.map) {
+      // A standard swizzle's tile is a whole number of its patterns, so every slot starts on one.
+      const Expr slot = make_var("slot");
+      map->vars.insert(map->vars.begin(), slot);
+      map->shape.insert(map->shape.begin(), depth);
+      map->offset = slot * map->size + map->offset;
+      map->size = map->size * depth;
+    } else {
+      // Unused rows keep every slot aligned.
+      constexpr int64_t kAlignmentBits = int64_t{kBulkAlignment} * 8;
+      const int64_t row_bits = tile->strides[0]->integer * tile->type.bits();
+      const int64_t step = kAlignmentBits / std::gcd(row_bits, kAlignmentBits);
+      shape[0] = ceil_div(shape[0], step) * step;
+    }
+    shape.insert(shape.begin(), depth);
+    slots_ = make_buffer(tile->name, tile->type, Space::Shared, std::move(shape), tile->loc);
+  }
+  kernel.placements[slots_] = std::move(placement);
+}
+
+Stmt Ring::redirect_to(const Expr& slot, const Stmt& s) const {
+  if (slots_ == tile_) return s;
+  return rewrite_exprs(s, [&](const Expr& e) {
+    if (!is_access(e) || e->buffer != tile_) return e;
+    Exprs indices = e->args;
+    indices.insert(indices.begin(), slot);
+    return redirect(e, slots_, std::move(indices));
+  });
+}
+
+int64_t shared_bytes_with(const Depths& rings, const Kernel& kernel, bool repeats) {
+  constexpr int64_t kForBarriers = 1024;
+  BufferSet early, late;
+  for (const Stmt& member : statements_of(kernel.body)) {
+    bool uses_ring = repeats;
+    walk_exprs(member, [&](const Expr& e) {
+      if (!is_access(e) || e->buffer->space != Space::Shared) return;
+      late.insert(storage_of(e->buffer));
+      uses_ring |= rings.contains(e->buffer);
+    });
+    if (!uses_ring) continue;
+    early.insert(late.begin(), late.end());
+    late.clear();
+  }
+  const auto total = [&](const BufferSet& buffers) {
+    int64_t bytes = kForBarriers;
+    for (const Buffer& buffer : buffers) {
+      const int64_t each = (shared_bytes(buffer, kernel) + kBulkAlignment - 1) / kBulkAlignment * kBulkAlignment;
+      bytes += each * (rings.contains(buffer) ? rings.at(buffer) : 1);
+    }
+    return bytes;
+  };
+  return std::max(total(early), total(late));
+}
+
+}  // namespace tw

@@ -1,0 +1,243 @@
+// Stages output tiles. An accumulator's layout scatters each row over many narrow stores; instead each warp packs a box
+// of its own rows into shared memory and hands it to TMA, and so meets no other warp and waits for no store.
+
+#include <algorithm>
+
+#include "layout/fit.h"
+#include "layout/swizzle.h"
+#include "schedule/steps.h"
+#include "target/tma.h"
+
+namespace tw {
+namespace {
+
+constexpr int kBoxRows = 16, kBuffersPerWarp = 2;
+
+/// A loop that stores the element (i, j) of a tile at each iteration.
+struct Output {
+  Region tile;
+  size_t row_axis;
+  Stmts prelude;  ///< What computes the value.
+  Expr value;
+};
+
+/// Which warp holds each box of a tile, and in which columns of the loop's table.
+struct Boxes {
+  int width;                              ///< In elements.
+  std::vector<std::vector<int>> columns;  ///< Of every warp's n-th box.
+  std::vector<Column> first_rows;         ///< Of the n-th box, by warp.
+  std::vector<Column> first_columns;
+};
+
+std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
+  const Parallel& loop = *as<Parallel>(s);
+  Stmts prelude = statements_of(loop.body);
+  const Store* store = as<Store>(prelude.back());
+  if (!loop.table || loop.vars.size() != 2 || !as_int(loop.extents[0]) || !as_int(loop.extents[1]) ||
+      store == nullptr || store->target->buffer->space != Space::Global || store->value->type.lanes != 1) {
+    return std::nullopt;
+  }
+  const Expr target = store->target, value = store->value;
+  prelude.pop_back();
+  if (effects_of(loop.body).jumps) return std::nullopt;
+  Scope inner = scope.inside(s);
+  for (const Stmt& member : prelude) inner.pass(member);
+
+  VarSet inside = effects_of(loop.body).binds;
+  inside.insert({loop.vars[0], loop.vars[1], scope.thread});
+  const size_t rank = target->args.size();
+  Exprs start, extents(rank, 1);
+  std::optional<size_t> row_axis;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    Expr index = inner.facts.expand(target->args[axis]);
+    const bool is_column = axis + 1 == rank, is_row = !is_column && !row_axis && uses(index, loop.vars[0]);
+    if (is_row) row_axis = axis;
+    if (is_row || is_column) {
+      extents[axis] = loop.extents[is_column ? 1 : 0];
+      index = index - loop.vars[is_column ? 1 : 0];
+    }
+    start.push_back(inner.facts.simplify(index));
+    // TMA clips a store at the tensor's far edges only.
+    if (!is_timeless(start.back()) || uses_any(start.back(), inside) || !scope.facts.proves(le(0, start.back()))) {
+      return std::nullopt;
+    }
+  }
+  if (!row_axis) return std::nullopt;
+  return Output{{address(target->buffer, start, Access::Write), extents}, *row_axis, std::move(prelude), value};
+}
+
+/// Empty unless every box lies in one warp, and the warps hold their boxes in the same columns.
+std::optional<Boxes> cut_into_boxes(const Table& table, int64_t rows, int64_t columns, int width) {
+  if (rows % kBoxRows != 0 || columns % width != 0 || !table.team.is_made_of(kWarpSize)) return std::nullopt;
+  const int64_t across = columns / width;
+  const auto box_at = [&](int row, int column) {
+    const int32_t cell = table.at(row, column);
+    return cell == Table::kHole ? -1 : cell / columns / kBoxRows * across + cell % columns / width;
+  };
+  Boxes boxes{width};
+  std::vector<bool> taken(rows / kBoxRows * across);
+  for (int first = 0; first < table.team.count; first += kWarpSize) {
+    std::vector<int64_t> own;
+    std::vector<std::vector<int>> own_columns;
+    for (int column = 0; column < table.columns; ++column) {
+      const int64_t box = box_at(first, column);
+      for (int row = first; row < first + kWarpSize; ++row) {
+        if (box < 0 || box_at(row, column) != box) return std::nullopt;
+      }
+      const size_t n = std::find(own.begin(), own.end(), box) - own.begin();
+      if (n == own.size()) {
+        if (taken[box]) return std::nullopt;
+        taken[box] = true;
+        own.push_back(box);
+        own_columns.emplace_back();
+      }
+      own_columns[n].push_back(column);
+    }
+    if (first == 0) boxes = {width, own_columns, std::vector<Column>(own.size()), std::vector<Column>(own.size())};
+    if (own_columns != boxes.columns) return std::nullopt;
+    for (size_t n = 0; n < own.size(); ++n) {
+      boxes.first_rows[n].push_back(own[n] / across * kBoxRows);
+      boxes.first_columns[n].push_back(own[n] % across * width);
+    }
+  }
+  return boxes;
+}
+
+TableRef only_columns(const Table& table, const std::vector<int>& columns) {
+  Table part{table.team, static_cast<int>(columns.size())};
+  for (int row = 0; row < table.team.count; ++row) {
+    for (const int column : columns) part.cells.push_back(table.at(row, column));
+  }
+  return std::make_shared<const Table>(std::move(part));
+}
+
+class Stager {
+ public:
+  Stager(Kernel& kernel, const Context& context) : kernel_(kernel), context_(context) {}
+
+  /// `loops` are those around `s`.
+  Stmt visit(const Stmt& s, const Scope& scope, Stmts loops) {
+    if (as<Parallel>(s) != nullptr) return stage(s, scope, loops);
+    if (as<For>(s) != nullptr || as<While>(s) != nullptr) loops.push_back(s);
+    return map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return visit(body, inner, loops); });
+  }
+
+ private:
+  Stmt stage(const Stmt& s, const Scope& scope, const Stmts& loops) {
+    const std::optional<Output> output = match_output(s, scope);
+    if (!output) return s;
+    const Parallel& loop = *as<Parallel>(s);
+    const Buffer& tensor = output->tile.buffer();
+    const auto refuse = [&](const std::string& why) {
+      context_.report.refused(s->loc, "output", format("`{}` is stored from registers, as {}", tensor->name, why));
+      return s;
+    };
+    if (!is_only_access(tensor) || !is_new_each_time(output->tile, loops, scope.facts)) {
+      return refuse("the kernel may touch the same elements again");
+    }
+    std::optional<Boxes> boxes;
+    for (int bytes = 128; bytes >= 32 && !boxes; bytes /= 2) {
+      boxes = cut_into_boxes(*loop.table, loop.extents[0]->integer, loop.extents[1]->integer,
+                             bytes * 8 / tensor->type.bits());
+    }
+    if (!boxes) return refuse("its warps do not hold whole boxes of the tile");
+
+    const int count = static_cast<int>(boxes->columns.size()), buffers = std::min(count, kBuffersPerWarp);
+    const Team team = loop.table->team;
+    const std::vector<int64_t> shape = {team.count / kWarpSize, buffers, kBoxRows, boxes->width};
+    const Buffer staging =
+        make_buffer(tensor->name + "_staged", tensor->type, Space::Shared, Exprs(shape.begin(), shape.end()), s->loc);
+    kernel_.placements[staging] = {.map = swizzled_map(shape, tensor->type, boxes->width * tensor->type.bits() / 8),
+                                   .ordering = Placement::Ordering::Scheduled};
+    const Expr warp = (kernel_.thread - team.first) / kWarpSize, any_warp = make_var("warp");
+    const auto of_this_warp = [&](const Column& values) {
+      return substitute(fit(values, {{any_warp, shape[0]}}), {{any_warp, warp}});
+    };
+
+    const SourceLoc loc = s->loc;
+    Stmts members;
+    for (int n = 0; n < count; ++n) {
+      Exprs start = output->tile.start(), extents(start.size(), 1);
+      start[output->row_axis] = start[output->row_axis] + of_this_warp(boxes->first_rows[n]);
+      start.back() = start.back() + of_this_warp(boxes->first_columns[n]);
+      extents[output->row_axis] = kBoxRows;
+      extents.back() = boxes->width;
+      const Copy send{{address(staging, {warp, n % buffers, 0, 0}, Access::Read), {1, 1, kBoxRows, boxes->width}},
+                      {address(tensor, start, Access::Write), extents},
+                      Copy::Mode::Bulk};
+      if (const std::string why = plan_bulk_copy(send, scope.facts, kernel_, context_).refusal; !why.empty()) {
+        kernel_.placements.erase(staging);
+        return refuse(why);
+      }
+      const Exprs place = {warp, n % buffers, loop.vars[0] % kBoxRows, loop.vars[1] % boxes->width};
+      const Parallel pack{loop.vars, loop.extents,
+                          seq({seq(output->prelude), store(loc, staging, place, output->value)}),
+                          only_columns(*loop.table, boxes->columns[n])};
+      // If the buffers do not go evenly into the boxes, a tile's first box takes the buffer of the last tile's last.
+      const int in_flight = n == 0 && count % buffers != 0 ? 0 : buffers - 1;
+      members.insert(members.end(),
+                     {when(loc, is_first_lane(kernel_), eval(loc, Op::TmaWait, {in_flight})), sync_warp(loc),
+                      with_fresh_vars(make_stmt(loc, pack)), eval(loc, Op::FenceProxyAsync), sync_warp(loc),
+                      when(loc, is_first_lane(kernel_), seq({make_stmt(loc, send), eval(loc, Op::TmaCommit)}))});
+    }
+    context_.report.chose(
+        loc, "output",
+        format("each warp stores `{}` by TMA, in {} box(es) of {}x{}", tensor->name, count, kBoxRows, boxes->width));
+    return seq(std::move(members));
+  }
+
+  /// Nothing orders a bulk store with another access to its destination.
+  bool is_only_access(const Buffer& tensor) const {
+    int accesses = 0;
+    walk_exprs(kernel_.body, [&](const Expr& e) {
+      if (is_access(e) && context_.may_overlap(e->buffer, tensor)) ++accesses;
+    });
+    return accesses == 1;
+  }
+
+  /// Do the loops' iterations store to different elements? Each loop needs an axis of its own to step along.
+  static bool is_new_each_time(const Region& tile, const Stmts& loops, const Facts& facts) {
+    return std::all_of(loops.begin(), loops.end(), [&](const Stmt& s) {
+      const For* loop = as<For>(s);
+      if (loop == nullptr) return false;
+      VarSet changing = {loop->var};
+      walk(loops.front(), [&](const Stmt& node) {
+        if (const Let* let = as<Let>(node)) changing.insert(let->var);
+        if (const For* other = as<For>(node)) changing.insert(other->var);
+      });
+      for (size_t axis = 0; axis < tile.extents.size(); ++axis) {
+        const Sum start = facts.sum(tile.start()[axis]);
+        const bool alone = std::none_of(start.terms().begin(), start.terms().end(), [&](const Term& term) {
+          return term.atom != loop->var && uses_any(term.atom, changing);
+        });
+        if (alone && std::abs(start.factor_of(loop->var)) >= tile.extents[axis]->integer) return true;
+      }
+      return false;
+    });
+  }
+
+  Kernel& kernel_;
+  const Context& context_;
+};
+
+}  // namespace
+
+bool stage_outputs(Kernel& kernel, const Context& context, const Survey& survey) {
+  // Without a product, layouts already follow the rows of global memory.
+  if (!context.target.has_tma() || !context.options.tma || !has_product(kernel.body) || survey.communicates ||
+      survey.own_bulk_copies || kernel.thread_count() % kWarpSize != 0) {
+    return false;
+  }
+  const Stmt body = Stager(kernel, context).visit(kernel.body, context.scope(kernel), {});
+  return std::exchange(kernel.body, body) != body;
+}
+
+void await_outputs(Kernel& kernel) {
+  const Stmt wait = when(kernel.loc, is_first_lane(kernel), eval(kernel.loc, Op::TmaWait, {0}));
+  const Stmt body = rewrite_each<Jump>(kernel.body, [&](const Stmt& s, const Jump& jump) {
+    return jump.kind == Jump::Kind::ExitThread ? seq({wait, s}) : s;
+  });
+  kernel.body = seq({body, wait});
+}
+
+}  // namespace tw

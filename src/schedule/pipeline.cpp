@@ -1,0 +1,124 @@
+// Pipelines a loop within one team: each iteration starts the copies of a later one, and waits for its own.
+
+#include <algorithm>
+
+#include "schedule/slice.h"
+#include "schedule/steps.h"
+
+namespace tw {
+namespace {
+
+class Pipeliner {
+ public:
+  Pipeliner(Kernel& kernel, const Context& context, const Survey& survey)
+      : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel.body, survey)) {}
+
+  Stmt pipeline(const Stmt& s) {
+    const For& loop = *as<For>(s);
+    const auto refuse = [&](const std::string& why) {
+      context_.report.refused(s->loc, "pipeline", "no load runs ahead: " + why);
+      return s;
+    };
+    if (!context_.options.async_copy) return refuse("an option forbids asynchronous copies");
+    if (survey_.own_async_copies) return refuse("the kernel counts its own groups of asynchronous copies");
+    if (contains_op(loop.body, {Op::CpAsyncWait})) return refuse("a loop inside this one is pipelined");
+    if (effects_of(loop.body).jumps) return refuse("an iteration may end early");
+    const BufferSet tiles = tiles_ahead(loop);
+    if (tiles.empty()) {
+      return refuse(
+          "no copy fills a shared buffer from memory that the kernel only reads, at a place known in advance");
+    }
+    const int depth = choose_depth(loop, tiles);
+    if (depth < 2) return refuse("a second stage does not fit in shared memory");
+    for (const Buffer& tile : tiles) {
+      context_.report.chose(s->loc, "pipeline",
+                            format("`{}` is loaded ahead by cp.async, in a ring of {}", tile->name, depth));
+    }
+    return build(s->loc, loop, tiles, depth);
+  }
+
+ private:
+  /// The buffers that each iteration loads at most once, from a place that needs nothing that the loop writes.
+  BufferSet tiles_ahead(const For& loop) const {
+    const Effects effects = effects_of(loop.body);
+    BufferSet changing = effects.writes;
+    for (const Buffer& buffer : effects.reads) {
+      const bool others_may_write =
+          buffer->space == Space::Global ? !survey_.is_read_only(buffer) : buffer->space == Space::Shared;
+      if (others_may_write || survey_.escaping.contains(buffer)) changing.insert(buffer);
+    }
+    const Dependence on_results(loop.body, {kernel_.thread}, std::move(changing));
+    BufferSet tiles, refused;
+    walk(loop.body, [&](const Stmt& s) {
+      if (as<For>(s) != nullptr || as<While>(s) != nullptr) refused.merge(effects_of(s).writes);
+      const Buffer tile = loaded_by(s, picked_);
+      if (tile && (!tiles.insert(tile).second || on_results.reaches(s))) refused.insert(tile);
+    });
+    std::erase_if(tiles, [&](const Buffer& tile) { return refused.contains(tile); });
+    return tiles;
+  }
+
+  int choose_depth(const For& loop, const BufferSet& tiles) const {
+    if (context_.restraint >= kNoRings) return 1;
+    // Where residency matters, the kernel takes no more memory than the author allowed for.
+    const bool may_deepen = context_.restraint < kNoExtraStages && !survey_.communicates;
+    int depth = std::max(loop.factor, may_deepen ? 2 : 1);
+    if (context_.restraint >= kTwoStages) depth = std::min(depth, 2);
+    const int64_t room = context_.target.shared_bytes_per_block(std::max(kernel_.min_blocks_per_sm, 1));
+    for (; depth > 1; --depth) {
+      Depths rings;
+      for (const Buffer& tile : tiles) rings[tile] = depth;
+      if (shared_bytes_with(rings, kernel_, false) <= room) break;
+    }
+    return depth;
+  }
+
+  Stmt build(SourceLoc loc, For loop, const BufferSet& tiles, int depth) {
+    Stmts members = bind_bounds(loc, loop);
+    std::vector<Ring> rings;
+    for (const Buffer& tile : tiles) rings.emplace_back(tile, depth, kernel_);
+    const auto in_slot = [&](const Expr& trip, Stmt s) {
+      const Expr slot = make_var("slot");
+      for (const Ring& ring : rings) s = ring.redirect_to(slot, s);
+      return seq({make_stmt(loc, Let{slot, trip % depth}), s});
+    };
+    const Stmt loads = slice(loop.body, [&](const Stmt& s) {
+      if (!loaded_by(s, tiles)) return Stmt();
+      Copy copy = *as<Copy>(s);
+      copy.mode = Copy::Mode::Async;
+      return make_stmt(s->loc, std::move(copy));
+    });
+    // A trip past the end still commits its empty group, which keeps the count to wait for constant.
+    const auto start_loads = [&](const Expr& trip) {
+      const Expr index = loop.start + trip;
+      const Stmt copies = in_slot(trip, substitute(with_fresh_vars(loads), {{loop.var, index}}));
+      return seq({when(loc, lt(index, loop.stop), copies), eval(loc, Op::CpAsyncCommit)});
+    };
+    const auto wait = [&](int in_flight) { return eval(loc, Op::CpAsyncWait, {in_flight}); };
+
+    const Expr stage = make_var("stage", loop.var->type);
+    members.push_back(tw::loop(loc, stage, depth - 1, start_loads(stage), For::Kind::Unrolled));
+    const Stmt work = rewrite(loop.body, [&](const Stmt& s) { return loaded_by(s, tiles) ? nothing() : s; });
+    const Expr trip = loop.var - loop.start;
+    // One barrier both publishes this trip's tiles and frees the slot of the trip before.
+    loop.body = seq({wait(depth - 2), any_stmt(work, &is_wgmma) ? eval(loc, Op::FenceProxyAsync) : nothing(),
+                     eval(loc, Op::SyncTeam), start_loads(trip + (depth - 1)), in_slot(trip, work)});
+    members.insert(members.end(), {make_stmt(loc, std::move(loop)), wait(0), eval(loc, Op::SyncTeam)});
+    return seq(std::move(members));
+  }
+
+  Kernel& kernel_;
+  const Context& context_;
+  const Survey& survey_;
+  BufferSet picked_;
+};
+
+}  // namespace
+
+void pipeline_loops(Kernel& kernel, const Context& context, const Survey& survey) {
+  if (!any_stmt(kernel.body, &is_pipelined)) return;
+  Pipeliner pipeliner(kernel, context, survey);
+  kernel.body = rewrite(kernel.body, [&](const Stmt& s) { return is_pipelined(s) ? pipeliner.pipeline(s) : s; });
+}
+
+}  // namespace tw

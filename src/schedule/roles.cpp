@@ -1,0 +1,194 @@
+// Decides whether a kernel gets a producer, and shares out registers and shared memory.
+
+#include <algorithm>
+
+#include "schedule/slice.h"
+#include "schedule/steps.h"
+#include "target/tma.h"
+
+namespace tw {
+namespace {
+
+constexpr int kRegisterStep = 8, kMostRegisters = 255, kMostGrownRegisters = 240;
+/// Deeper rings than this hide no more latency.
+constexpr int kDeepestUseful = 6;
+/// A grid no larger than this may be resident all at once.
+constexpr int kMostSms = 132;
+
+/// The loads that a producer would take.
+struct Candidates {
+  BufferSet streamed;  ///< Loaded in a pipelined loop.
+  BufferSet others;
+  int stages = 0;              ///< The most that such a loop asks for.
+  int64_t trips = 0;           ///< The most that such a loop may make.
+  bool vary_by_block = false;  ///< Blocks may differ in how many tiles they load.
+  SourceLoc loc;               ///< Of the first such loop.
+  std::string refusal;         ///< Why one of `streamed` is beyond a producer.
+
+  Depths rings(int depth) const {
+    Depths depths;
+    for (const Buffer& buffer : others) depths[buffer] = 1;
+    for (const Buffer& buffer : streamed) depths[buffer] = depth;
+    return depths;
+  }
+};
+
+Candidates find_candidates(const Kernel& kernel, const Context& context, const Survey& survey) {
+  const BufferSet picked = pick_loads(kernel.body, survey);
+  // A producer has its own copy of each local buffer, and sees nothing else that the consumers compute.
+  BufferSet hidden = survey.escaping;
+  walk_exprs(kernel.body, [&](const Expr& e) {
+    if (is_access(e) && e->buffer->space != Space::Local && !survey.is_read_only(e->buffer)) {
+      hidden.insert(storage_of(e->buffer));
+    }
+  });
+  const Dependence on_consumers(kernel.body, {kernel.thread}, std::move(hidden));
+  const Dependence on_block(kernel.body, VarSet(kernel.block.begin(), kernel.block.end()), {});
+
+  Candidates found{.others = picked};
+  std::map<Buffer, std::string, ByAge> refusals;
+  walk(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {
+    if (const Buffer tile = loaded_by(s, picked)) {
+      const Copy& copy = *as<Copy>(s);
+      std::string why = !copy.allow_bulk          ? "TMA is turned off for it"
+                        : on_consumers.reaches(s) ? "it depends on what the block's threads compute"
+                                                  : plan_bulk_copy(copy, scope.facts, kernel, context).refusal;
+      if (!why.empty()) refusals.try_emplace(tile, format("TMA cannot load `{}` ahead, as {}", tile->name, why));
+    }
+    const bool has_loads = any_stmt(s, [&](const Stmt& node) { return static_cast<bool>(loaded_by(node, picked)); });
+    if (!has_loads || as<Copy>(s) != nullptr) return;
+    found.vary_by_block |= on_block.reaches(s);
+    if (!is_pipelined(s)) return;
+    const For& loop = *as<For>(s);
+    if (found.streamed.empty()) found.loc = s->loc;
+    found.stages = std::max(found.stages, loop.factor);
+    found.trips = std::max(found.trips, scope.facts.range(loop.stop - loop.start).max);
+    walk(s, [&](const Stmt& node) {
+      if (const Buffer tile = loaded_by(node, picked)) found.streamed.insert(tile);
+    });
+  });
+  for (const auto& [tile, why] : refusals) {
+    found.others.erase(tile);
+    if (found.streamed.contains(tile)) found.refusal = why;
+  }
+  return found;
+}
+
+std::string why_no_producer(const Kernel& kernel, const Context& context, const Survey& survey) {
+  const int threads = kernel.thread_count();
+  if (!context.options.warp_specialization || !context.options.tma) return "an option forbids it";
+  if (context.restraint >= kNoRings) return "there is no room";
+  if (threads != kernel.threads[0] || threads % kWarpGroupSize != 0 || threads + kWarpGroupSize > kMaxThreadsPerBlock) {
+    return "the threads are not one row of whole warpgroups, with room for another";
+  }
+  if (survey.own_barriers || survey.own_async_copies || survey.own_bulk_copies || survey.own_async_products) {
+    return "the kernel arranges its own teams, barriers or asynchronous work";
+  }
+  if (survey.opaque) return "the kernel calls code that may use any thread or barrier";
+  if (survey.communicates) return "blocks may wait for one another";
+  return {};
+}
+
+/// Shares out the registers. Empty if the consumers would be short of them.
+std::optional<Roles> budget_registers(int consumers, int blocks, int live) {
+  const auto round_down = [](int registers) { return registers / kRegisterStep * kRegisterStep; };
+  const int groups = consumers / kWarpGroupSize;
+  const int at_launch = round_down(kRegistersPerSm / blocks / (consumers + kWarpGroupSize));
+  if (at_launch >= kMostRegisters) return Roles{.blocks_per_sm = blocks, .consumer_registers = kMostRegisters};
+
+  // A producer is comfortable in 40 registers, and makes do with 24 when the consumers are near their limit.
+  constexpr int kComfortable = 40, kLeast = 24;
+  if (at_launch <= kComfortable) return std::nullopt;
+  const int pool = at_launch * (groups + 1);
+  const auto left_by = [&](int producer) {
+    return std::min(round_down((pool - producer) / groups), kMostGrownRegisters);
+  };
+  const int each = left_by(live + 3 * kWorkingRegisters <= left_by(kComfortable) ? kComfortable : kLeast);
+  if (live + kWorkingRegisters > each) return std::nullopt;
+  return Roles{.blocks_per_sm = blocks,
+               .producer_registers = std::min(round_down(pool - each * groups), kComfortable),
+               .consumer_registers = each};
+}
+
+/// Finds what fits in shared memory. Staging and persistence go before the stages that the author asked for.
+class RoomPlanner {
+ public:
+  RoomPlanner(const Candidates& loads, const Kernel& kernel, const Context& context, const Survey& survey)
+      : loads_(loads), plain_(kernel), staged_(kernel), context_(context) {
+    Report unused;
+    const Context trial{context.function, context.target, context.options, unused, context.restraint};
+    may_stage_ = context.restraint < kNoStaging && stage_outputs(staged_, trial, survey);
+    const Expr tiles = product(Exprs(kernel.grid.begin(), kernel.grid.end()));
+    const bool sized_to_machine = any_node(tiles, [](const Expr& e) { return e->op == Op::SmCount; });
+    may_persist_ = context.restraint < kNoPersistence && !loads.vary_by_block && !survey.exits && !sized_to_machine;
+    tiles_ = as_int(tiles).value_or(Range::kHighest);
+  }
+
+  int wanted_depth() const { return context_.restraint >= kTwoStages ? 2 : std::max(loads_.stages, 2); }
+  int64_t tiles() const { return tiles_; }
+
+  /// Completes `roles` with rings of at least `least_depth`, if they fit.
+  std::optional<Roles> fit(Roles roles, int least_depth) const {
+    for (int depth = wanted_depth(); depth >= least_depth; --depth) {
+      for (const bool staged : {true, false}) {
+        for (const bool persistent : {true, false}) {
+          if ((staged && !may_stage_) || (persistent && !(may_persist_ && tiles_ > kMostSms * roles.blocks_per_sm))) {
+            continue;
+          }
+          roles.stages_outputs = staged;
+          roles.persistent = persistent;
+          if (!fits(roles, depth)) continue;
+          const int64_t useful = persistent ? kDeepestUseful : std::min<int64_t>(kDeepestUseful, loads_.trips);
+          while (context_.restraint < kNoExtraStages && depth < useful && fits(roles, depth + 1)) ++depth;
+          roles.rings = loads_.rings(depth);
+          return roles;
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  bool fits(const Roles& roles, int depth) const {
+    return shared_bytes_with(loads_.rings(depth), roles.stages_outputs ? staged_ : plain_, roles.persistent) <=
+           context_.target.shared_bytes_per_block(roles.blocks_per_sm);
+  }
+
+  const Candidates& loads_;
+  const Kernel& plain_;
+  Kernel staged_;
+  const Context& context_;
+  bool may_stage_ = false;
+  bool may_persist_ = false;
+  int64_t tiles_ = 0;
+};
+
+}  // namespace
+
+std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, const Survey& survey) {
+  if (!context.target.has_wgmma() || !any_stmt(kernel.body, &is_pipelined)) return std::nullopt;
+  const Candidates loads = find_candidates(kernel, context, survey);
+  if (loads.streamed.empty()) return std::nullopt;
+  const auto refuse = [&](const std::string& why) {
+    context.report.refused(loads.loc, "producer", "no producer warpgroup: " + why);
+    return std::nullopt;
+  };
+  if (const std::string why = why_no_producer(kernel, context, survey); !why.empty()) return refuse(why);
+  if (!loads.refusal.empty()) return refuse(loads.refusal);
+
+  const int consumers = kernel.thread_count(), live = live_registers(kernel.body, kernel);
+  const RoomPlanner room(loads, kernel, context, survey);
+  // With a single consumer warpgroup, only a second block keeps the tensor cores busy between its products.
+  if (consumers == kWarpGroupSize && kernel.min_blocks_per_sm < 2 && context.restraint < kNoExtraStages &&
+      room.tiles() > kMostSms) {
+    if (const std::optional<Roles> registers = budget_registers(consumers, 2, live)) {
+      if (std::optional<Roles> roles = room.fit(*registers, std::min(room.wanted_depth(), 3))) return roles;
+    }
+  }
+  const std::optional<Roles> registers = budget_registers(consumers, std::max(kernel.min_blocks_per_sm, 1), live);
+  if (!registers) return refuse(format("the tiles take {} registers a thread, which leaves too few", live));
+  if (std::optional<Roles> roles = room.fit(*registers, 1)) return roles;
+  return refuse("its tiles cannot all be in shared memory at once");
+}
+
+}  // namespace tw

@@ -1,0 +1,210 @@
+#include "target/tma.h"
+
+#include <algorithm>
+
+#include "ir/tile_ops.h"
+#include "layout/swizzle.h"
+
+namespace tw {
+namespace {
+
+constexpr size_t kMaxRank = 5;
+constexpr int64_t kMaxBoxExtent = 256, kSwizzleRows = 8;
+/// With more instructions than this, the issuing thread is slower than a team's ordinary loads.
+constexpr int64_t kMaxBoxes = 64;
+
+struct Refusal {
+  std::string why;
+};
+
+template <class... Values>
+void require(bool holds, std::string_view pattern, const Values&... values) {
+  if (!holds) throw Refusal{format(pattern, values...)};
+}
+
+/// An extent of the copy other than 1: where it lies on each side, and how much of it one box covers.
+struct Span {
+  size_t global_axis;
+  size_t shared_axis;
+  int64_t extent;
+  int64_t box = 1;
+};
+
+/// The largest box extent that divides `extent` and is all of it or a multiple of `step`; 0 if there is none.
+int64_t largest_box(int64_t extent, int64_t step) {
+  if (extent <= kMaxBoxExtent) return extent;
+  int64_t box = kMaxBoxExtent / step * step;
+  while (box > 0 && extent % box != 0) box -= step;
+  return box;
+}
+
+class Planner {
+ public:
+  Planner(const Copy& copy, const Facts& facts, const Kernel& kernel, const Context& context)
+      : global_(copy.from.buffer()->space == Space::Global ? copy.from : copy.to),
+        shared_(copy.from.buffer()->space == Space::Global ? copy.to : copy.from),
+        tensor_(global_.buffer()),
+        tile_(shared_.buffer()),
+        bytes_(tile_->type.bytes()),
+        facts_(facts),
+        kernel_(kernel),
+        context_(context) {}
+
+  BulkPlan plan() {
+    check_buffers();
+    pair_extents();
+    choose_box();
+    BulkPlan plan{.map = describe_tensor()};
+    add_boxes(0, global_.start(), shared_.start(), plan.boxes);
+    return plan;
+  }
+
+ private:
+  void check_buffers() {
+    require(context_.target.has_tma(), "{} has no TMA", context_.target.arch());
+    require(tensor_->type == tile_->type, "the copy converts between {} and {}", tensor_->type, tile_->type);
+    require(tile_->type.lanes == 1 && tile_->type.bits() >= 8, "TMA has no element type like {}", tile_->type);
+    const Placement& placement = kernel_.placement(tensor_);
+    require(!placement.map, "`{}` has a layout", tensor_->name);
+    require(!placement.safe_value || is_zero(placement.safe_value), "the safe value of `{}` is not zero",
+            tensor_->name);
+    require(context_.alignment(tensor_) >= kVectorBytes, "`{}` may not start on 16 bytes", tensor_->name);
+    const std::optional<int> width = recognize_swizzle(tile_, kernel_.placement(tile_));
+    require(width.has_value(), "the layout of `{}` is not one of TMA's", tile_->name);
+    width_ = *width;
+  }
+
+  void pair_extents() {
+    size_t global_axis = 0;
+    for (size_t axis = 0; axis < tile_->rank(); ++axis) {
+      if (is_int(shared_.extents[axis], 1)) continue;
+      while (is_int(global_.extents[global_axis], 1)) ++global_axis;
+      const std::optional<int64_t> extent = facts_.constant(shared_.extents[axis]);
+      require(extent && *extent > 0, "the extent `{}` is not known when compiling", shared_.extents[axis]);
+      spans_.push_back({global_axis++, axis, *extent});
+    }
+    require(!spans_.empty() && is_int(tensor_->strides[spans_.back().global_axis], 1) &&
+                spans_.back().shared_axis + 1 == tile_->rank(),
+            "the copy's rows are not contiguous in both `{}` and `{}`", tensor_->name, tile_->name);
+  }
+
+  /// A box fills shared memory densely, so it spans several rows only if it is as wide as a row or a panel.
+  void choose_box() {
+    Span& columns = spans_.back();
+    const int64_t pitch = width_ != 0 ? width_ / bytes_ : tile_->shape.back()->integer;
+    columns.box = width_ != 0 ? pitch : largest_box(columns.extent, kBulkAlignment / bytes_);
+    require(columns.box > 0 && columns.extent % columns.box == 0 && columns.box * bytes_ % kVectorBytes == 0,
+            "rows of {} bytes make no whole boxes in `{}`", columns.extent * bytes_, tile_->name);
+    if (spans_.size() > 1 && columns.box == pitch) {
+      Span& rows = spans_.end()[-2];
+      const bool adjacent = equal(tile_->strides[rows.shared_axis], tile_->shape.back()) &&
+                            (width_ == 0 || rows.shared_axis + 2 == tile_->rank());
+      if (adjacent) rows.box = std::max<int64_t>(largest_box(rows.extent, kSwizzleRows), 1);
+    }
+    int64_t count = 1;
+    for (const Span& span : spans_) count *= span.extent / span.box;
+    require(count <= kMaxBoxes, "it would take {} TMA instructions", count);
+    const Expr& first_column = global_.start()[columns.global_axis];
+    require(facts_.divides(kVectorBytes / bytes_, first_column), "column `{}` of `{}` may not start on 16 bytes",
+            first_column, tensor_->name);
+  }
+
+  /// A map is encoded at every launch, whichever way the kernel branches, so only the call's own conditions count.
+  TensorMap describe_tensor() {
+    const Function& function = context_.function;
+    Facts call;
+    for (const Expr& assumption : function.assumptions) call.assume(assumption);
+    for (const Requirement& requirement : function.requirements) call.assume(requirement.condition);
+    const Exprs symbols = symbols_of(function);
+    VarSet arguments(symbols.begin(), symbols.end());
+    for (const Param& param : function.params) {
+      if (param.scalar) arguments.insert(param.scalar);
+    }
+    const auto known_at_launch = [&](const Expr& e) {
+      return is_timeless(e) && !any_node(e, [&](const Expr& x) { return x->op == Op::Var && !arguments.contains(x); });
+    };
+
+    const size_t innermost = spans_.back().global_axis;
+    axes_ = {innermost};
+    for (size_t axis = tensor_->rank(); axis-- > 0;) {
+      const bool idle = is_int(tensor_->shape[axis], 1) && is_int(global_.extents[axis], 1) &&
+                        facts_.constant(global_.start()[axis]) == 0;
+      // Only an axis that cannot be encoded is left out, so that copies of one tensor tend to share a map.
+      const bool awkward = tensor_->rank() > kMaxRank || !call.divides(kVectorBytes / bytes_, tensor_->strides[axis]);
+      if (axis != innermost && !(idle && awkward)) axes_.push_back(axis);
+    }
+    require(axes_.size() <= kMaxRank, "`{}` has more than {} dimensions", tensor_->name, kMaxRank);
+
+    TensorMap map{.tensor = storage_of(tensor_), .type = tensor_->type, .swizzle_bytes = width_};
+    for (const size_t axis : axes_) {
+      const Expr &extent = tensor_->shape[axis], &stride = tensor_->strides[axis];
+      require(known_at_launch(extent) && known_at_launch(stride), "the shape of `{}` is not known at launch",
+              tensor_->name);
+      require(call.proves(lt(0, extent)), "`{}` may be empty", tensor_->name);
+      require(extent->type == kInt32 || call.proves(le(extent, std::numeric_limits<int32_t>::max())),
+              "the extent `{}` of `{}` may not fit 32 bits", extent, tensor_->name);
+      const auto span =
+          std::find_if(spans_.begin(), spans_.end(), [&](const Span& each) { return each.global_axis == axis; });
+      map.extents.push_back(extent);
+      map.box.push_back(span == spans_.end() ? 1 : static_cast<int>(span->box));
+      if (axis == innermost) continue;
+      require(call.divides(kVectorBytes / bytes_, stride) && as_int(stride).value_or(0) >= 0,
+              "the stride `{}` of `{}` may not be a multiple of 16 bytes", stride, tensor_->name);
+      map.byte_strides.push_back(cast(kInt64, stride) * bytes_);
+    }
+    return map;
+  }
+
+  void add_boxes(size_t depth, const Exprs& global_start, const Exprs& shared_start, std::vector<BulkBox>& boxes) {
+    if (depth == spans_.size()) {
+      check_start(shared_start);
+      BulkBox& box = boxes.emplace_back(BulkBox{shared_start});
+      for (const size_t axis : axes_) box.coordinates.push_back(cast(kInt32, global_start[axis]));
+      return;
+    }
+    const Span& span = spans_[depth];
+    for (int64_t offset = 0; offset < span.extent; offset += span.box) {
+      Exprs in_global = global_start, in_shared = shared_start;
+      in_global[span.global_axis] = in_global[span.global_axis] + offset;
+      in_shared[span.shared_axis] = in_shared[span.shared_axis] + offset;
+      add_boxes(depth + 1, in_global, in_shared, boxes);
+    }
+  }
+
+  void check_start(const Exprs& start) const {
+    if (width_ != 0) {
+      require(facts_.divides(width_ / bytes_, start.back()) && facts_.divides(kSwizzleRows, start.end()[-2]),
+              "`{}[{}]` may not be where the swizzle's pattern starts", tile_->name, join(start));
+      return;
+    }
+    Expr offset = 0;
+    for (size_t axis = 0; axis < start.size(); ++axis) offset = offset + start[axis] * tile_->strides[axis];
+    require(facts_.divides(kBulkAlignment / bytes_, offset), "`{}[{}]` may not start on {} bytes", tile_->name,
+            join(start), kBulkAlignment);
+  }
+
+  const Region& global_;
+  const Region& shared_;
+  const Buffer& tensor_;
+  const Buffer& tile_;
+  int bytes_;  ///< Of an element.
+  const Facts& facts_;
+  const Kernel& kernel_;
+  const Context& context_;
+
+  int width_ = 0;             ///< Of the tile's swizzle.
+  std::vector<Span> spans_;   ///< Outermost first.
+  std::vector<size_t> axes_;  ///< The tensor's dimension for each of the map's.
+};
+
+}  // namespace
+
+BulkPlan plan_bulk_copy(const Copy& copy, const Facts& facts, const Kernel& kernel, const Context& context) {
+  try {
+    return Planner(copy, facts, kernel, context).plan();
+  } catch (Refusal& refusal) {
+    return {.refusal = std::move(refusal.why)};
+  }
+}
+
+}  // namespace tw
