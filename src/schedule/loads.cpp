@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "arith/coverage.h"
 #include "ir/tile_ops.h"
 #include "target/tma.h"
 
 namespace tw {
 namespace {
-
-bool mentions(const Stmt& s, const Buffer& storage) {
-  return any_expr(s, [&](const Expr& e) { return is_access(e) && storage_of(e->buffer) == storage; });
-}
 
 bool is_whole_load(const Stmt& s, const Survey& survey) {
   const Copy* copy = as<Copy>(s);
