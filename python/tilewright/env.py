@@ -30,6 +30,10 @@ def _is_on(text: str) -> bool:
     return text.lower() in ("1", "true", "yes", "on")
 
 
+def _path(text: str) -> str:
+    return os.path.expanduser(text)
+
+
 def _default_cuda_home() -> str:
     import shutil
 
@@ -39,8 +43,8 @@ def _default_cuda_home() -> str:
 
 
 class Environment:
-    TILELANG_CACHE_DIR = _Variable(os.path.expanduser, lambda: os.path.expanduser("~/.tilelang/cache"))
-    TILELANG_TMP_DIR: _Variable[str] = _Variable(str, lambda: os.path.join(env.TILELANG_CACHE_DIR, "tmp"))
+    TILELANG_CACHE_DIR = _Variable(_path, lambda: _path("~/.tilelang/cache"))
+    TILELANG_TMP_DIR: _Variable[str] = _Variable(_path, lambda: os.path.join(env.TILELANG_CACHE_DIR, "tmp"))
     TILELANG_DISABLE_CACHE = _Variable(_is_on, lambda: False)
     TILELANG_VERBOSE = _Variable(_is_on, lambda: False)
     TILELANG_PRINT_ON_COMPILATION = _Variable(_is_on, lambda: True)

@@ -74,7 +74,7 @@ def torch_dtype(name: str) -> Any:
 
 def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Sizes], Any]:
     """A function of shape and strides that makes uninitialised outputs in the library that `like` is from."""
-    if _is_from("cupy", "ndarray", like):
+    if gpu is not None and _is_from("cupy", "ndarray", like):
         return functools.partial(_cupy_array, gpu, dtype)
     if gpu is None and not _is_from("torch", "Tensor", like) and (like is not None or "torch" not in sys.modules):
         return functools.partial(_numpy_array, _numpy_dtype(dtype))

@@ -29,7 +29,7 @@ def is_plain(value: object) -> bool:
     return value is None or isinstance(value, (int, str, enum.Enum)) or type(value).__name__ == "dtype"
 
 
-def freeze(name: str, value: Any) -> Hashable:
+def freeze(name: str, value: Any) -> Any:
     if isinstance(value, float):
         return float, value.hex()
     if is_plain(value):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from tilewright.errors import KernelWarning
 
 #: Flags that take a value, joined or as the next word: nvcc's spellings, and NVRTC's (None if it has no use for it).
-_WITH_VALUE = {
+_WITH_VALUE: dict[tuple[str, ...], str | None] = {
     ("-D", "--define-macro"): "-D",
     ("-U", "--undefine-macro"): "-U",
     ("-I", "--include-path", "-isystem", "--system-include"): "-I",
@@ -18,11 +18,9 @@ _WITH_VALUE = {
     ("-Xptxas", "--ptxas-options"): "--ptxas-options=",
     ("-Xcompiler", "--compiler-options", "-Xcudafe", "-Xlinker", "-ccbin", "--compiler-bindir", "--threads"): None,
     ("-arch", "--gpu-architecture", "-code", "--gpu-code", "-gencode", "--generate-code"): None,
-    **{
-        (f"-{name}", f"--{name}"): f"--{name}="
-        for name in ("std", "ftz", "prec-div", "prec-sqrt", "fmad", "maxrregcount", "diag-suppress")
-    },
 }
+for _name in ("std", "ftz", "prec-div", "prec-sqrt", "fmad", "maxrregcount", "diag-suppress"):
+    _WITH_VALUE[f"-{_name}", f"--{_name}"] = f"--{_name}="
 _SPELLINGS = {spelling: ours for spellings, ours in _WITH_VALUE.items() for spelling in spellings}
 _SWITCHES = {
     "use_fast_math": "--use_fast_math",

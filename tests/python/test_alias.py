@@ -1,0 +1,110 @@
+"""`import tilelang`: whose it is, what it loads, and names that we do not have."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilelang
+import tilelang.language as T
+import tilewright
+from tilewright import UnsupportedError, alias
+
+
+def python(*args, **options):
+    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, **options)
+
+
+@pytest.fixture
+def beside_upstream(tmp_path):
+    """Options for a process in which another tilelang comes first."""
+    (tmp_path / "site/tilelang").mkdir(parents=True)
+    (tmp_path / "site/tilelang/__init__.py").write_text("__version__ = 'upstream'")
+    path = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
+    return {"env": {**os.environ, "PYTHONPATH": path}, "cwd": tmp_path}
+
+
+def test_importing_loads_no_framework_and_no_driver():
+    code = "import sys, tilelang.language, tilelang.testing; print(*sys.modules, open('/proc/self/maps').read())"
+    loaded = python("-c", code, check=True).stdout
+    assert not {"torch", "numpy", "pytest", "tqdm"} & set(loaded.split())
+    assert "libcuda" not in loaded and "libnvrtc" not in loaded
+
+
+@pytest.mark.parametrize("how", [["script.py"], ["-m", "script"]])
+def test_run_wins_in_the_program_and_its_children(tmp_path, beside_upstream, how):
+    (tmp_path / "script.py").write_text(
+        "import subprocess, sys, tilelang\n"
+        "print(__name__, sys.argv[1:], tilelang.__version__, flush=True)\n"
+        "subprocess.run([sys.executable, '-c', 'import tilelang; print(tilelang.__version__)'])\n"
+        "sys.exit(3)\n"
+    )
+    result = python("-m", "tilewright", "run", *how, "-m", "--simulate", "--help", **beside_upstream)
+    ours = f"0.1.15+tilewright.{tilewright.__version__}"
+    assert (result.returncode, result.stdout) == (3, f"__main__ ['-m', '--simulate', '--help'] {ours}\n{ours}\n")
+
+
+def test_beside_upstream_the_command_says_who_wins_and_activate_can_be_too_late(beside_upstream):
+    assert "gives another package" in " ".join(python("-m", "tilewright", **beside_upstream).stdout.split())
+    late = python("-c", "import tilelang, tilewright; tilewright.activate()", **beside_upstream)
+    assert "another tilelang is already imported" in late.stderr
+
+
+def test_doctor_finds_nvrtc():
+    result = python("-m", "tilewright", "doctor")
+    assert result.returncode == 0 and "ok       NVRTC" in result.stdout
+
+
+def test_every_alias_module_imports_and_has_only_real_names():
+    root = Path(alias.FOLDER)
+    for file in root.rglob("*.py"):
+        module = importlib.import_module(
+            ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        )
+        assert module.__file__ == str(file)
+    assert callable(tilelang.jit) and tilelang.env.TILELANG_CACHE_DIR == os.environ["TILELANG_CACHE_DIR"]
+
+
+def test_submodules_need_no_import_of_their_own():
+    code = (
+        "import tilelang as t; print(t.contrib.nvcc.get_target_compute_version('cuda -arch=sm_86'), t.math.cdiv(7, 2))"
+    )
+    assert python("-c", code).stdout == "8.6 4\n"
+
+
+def test_an_unsupported_name_fails_only_when_used():
+    from tilelang.carver.template import MatmulTemplate
+    from tilelang.language import no_such_operation
+    from tilelang.transform import simplify_prim_func
+    from tvm.tirx import stmt_functor
+
+    def annotated(template: MatmulTemplate | None): ...
+
+    for use in (MatmulTemplate, no_such_operation, simplify_prim_func, stmt_functor.post_order_visit):
+        with pytest.raises(UnsupportedError, match=f"{use.__name__}` is not supported"):
+            use(1)
+    with pytest.raises(UnsupportedError):
+
+        class Derived(MatmulTemplate): ...
+
+    assert not hasattr(T, "no_such_operation")
+
+
+def test_the_language_accepts_new_attributes(monkeypatch):
+    monkeypatch.setattr(T, "gemm_v1", T.gemm, raising=False)
+    from tilelang.language import gemm_v1
+
+    assert gemm_v1 is T.gemm
+
+
+def test_pass_config_keys_are_strings():
+    key = tilelang.PassConfigKey.TL_ENABLE_FAST_MATH
+    assert {key: 1}["tl.enable_fast_math"] == 1 and pickle.loads(pickle.dumps(key)) is key
+
+
+def test_next_power_of_2():
+    assert [tilelang.next_power_of_2(x) for x in (1, 2, 3, 64, 65)] == [1, 2, 4, 64, 128]

@@ -1,0 +1,116 @@
+"""The autotuner, on the CPU. Where a test is about which candidate wins, it supplies the timings."""
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang.autotuner import AutoTuner, autotune, set_autotune_inputs
+from tilewright.profiler import Profiler
+
+CONFIGS = [{"tile": tile} for tile in (8, 16, 32)]
+
+
+def doubler(n, tile=4, gain=2):
+    @T.prim_func
+    def main(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
+        with T.Kernel(T.ceildiv(n, tile)) as b:
+            for i in T.Parallel(tile):
+                B[b * tile + i] = A[b * tile + i] * gain
+
+    return main.with_attr("global_symbol", f"tile_{tile}")
+
+
+def tuned(configs=CONFIGS, **options):
+    return autotune(configs=configs, **options)(tilelang.jit(out_idx=-1, target="c")(doubler))
+
+
+@pytest.fixture(autouse=True)
+def timed(tmp_path, monkeypatch):
+    """The tiles that were timed. The nearer to 16, the faster; the reference takes 100."""
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path))
+    tiles = []
+
+    def do_bench(profiler, func=None, *args, input_tensors, **options):
+        if func is not None:
+            return 100.0
+        profiler(*input_tensors)
+        tiles.append(int(profiler.func.prim_func.name.partition("_")[2] or 0))
+        return 1.0 + abs(tiles[-1] - 16)
+
+    monkeypatch.setattr(Profiler, "do_bench", do_bench)
+    return tiles
+
+
+def test_the_fastest_wins_and_is_remembered_by_shape(timed):
+    kernel = tuned(ref_prog=lambda a: 2 * a)(100)
+    assert kernel.get_tuner_result() == {"config": {"tile": 16}, "latency": 1, "ref_latency": 100}
+    assert kernel(torch.ones(100)).tolist() == [2] * 100
+    assert tuned(ref_prog=lambda a: 2 * a)(100).config == {"tile": 16} and timed == [8, 16, 32]
+    tuned(ref_prog=lambda a: 2 * a)(200)
+    assert timed == [8, 16, 32] * 2
+
+
+def test_a_wrong_or_broken_candidate_is_skipped_with_its_reason(capsys):
+    configs = [{"tile": 16, "gain": 3}, {"tile": "wide"}, {"tile": 64}]
+    assert tuned(configs, ref_prog=lambda a: 2 * a)(100).config == {"tile": 64}
+    log = capsys.readouterr().err
+    assert "skips {'tile': 16, 'gain': 3}: AssertionError" in log and "skips {'tile': 'wide'}" in log
+    with pytest.raises(RuntimeError, match="no configuration of `doubler` works, of 2"):
+        tuned(configs[:2], ref_prog=lambda a: 2 * a)(100)
+
+
+def test_an_interrupted_search_resumes(timed):
+    def supply(params):
+        if len(timed) == 2 and interrupts:
+            raise interrupts.pop()
+        return [torch.ones(*params[0].shape)]
+
+    interrupts = [KeyboardInterrupt()]
+    with pytest.raises(KeyboardInterrupt):
+        tuned(supply_prog=supply)(100)
+    assert tuned(supply_prog=supply)(100).config == {"tile": 16} and timed == [8, 16, 32]
+
+
+def test_a_caller_who_chooses_gets_no_search(timed):
+    function = tuned()
+    assert function(100, 16).config is None and timed == []
+    assert function(100).config == {"tile": 16} and function(100, tile=16).config is None
+
+
+def test_do_not_specialize_shares_the_configuration_but_not_the_kernel(timed):
+    function = tuned(lambda n: CONFIGS, do_not_specialize=["n"])
+    assert [function(n)(torch.ones(n)).numel() for n in (100, 40)] == [100, 40] and timed == [8, 16, 32]
+
+
+@pytest.mark.parametrize("configs, message", [([], "no configurations"), ([{"tiles": 1}], "sets `tiles`")])
+def test_bad_configurations(configs, message):
+    with pytest.raises(ValueError, match=message):
+        tuned(configs)(100)
+
+
+def test_an_eager_kernel_that_works_in_place_runs_once(timed):
+    def bump_in_torch(a, step):
+        a += step
+
+    @autotune(configs=CONFIGS, ref_prog=bump_in_torch)
+    @tilelang.jit(target="c")
+    def bump(A, step: T.float32, tile):
+        n = T.const("n")
+        A: T.Tensor((n,), "float32")
+        with T.Kernel(T.ceildiv(n, tile)) as b:
+            for i in T.Parallel(tile):
+                A[b * tile + i] += step
+
+    a = torch.zeros(50)
+    bump(a, 1.0), bump(a, 2.0)
+    assert a.tolist() == [3] * 50 and len(timed) == 3
+
+
+def test_the_object_form_with_given_inputs_and_pass_configs():
+    configs = [{"tile": 8}, {"tile": 16, "pass_configs": {"tl.enable_fast_math": True}}]
+    tuner = AutoTuner.from_kernel(lambda tile: doubler(T.dynamic("n"), tile), configs)
+    with set_autotune_inputs(torch.ones(30)):
+        result = tuner.set_compile_args(out_idx=[-1], target="c").set_profile_args().run(warmup=1, rep=1)
+    assert result.config == configs[1] and result.kernel.pass_configs == {"tl.enable_fast_math": True}
+    assert result.func.name == "tile_16" and "tile_16_kernel" in result.libcode

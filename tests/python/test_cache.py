@@ -1,0 +1,181 @@
+"""The process cache and the disk cache: never a wrong kernel, and never a stopped run."""
+
+import os
+import re
+import resource
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilelang
+import tilelang.language as T
+from tilewright import _core, cache, cli
+from tilewright.compilation import build
+
+PROGRAM = """\
+import sys
+import numpy as np
+import tilelang
+import tilelang.language as T
+
+@T.prim_func
+def main(A: T.Tensor((1,), "int32")):
+    with T.Kernel(1):
+        A[0] = int(sys.argv[1])
+
+print(tilelang.compile(main, out_idx=0, target="c")()[0])
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TILELANG_VERBOSE", "1")
+    (tmp_path / "program.py").write_text(PROGRAM)
+    forget()
+    return Path(cache.folder())
+
+
+def forget():
+    """As a new process would have it."""
+    build._lowerings._memory.clear()
+    build._binaries._memory.clear()
+
+
+@pytest.fixture
+def outcomes(capsys):
+    """Compiles and checks a kernel that captures `value`, and gives what the log says of its two products."""
+
+    def run(value=7, **options):
+        @T.prim_func
+        def main(A: T.Tensor((1,), "float32"), B: T.Tensor((1,), "float32")):
+            with T.Kernel(1):
+                B[0] = A[0] + value
+
+        assert tilelang.compile(main, out_idx=1, target="c", **options)(np.zeros(1, "f"))[0] == np.float32(value)
+        return re.findall(r"cache (miss|hit \(\w+\)|disabled|unused)", capsys.readouterr().err)
+
+    return run
+
+
+def start(tmp_path, value, **options):
+    command = [sys.executable, tmp_path / "program.py", str(value)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def test_a_miss_then_hits(outcomes):
+    assert outcomes() == ["miss"] * 2
+    assert outcomes() == ["hit (process)"] * 2
+    forget()
+    assert outcomes() == ["hit (disk)"] * 2
+
+
+def test_captured_values_and_options_are_in_the_key(outcomes):
+    outcomes(1.0)
+    assert outcomes(1.0000001) == ["miss"] * 2
+    assert outcomes(1.0, compile_flags="-DX") == ["hit (process)", "miss"]
+    assert outcomes(1.0, pass_configs={"tl.disable_safe_memory_legalize": True})[0] == "miss"
+
+
+def test_the_authors_headers_are_read_afresh(outcomes, tmp_path):
+    (tmp_path / "own.h").write_text("")
+    assert outcomes(compile_flags=["-include", str(tmp_path / "own.h")]) == ["miss", "unused"]
+
+
+def test_switching_it_off(outcomes, folder, monkeypatch):
+    tilelang.disable_cache()
+    try:
+        assert outcomes() == ["disabled"] * 2 and not folder.exists()
+    finally:
+        tilelang.enable_cache()
+    monkeypatch.setenv("TILELANG_DISABLE_CACHE", "yes")
+    assert not tilelang.is_cache_enabled()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]]
+)
+def test_damage_is_a_miss_and_is_mended(outcomes, folder, damage):
+    outcomes()
+    for entry in folder.iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    for expected in ("miss", "hit (disk)"):
+        forget()
+        assert outcomes() == [expected] * 2
+
+
+def test_another_kernels_entry_is_a_miss(outcomes, folder):
+    outcomes(1)
+    first = set(folder.iterdir())
+    outcomes(2)
+    by_size = [sorted(entries, key=os.path.getsize) for entries in (first, set(folder.iterdir()) - first)]
+    for source, destination in zip(*by_size, strict=True):
+        destination.write_bytes(source.read_bytes())
+    forget()
+    assert outcomes(2) == ["miss"] * 2
+
+
+def test_a_folder_that_cannot_be_made_stops_nothing(outcomes, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "program.py" / "cache"))
+    assert outcomes() == ["miss"] * 2 and outcomes() == ["hit (process)"] * 2
+
+
+def test_a_full_disk_leaves_nothing_behind(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        written = cache.disk().write(b"key", [bytes(1000)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not written and list(folder.iterdir()) == []
+
+
+def test_it_is_private_and_a_folder_that_others_can_write_is_not_trusted(outcomes, folder):
+    outcomes()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.iterdir()]} == {0o700, 0o600}
+    folder.chmod(0o777)
+    forget()
+    assert outcomes() == ["miss"] * 2
+
+
+def test_the_cap_drops_the_least_recently_used(folder):
+    store = _core.DiskCache(os.fsencode(folder), 3500)
+    for age, key in enumerate([b"a", b"b", b"c"]):
+        before = set(folder.glob("*"))
+        store.write(key, [bytes(1000)])
+        os.utime((set(folder.iterdir()) - before).pop(), (age, age))
+    store.read(b"a")
+    store.write(b"d", [bytes(1000)])
+    assert [key for key in (b"a", b"b", b"c", b"d") if store.read(key)] == [b"a", b"c", b"d"]
+
+
+def test_clearing_leaves_upstreams_entries(outcomes, folder, capsys):
+    outcomes()
+    (folder.parent / "kernel.entry").write_text("upstream's")
+    cli.main(["cache"])
+    cli.main(["cache", "clear"])
+    assert re.findall(r"(\d+) entries", capsys.readouterr().out) == ["2", "0"]
+    assert (folder.parent / "kernel.entry").exists()
+
+
+def test_eight_processes_compile_once(tmp_path):
+    results = [process.communicate() for process in [start(tmp_path, 5) for _ in range(8)]]
+    assert [out for out, _ in results] == ["5\n"] * 8
+    log = "".join(err for _, err in results)
+    assert log.count("cache miss: source") == log.count("cache miss: machine code") == 1
+
+
+def test_a_process_killed_while_compiling_holds_nobody_up(tmp_path, folder):
+    compiler = tmp_path / "cc"
+    compiler.write_text('#!/bin/sh\n[ -n "$DIE" ] && kill -9 $PPID\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    killed = start(tmp_path, 6, env={**os.environ, "CC": str(compiler), "DIE": "1"})
+    killed.communicate()
+    assert killed.returncode == -signal.SIGKILL and list(folder.glob("*.lock"))
+    assert start(tmp_path, 6, env={**os.environ, "CC": str(compiler)}).communicate(timeout=60)[0] == "6\n"
+    assert not list(folder.glob("*.lock"))
