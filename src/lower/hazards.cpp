@@ -19,7 +19,8 @@ void pass_barrier(const Step& step, Pending& pending) {
   const Stmt& s = step.stmt;
   const Expr named = as_call(s, Op::NamedSync), warp = as_call(s, Op::SyncWarp);
   const auto present = static_cast<int64_t>(step.threads.count());
-  if (as_call(s, Op::SyncTeam) || (named && is_int(named->args[1], present))) {
+  // Threads that compute a barrier's id may be going to different ones.
+  if (as_call(s, Op::SyncTeam) || (named && as_int(named->args[0]) && is_int(named->args[1], present))) {
     synchronize(step.threads, step.alive, pending);
   } else if (warp && as_int(warp->args[0]) && static_cast<uint32_t>(warp->args[0]->integer) == ~uint32_t{0}) {
     for (auto& [access, order] : pending.accesses) order.warps_synced |= includes(step.threads, access->step->threads);

@@ -1,0 +1,154 @@
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "rewrite/rewrite.h"
+
+namespace tw {
+namespace {
+
+/// What an arm of a mask leaves to do. Of two arms, the later kind is taken to be the one that most tiles see.
+enum class Work : uint8_t { Constant, Zero, Nothing, General, Identity };
+
+Work work_of(const Expr& value, const Expr& target) {
+  if (value->op == Op::Int || value->op == Op::Float) return is_zero(value) ? Work::Zero : Work::Constant;
+  const bool identity =
+      target && value->op == Op::Load && value->buffer == target->buffer && equal(value->args, target->args);
+  return identity ? Work::Identity : Work::General;
+}
+
+Work work_of(const Stmt& arm) {
+  const Store* store = as<Store>(arm);
+  return is_empty(arm) ? Work::Nothing : store != nullptr ? work_of(store->value, store->target) : Work::General;
+}
+
+/// Takes the masks out of one Parallel loop.
+class Unmasker {
+ public:
+  /// With `only_idle`, just those that are proved never to bite.
+  Unmasker(const Stmt& loop, const Scope& outside, bool only_idle) : outside_(outside), only_idle_(only_idle) {
+    walk(loop, [&](const Stmt& s) {
+      if (const Let* let = as<Let>(s)) inner_.insert(let->var);
+      if (const For* serial = as<For>(s)) counters_.insert(serial->var);
+      if (const Parallel* parallel = as<Parallel>(s)) counters_.insert(parallel->vars.begin(), parallel->vars.end());
+    });
+    inner_.insert(counters_.begin(), counters_.end());
+    result = unmask(loop, outside);
+    if (result != loop && effects_of(result).writes.empty()) result = nothing();
+  }
+
+  Stmt result;
+  Expr test = make_bool(true);  ///< Where this holds, `result` does what the loop did.
+
+ private:
+  Stmt unmask(const Stmt& s, const Scope& scope) {
+    if (const If* branch = as<If>(s)) {
+      const auto kept = choose(branch->condition, work_of(branch->then_body), work_of(branch->else_body), scope.facts);
+      if (kept) return unmask(*kept ? branch->then_body : branch->else_body, scope);
+    }
+    const Store* store = as<Store>(s);
+    const Expr target = store != nullptr ? store->target : Expr();
+    const Stmt own = map_own_exprs(s, [&](const Expr& e) { return unmask(e, target, scope.facts); });
+    if (store != nullptr) return work_of(own) == Work::Identity ? nothing() : own;
+    return map_bodies(own, scope, [&](const Stmt& body, const Scope& inner) { return unmask(body, inner); });
+  }
+
+  Expr unmask(const Expr& e, const Expr& target, const Facts& facts) {
+    if (e->op == Op::Select) {
+      const auto kept = choose(e->args[0], work_of(e->args[1], target), work_of(e->args[2], target), facts);
+      if (kept) return unmask(e->args[*kept ? 1 : 2], target, facts);
+    }
+    return map_args(e, [&](const Expr& arg) { return unmask(arg, target, facts); });
+  }
+
+  /// The outcome of `condition` to keep, if it is a mask; `test` then includes what makes that outcome sure.
+  std::optional<bool> choose(const Expr& written, Work if_true, Work if_false, const Facts& facts) {
+    const Expr condition = facts.expand(written);
+    if (if_true == if_false || condition->type != kBool || !uses_any(condition, counters_)) return std::nullopt;
+    const bool outcome = if_true > if_false;
+    const Expr sure = outside_.facts.simplify(throughout(outcome ? condition : negation(condition), facts));
+    if (is_int(sure, 0) || uses(sure, outside_.thread) || (only_idle_ && !is_int(sure, 1))) return std::nullopt;
+    const auto is_same = [&](const Expr& other) { return equal(other, sure); };
+    if (std::none_of(parts_.begin(), parts_.end(), is_same)) test = test && parts_.emplace_back(sure);
+    return outcome;
+  }
+
+  /// A test, outside the loop, which shows that `condition` holds in every iteration. False if there is none.
+  Expr throughout(const Expr& condition, const Facts& facts) const {
+    const Exprs& args = condition->args;
+    if (is_invariant(condition)) return condition;
+    if (condition->op == Op::And || condition->op == Op::Or) {
+      return call(condition->op, {throughout(args[0], facts), throughout(args[1], facts)});
+    }
+    if (condition->op == Op::Not && (args[0]->op == Op::And || args[0]->op == Op::Or)) {
+      const Exprs& parts = args[0]->args;
+      return throughout(call(args[0]->op == Op::And ? Op::Or : Op::And, {negation(parts[0]), negation(parts[1])}),
+                        facts);
+    }
+    const bool orders = (condition->op == Op::Lt || condition->op == Op::Le) && args[0]->type.is_signed();
+    if (!orders || args[0]->type.bits() < 32) return make_bool(false);
+    try {
+      const Sum slack = facts.sum(args[1]) - facts.sum(args[0]) - Sum(condition->op == Op::Lt ? 1 : 0);
+      Sum worst(slack.constant());
+      for (const Term& term : slack.terms()) {
+        if (is_invariant(term.atom)) {
+          worst.add(term);
+          continue;
+        }
+        const VarSet vars = vars_of(term.atom);
+        const Range range = facts.range(term.atom);
+        const bool counted = std::includes(counters_.begin(), counters_.end(), vars.begin(), vars.end(), ByAge());
+        if (!counted || !is_timeless(term.atom) || !range.bounded()) return make_bool(false);
+        worst.add(Sum(term.factor > 0 ? range.min : range.max), term.factor);
+      }
+      return le(0, worst.to_expr(args[0]->type));
+    } catch (const Sum::Overflow&) {
+      return make_bool(false);
+    }
+  }
+
+  /// The loop writes only fragments, so a mutable scalar keeps its value.
+  bool is_invariant(const Expr& e) const {
+    return !uses_any(e, inner_) && !any_node(e, [](const Expr& node) {
+      return is_access(node) && (node->buffer->space != Space::Local || node->buffer->rank() > 0);
+    });
+  }
+
+  const Scope& outside_;
+  bool only_idle_;
+  Exprs parts_;      ///< Of `test`.
+  VarSet counters_;  ///< Of the loop, and of serial loops in it.
+  VarSet inner_;     ///< All that it binds.
+};
+
+bool only_computes_fragments(const Stmt& loop) {
+  const Effects effects = effects_of(loop);
+  const auto is_fragment = [](const Buffer& buffer) { return buffer->space == Space::Fragment; };
+  return std::all_of(effects.writes.begin(), effects.writes.end(), is_fragment) &&
+         !any_expr(loop, [](const Expr& e) { return e->purity != Purity::Pure; });
+}
+
+Stmt split(const Stmt& loop, const Scope& scope, Report& report) {
+  if (!only_computes_fragments(loop)) return loop;
+  const Stmt masked = Unmasker(loop, scope, true).result;
+  const Unmasker plain(masked, scope, false);
+  if (plain.result == masked) {
+    if (masked != loop) report.chose(loop->loc, "mask", "the mask passes every element, and is dropped");
+    return masked;
+  }
+  report.chose(loop->loc, "mask", format("the mask is skipped where {}", plain.test));
+  return when(loop->loc, plain.test, with_fresh_vars(plain.result), masked);
+}
+
+}  // namespace
+
+void split_masks(Kernel& kernel, const Context& context) {
+  kernel.body = rewrite(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) -> Stmt {
+    if (as<Parallel>(s)) return s;
+    if (!as<For>(s)) return {};
+    return rewrite(s, scope, [&](const Stmt& inner, const Scope& inside) {
+      return as<Parallel>(inner) ? split(inner, inside, context.report) : Stmt();
+    });
+  });
+}
+
+}  // namespace tw
