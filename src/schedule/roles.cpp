@@ -117,7 +117,8 @@ class RoomPlanner {
       : loads_(loads), plain_(kernel), staged_(kernel), context_(context) {
     Report unused;
     const Context trial{context.function, context.target, context.options, unused, context.restraint};
-    may_stage_ = context.restraint < kNoStaging && stage_outputs(staged_, trial, survey);
+    may_stage_ = context.restraint < kNoStaging;
+    if (may_stage_) stage_outputs(staged_, trial, survey);
     const Expr tiles = product(Exprs(kernel.grid.begin(), kernel.grid.end()));
     const bool sized_to_machine = any_node(tiles, [](const Expr& e) { return e->op == Op::SmCount; });
     may_persist_ = context.restraint < kNoPersistence && !loads.vary_by_block && !survey.exits && !sized_to_machine;

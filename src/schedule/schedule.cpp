@@ -60,6 +60,9 @@ void schedule(Kernel& kernel, const Context& context) {
   const std::optional<Roles> roles = plan_roles(kernel, context, survey);
 
   const bool may_stage = roles ? roles->stages_outputs : context.restraint < kNoStaging;
+  if (!may_stage && context.target.has_tma() && has_product(kernel.body)) {
+    context.report.refused(kernel.loc, "output", "outputs are stored from registers, as staging them takes room");
+  }
   const bool staged = may_stage && stage_outputs(kernel, context, survey);
   order_blocks(kernel, context, survey, roles && roles->persistent ? roles->blocks_per_sm : 0);
   if (staged) await_outputs(kernel);

@@ -1,0 +1,244 @@
+// The scheduler's decisions, on text IR. tests/python/test_scheduling.py checks what scheduled programs compute.
+#include "schedule/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "layout/swizzle.h"
+#include "lower/lower.h"
+
+namespace tw {
+namespace {
+
+struct Scheduled {
+  Kernel kernel;
+  std::string text;
+  Report report;
+
+  /// The text of all remarks of one kind on one topic.
+  std::string said(Remark::Kind kind, std::string_view topic) const {
+    std::string all;
+    for (const Remark& remark : report.remarks) {
+      if (remark.kind == kind && remark.topic == topic) all += remark.text + "\n";
+    }
+    return all;
+  }
+  std::string chose(std::string_view topic) const { return said(Remark::Kind::Choice, topic); }
+  std::string refused(std::string_view topic) const { return said(Remark::Kind::Refusal, topic); }
+};
+
+/// Gives shared tiles their swizzles, as inference would, then schedules and lowers the bulk copies.
+Scheduled run(const std::string& source, std::string_view arch = "sm_90a", int restraint = 0) {
+  Function function = parse_function(source);
+  Scheduled result{function.kernels[0]};
+  Kernel& kernel = result.kernel;
+  walk_each<Alloc>(kernel.body, [&](const Stmt&, const Alloc& alloc) {
+    const Buffer& tile = alloc.buffer;
+    if (tile->space != Space::Shared) return;
+    const int width = widest_swizzle(static_shape(tile), tile->type);
+    if (width != 0) kernel.placements[tile].map = swizzled_map(static_shape(tile), tile->type, width);
+  });
+  const Context context{function, Target::cuda(arch), {}, result.report, restraint};
+  schedule(kernel, context);
+  lower_bulk_copies(kernel, context);
+  function.kernels[0] = kernel;
+  verify(function, Level::Tile);
+  result.text = print(function);
+  return result;
+}
+
+testing::AssertionResult in_order(const std::string& text, std::initializer_list<std::string_view> parts) {
+  size_t at = 0;
+  for (const std::string_view part : parts) {
+    at = text.find(part, at);
+    if (at == std::string::npos) return testing::AssertionFailure() << "`" << part << "` does not follow in\n" << text;
+    at += part.size();
+  }
+  return testing::AssertionSuccess();
+}
+
+bool has(const std::string& text, std::string_view part) { return text.find(part) != std::string::npos; }
+
+std::string replaced(std::string text, std::string_view old, std::string_view replacement) {
+  return text.replace(text.find(old), old.size(), replacement);
+}
+
+/// The layout of a 128-row accumulator on two warpgroups.
+std::string accumulator(int columns) {
+  return format("table 0..256 columns {} digits [2:1, 2:{}, {}:8, 4:2, 8:{}, 8:{}]", columns / 2, 8 * columns,
+                columns / 8, columns, 16 * columns);
+}
+
+const std::string kGemm = format(R"(
+function f(A: float16[4096, 4096], B: float16[4096, 4096], C: float16[4096, 4096], rows: int32[64]) aligned disjoint {
+  kernel main(bx < 16, by < 32) threads(tid < 256) {
+    shared a: float16[128, 64]
+    shared b: float16[64, 256]
+    fragment acc: float32[128, 256] {}
+    for k in 0..64 pipelined 3 {
+      copy A[by * 128 +: 128, k * 64 +: 64] -> a
+      copy B[k * 64 +: 64, bx * 256 +: 256] -> b
+      gemm a, b -> acc clear k == 0 wgmma warps [8, 1]
+    }
+    parallel (i < 128, j < 256) {} { C[by * 128 + i, bx * 256 + j] = float16(acc[i, j]) }
+  }
+})",
+                                 accumulator(256), accumulator(256));
+
+const std::string kAttention = format(R"(
+function f(Q: float16[4096, 128], K: float16[4096, 128], V: float16[4096, 128], O: float16[4096, 128]) aligned disjoint {
+  kernel main(bx < 32) threads(tid < 256) {
+    shared q: float16[128, 128]
+    shared key: float16[128, 128]
+    shared value: float16[128, 128]
+    fragment s: float32[128, 128] {}
+    fragment p: float16[128, 128] {}
+    fragment o: float32[128, 128] {}
+    copy Q[bx * 128 +: 128, :] -> q
+    parallel (i < 128, j < 128) { o[i, j] = 0.0 }
+    for k in 0..bx + 1 pipelined 2 {
+      let first = k * 128
+      copy K[first +: 128, :] -> key
+      copy V[first +: 128, :] -> value
+      gemm q, key -> s transpose_b clear true wgmma warps [8, 1]
+      parallel (i < 128, j < 128) { o[i, j] = o[i, j] * 0.5 }
+      parallel (i < 128, j < 128) { s[i, j] = exp2(s[i, j]) }
+      parallel (i < 128, j < 128) { p[i, j] = float16(s[i, j]) }
+      gemm p, value -> o wgmma warps [8, 1]
+    }
+    parallel (i < 128, j < 128) {} { O[bx * 128 + i, j] = float16(o[i, j]) }
+  }
+})",
+                                      accumulator(128), accumulator(128), accumulator(128), accumulator(128));
+
+TEST(Schedule, AProducerFillsOneChannelForBothOperands) {
+  const Scheduled gemm = run(kGemm);
+  EXPECT_EQ(gemm.kernel.thread_count(), 384);
+  EXPECT_EQ(gemm.kernel.min_blocks_per_sm, 1);
+  EXPECT_TRUE(in_order(gemm.text, {"arrivals [1, 1, 1, 1]", "arrivals [8, 8, 8, 8]", "shared a: float16[4, 128, 64]",
+                                   "shrink_registers(40)", "mbar_wait(&a_empty", "mbar_arrive_expect(&a_full", "49152",
+                                   "tma_load", "grow_registers(232)", "mbar_wait(&a_full", "gemm"}));
+  EXPECT_FALSE(has(gemm.text, "b_full"));
+}
+
+TEST(Schedule, ALoopOfProductsLeavesOneInFlight) {
+  EXPECT_TRUE(in_order(run(kGemm).text, {"gemm", "async", "wgmma_wait(1)", "mbar_arrive(&a_empty[a_held[]])",
+                                         "wgmma_wait(0, &acc", "mbar_arrive(&a_empty[a_held[]])"}));
+}
+
+TEST(Schedule, EachWarpStagesItsOwnBoxes) {
+  const Scheduled gemm = run(kGemm);
+  EXPECT_TRUE(has(gemm.chose("output"), "4 box(es) of 16x64"));
+  EXPECT_TRUE(in_order(gemm.text, {"tma_wait(1)", "sync_warp", "C_staged[", "fence_proxy_async", "sync_warp",
+                                   "tma_store", "tma_commit", "tma_wait(0)"}));
+  EXPECT_FALSE(has(gemm.text, "sync_team"));
+  EXPECT_EQ(gemm.kernel.tensor_maps.size(), 3);
+}
+
+TEST(Schedule, AnOutputThatIsReadIsNotStaged) {
+  const Scheduled gemm = run(replaced(kGemm, "float16(acc[i, j])", "float16(acc[i, j]) + C[0, 0]"));
+  EXPECT_TRUE(has(gemm.refused("output"), "the same elements"));
+  EXPECT_FALSE(has(gemm.text, "tma_store"));
+}
+
+TEST(Schedule, RestraintGivesUpOneLibertyAtATime) {
+  const auto text = [](int restraint) { return run(kGemm, "sm_90a", restraint).text; };
+  EXPECT_TRUE(in_order(text(1), {"sm_count", "a: float16[3, 128, 64]", "tma_store"}));
+  EXPECT_FALSE(has(text(2), "tma_store"));
+  EXPECT_TRUE(has(text(2), "sm_count"));
+  EXPECT_FALSE(has(text(3), "sm_count"));
+  EXPECT_TRUE(has(text(4), "a: float16[2, 128, 64]"));
+  EXPECT_TRUE(in_order(text(kMostRestraint), {"threads(tid < 256)", "a: float16[128, 64]"}));
+}
+
+TEST(Schedule, OneTeamRunsItsCopiesAhead) {
+  const Scheduled gemm = run(replaced(kGemm, "wgmma", "mma"), "sm_80");
+  EXPECT_EQ(gemm.kernel.thread_count(), 256);
+  EXPECT_TRUE(in_order(
+      gemm.text, {"a: float16[3, 128, 64]", "0..2 unrolled", "async", "cp_async_commit", "rolled", "cp_async_wait(1)",
+                  "sync_team", "async", "cp_async_commit", "gemm", "cp_async_wait(0)", "sync_team"}));
+}
+
+TEST(Schedule, ALoadFromWrittenMemoryStaysInPlace) {
+  const Scheduled gemm = run(replaced(kGemm, "C[by * 128 + i", "A[by * 128 + i"));
+  EXPECT_TRUE(in_order(gemm.text, {"shared a: float16[128, 64]", "grow_registers", "copy A["}));
+  EXPECT_FALSE(has(gemm.chose("pipeline"), "`a`"));
+  EXPECT_TRUE(has(gemm.chose("pipeline"), "`b`"));
+}
+
+TEST(Schedule, TheProducerComputesItsOwnIndices) {
+  const std::string indirect = replaced(replaced(kGemm, "for k", "local at: int32[]\n at[] = 0\n for k"),
+                                        "copy B[k * 64", "at[] = at[] + rows[k]\n copy B[at[]");
+  EXPECT_TRUE(in_order(run(indirect).text, {"shrink_registers", "at[] = 0", "rows[", "B_map", "grow_registers"}));
+}
+
+TEST(Schedule, AnIndexFromTheBlocksResultsKeepsItsLoadBack) {
+  const std::string recurrent =
+      replaced(replaced(kGemm, "for k", "shared at: int32[1]\n for k"), "copy B[k * 64", "at[0] = k\n copy B[at[0]");
+  const Scheduled gemm = run(recurrent);
+  EXPECT_TRUE(has(gemm.refused("producer"), "`b`"));
+  EXPECT_EQ(gemm.chose("pipeline"), "`a` is loaded ahead by cp.async, in a ring of 3\n");
+}
+
+TEST(Schedule, BlocksThatCommunicateKeepTheirOrder) {
+  const Scheduled gemm = run(replaced(kGemm, "for k", "sync_grid()\n for k"));
+  EXPECT_TRUE(has(gemm.refused("blocks"), "wait for one another"));
+  EXPECT_TRUE(has(gemm.text, "main(bx < 16, by < 32) threads(tid < 256)"));
+}
+
+TEST(Schedule, AttentionIsRotatedAndTakesTurns) {
+  const Scheduled attention = run(kAttention);
+  EXPECT_TRUE(in_order(attention.text, {"grow_registers(240)", "gemm q", "exp2", "for k", "named_sync", "gemm q",
+                                        "gemm p", "named_arrive", "wgmma_wait(1, &s", "mbar_arrive(&key_empty", "exp2",
+                                        "wgmma_wait(0, &o", "mbar_arrive(&value_empty", "* 0.5", "gemm p"}));
+  EXPECT_FALSE(has(attention.text, "q_empty"));
+  EXPECT_TRUE(has(attention.chose("blocks"), "longest"));
+}
+
+TEST(Schedule, ARecurrenceThroughTheLastProductIsNotRotated) {
+  const Scheduled attention = run(replaced(kAttention, "exp2(s[i, j])", "exp2(s[i, j] + o[i, j])"));
+  EXPECT_TRUE(has(attention.refused("rotation"), "must wait"));
+  EXPECT_FALSE(has(attention.text, "named_sync"));
+}
+
+std::string bulk_load(std::string_view tensor, std::string_view tile, std::string_view region) {
+  return format(R"(
+function f(A: {}, n: int32) aligned {
+  kernel main(bx < 1) threads(tid < 128) {
+    shared S: {}
+    shared full: uint64[1] arrivals [1]
+    copy A[{}] -> S bulk barrier &full[0]
+  }
+})",
+                tensor, tile, region);
+}
+
+std::string refusal_of(const std::string& source) {
+  try {
+    run(source);
+  } catch (const KernelError& error) {
+    return error.what();
+  }
+  return {};
+}
+
+TEST(BulkCopy, TakesABoxForEachPanelAndEach256Rows) {
+  const Scheduled copy = run(bulk_load("float16[3, 1024, 128]", "float16[512, 128]", "n, 0 +: 512, :"));
+  ASSERT_EQ(copy.kernel.tensor_maps.size(), 1);
+  EXPECT_EQ(copy.kernel.tensor_maps[0].box, (std::vector{64, 256, 1}));
+  EXPECT_EQ(copy.kernel.tensor_maps[0].swizzle_bytes, 128);
+  EXPECT_TRUE(in_order(copy.text, {"S[0, 0]", "0, 0, n)", "S[0, 64]", "64, 0, n)", "S[256, 0]", "0, 256, n)",
+                                   "S[256, 64]", "64, 256, n)"}));
+}
+
+TEST(BulkCopy, SaysWhichRuleIsBroken) {
+  EXPECT_TRUE(has(refusal_of(bulk_load("float16[64, 100]", "float16[64, 64]", ":, 0 +: 64")), "stride `100`"));
+  EXPECT_TRUE(has(refusal_of(bulk_load("float16[64, 128]", "float16[64, 64]", ":, n +: 64")), "column `n`"));
+  EXPECT_TRUE(has(refusal_of(bulk_load("float16[M, 64]", "float16[64, 64]", "0 +: 64, :")), "may be empty"));
+  EXPECT_TRUE(has(refusal_of(bulk_load("float32[64, 64]", "float16[64, 64]", ":, :")), "converts"));
+  EXPECT_TRUE(has(refusal_of(bulk_load("float16[64, 64]", "float16[64]", ":, 0")), "not contiguous"));
+}
+
+}  // namespace
+}  // namespace tw
