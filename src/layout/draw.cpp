@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/number.h"
+#include "ir/syntax.h"
 #include "layout/fit.h"
 
 namespace tw {
@@ -15,6 +16,15 @@ size_t most_copies(const Holders& holders) {
   size_t most = 1;
   for (const std::vector<Holder>& copies : holders) most = std::max(most, copies.size());
   return most;
+}
+
+/// With only the parentheses that Python needs, and none within a sum, however it is grouped.
+std::string formula(const Expr& e, int context = 0) {
+  const int level = syntax::precedence(e->op);
+  if (level == 0) return to_string(e);
+  const std::string text = format("{} {} {}", formula(e->args[0], level), info(e->op).name,
+                                  formula(e->args[1], e->op == Op::Add ? level : level + 1));
+  return level < context ? format("({})", text) : text;
 }
 
 std::string escape(std::string_view text) {
@@ -240,7 +250,7 @@ std::string describe_layout(std::string_view name, const std::vector<int64_t>& s
   }
   axes.push_back({make_var("_rep"), static_cast<int64_t>(replicas)});
   return format("{} inferred layout:\n  Shape: [{}] -> [{}]\n  Thread: {}\n  Index:  [{}]\n  Replicate:  {}\n", name,
-                join(shape), table.columns, fit(threads, axes), fit(slots, axes), replicas);
+                join(shape), table.columns, formula(fit(threads, axes)), formula(fit(slots, axes)), replicas);
 }
 
 std::string draw_layout(std::string_view name, const std::vector<int64_t>& shape, const Table& table) {

@@ -6,6 +6,7 @@ import concurrent.futures
 import multiprocessing
 import os
 import pathlib
+import re
 import sys
 
 from .generate import generate
@@ -13,7 +14,7 @@ from .judge import SIMULATED, judge, targets_for
 from .shrink import shrink
 
 CONSTRUCTS = {
-    "slices": ":, ",
+    "slices": r"[fs]\d+\[[^]]*:",
     "products": "T.gemm",
     "reductions": "T.reduce_",
     "scans": "T.cum",
@@ -65,7 +66,7 @@ def main():
             programs, pool.map(run, programs, [targets] * len(programs)), strict=True
         ):
             name = getattr(program, "stem", f"seed_{program}")
-            tally.update(construct for construct, mark in CONSTRUCTS.items() if mark in source)
+            tally.update(construct for construct, mark in CONSTRUCTS.items() if re.search(mark, source))
             for target, verdict in verdicts.items():
                 tally.update([f"run on {target}", *(f"{feature} on {target}" for feature in verdict.features)])
                 if verdict.kind == "right":

@@ -79,7 +79,10 @@ def load(p, shape=None, dtype=None, space=None):
     tensor = p.tensor("A", [2] * len(leading) + sizes, tile.dtype if p.chance(0.85) else p.pick(*p.dtypes))
     if p.chance(0.08):
         p.hoisted.append(f"T.annotate_safe_value({{{tensor}: 2}})")
-    if p.chance(0.85):
+    if p.tidy and tile.space == "shared" and not p.loops and p.chance(0.08):
+        p.say(f"T.async_copy({window(p, tensor, leading, starts, tile.shape)}, {tile})")
+        p.say("T.ptx_wait_group(0)")
+    elif p.chance(0.85):
         p.say(f"T.copy({window(p, tensor, leading, starts, tile.shape)}, {tile})")
     else:
         with each_element(p, tile.shape) as at:
@@ -247,6 +250,35 @@ def serial_sum(p):
     p.tiles.append(tile)
 
 
+def reducer(p):
+    source, axis, name = some_tile(p, rank=2), p.pick(0, 1), p.name("reducer")
+    tile = new_tile(p, (source.shape[axis],), p.pick(*WIDE))
+    p.say(f'{name} = T.alloc_reducer({tile.shape}, "{tile.dtype}", replication="all")')
+    p.say(f"T.clear({name})")
+    with each_element(p, source.shape) as at:
+        p.say(f'{name}[{at[axis]}] += T.cast({source}[i, j], "{tile.dtype}")')
+    p.say(f"T.finalize_reducer({name})")
+    p.say(f"T.copy({name}, {tile})")
+    p.tiles.append(tile)
+
+
+def annotate(p):
+    tile = some_tile(p, rank=2)
+    if any(f"T.annotate_layout({{{tile}:" in line for line in p.lines):
+        raise NoRoomError
+    rows, columns = tile.shape
+    if tile.space == "shared":
+        rotated = f"[i, (j + i * {p.pick(1, 8)}) % {columns}]"
+        layout = (
+            f"T.Layout({tile.shape}, lambda i, j: {p.pick('[j, i]', f'i * {columns + p.pick(1, 8)} + j', rotated)})"
+        )
+    else:
+        flat, run = p.pick(f"(i * {columns} + j)", f"(j * {rows} + i)"), p.pick(1, 2, 4)
+        owner = f"{flat} // {run} % {p.threads}, {flat} // {run * p.threads} * {run} + {flat} % {run}"
+        layout = f"T.Fragment({tile.shape}, forward_fn=lambda i, j: ({owner}))"
+    p.say(f"T.annotate_layout({{{tile}: {layout}}})")
+
+
 def accumulator(p, dtype, shape):
     acc = new_tile(p, shape, p.pick(*ACCUMULATORS[dtype]), "fragment")
     p.say(f"T.clear({acc})" if p.chance(0.8) else f"T.fill({acc}, 1)")
@@ -372,10 +404,14 @@ def pipeline(p):
     acc = accumulator(p, dtype, some_shape(p, 2)) if multiplies else some_tile(p, dtype=p.pick(*WIDE))
     trips = p.rng.randint(1, MOST_TRIPS)
     if p.chance(0.6):
-        trips = p.pick(p.scalar(p.rng.randint(0, MOST_TRIPS)), "bx + by + 1", "bx * 2")
+        trips = p.pick(p.scalar(p.rng.randint(0, MOST_TRIPS)), "(bx + by) % 4 + 1", "bx % 3 * 2")
     k = p.name("k")
-    with scope(p, f"for {k} in T.Pipelined({trips}, num_stages={p.pick(0, 1, 2, 2, 3, 3, 4)})"):
+    loop = f"T.Pipelined({trips}, num_stages={p.pick(0, 1, 2, 2, 3, 3, 4)})" if p.chance(0.9) else f"T.serial({trips})"
+    with scope(p, f"for {k} in {loop}"):
         p.loops.append(k)
+        if p.chance(0.08):
+            with p.block(f"if {k} == {p.pick(1, 2, 'bx')}"):
+                p.say(p.pick("break", "continue"))
         inner_steps(p, p.pick(0, 0, 0, 1))
         if multiplies:
             product(p, dtype, acc)
@@ -395,7 +431,7 @@ def attention(p):
     p.say(f"T.clear({out})")
     p.say(f"T.fill({top}, -9)")
     p.tiles += [out, top]
-    with scope(p, f"for {k} in T.Pipelined({p.pick(3, 'bx + 1', 'bx * 2')}, num_stages={p.pick(1, 2, 3)})"):
+    with scope(p, f"for {k} in T.Pipelined({p.pick(3, 'bx % 4 + 1', 'bx % 3 * 2')}, num_stages={p.pick(1, 2, 3)})"):
         p.loops.append(k)
         keys, scores = load(p, (n, d), dtype, "shared"), new_tile(p, (m, n), "float32", "fragment")
         p.say(f"T.gemm({q}, {keys}, {scores}, transpose_B=True, clear_accum=True{policy})")
@@ -456,12 +492,14 @@ def team(p):
 STEPS = {
     retire: 4,
     convert: 2,
-    slices: 3,
+    slices: 4,
     transpose: 1,
     reshape: 1,
     compute: 4,
     update: 3,
     serial_sum: 1,
+    reducer: 1,
+    annotate: 1,
     product: 3,
     reduce: 4,
     scan: 2,
@@ -485,7 +523,13 @@ def start(rng):
         threads = rng.choice([32, 64, 96, 128, 128, 160, 256, 384, 512])
         extents = [rng.choice([3, 8, 16, 32, 48]), *rng.sample([1, 3, 7, 14, 16, 24, 32, 40, 48, 64, 104, 229], 2)]
         dtypes = [*rng.sample(sorted(BYTES), 2), rng.choice(WIDE)]
-    return Program(rng, threads, (rng.choice([1, 2, 3]), rng.choice([1, 1, 2])), extents, dtypes, tidy)
+    p = Program(rng, threads, (rng.choice([1, 2, 2, 3, 3, 6]), rng.choice([1, 1, 2])), extents, dtypes, tidy)
+    if p.chance(0.1):
+        p.hoisted.append(f"T.use_swizzle({p.pick(2, 4)})")
+    if p.chance(0.1):
+        switch = p.pick("tl.disable_warp_specialized", "tl.disable_tma_lower", "tl.disable_wgmma")
+        p.hoisted.append(f'T.annotate_pass_configs({{"{switch}": True}})')
+    return p
 
 
 def extended(p, step):
@@ -505,9 +549,9 @@ def generate(seed):
     p = start(rng)
     if p.tidy and p.chance(0.75):
         p = extended(p, rng.choice([pipeline, pipeline, attention]))
-    length = len(p.lines) + rng.choice([1, 4, 8, 12, 16])
+    length = max(len(p.lines) + rng.choice([0, 1, 4, 8, 12, 16]), 2)
     while len(p.lines) < length:
         p = extended(p, rng.choices(list(STEPS), list(STEPS.values()))[0])
     for tile in p.tiles:
-        p = extended(p, lambda trial, tile=tile: store(trial, tile))
+        store(p, tile)
     return p.source()

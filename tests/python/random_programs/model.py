@@ -92,7 +92,10 @@ class Buffer:
         return self.read(indices, is_uniform or self.machine.mask)
 
     def __setitem__(self, indices, values):
-        self.write(indices, values, self.machine.mask)
+        if self.space == "reducer":
+            self.write(indices, values - self[indices], self.machine.mask, np.add)
+        else:
+            self.write(indices, values, self.machine.mask)
 
 
 class Region:
@@ -114,11 +117,20 @@ class Region:
         if self.extents is None:
             self.extents = ([1] * len(self.start) + other.extents)[-len(self.start) :]
 
-    def indices(self):
-        return tuple(start + steps for start, steps in zip(self.start, np.indices(self.extents), strict=True))
+    def overlap(self):
+        """The part that lies in the buffer: as slices of the buffer, and of the region."""
+        first = np.clip(self.start, 0, self.buffer.values.shape)
+        last = np.clip(np.add(self.start, self.extents), 0, self.buffer.values.shape)
+        require(self.buffer.space == "global" or last - first == self.extents, "a region leaves its tile")
+        own = np.clip(first - self.start, 0, None)
+        return tuple(map(slice, first, last)), tuple(map(slice, own, own + last - first))
 
     def read(self):
-        return self.buffer.read(self.indices())
+        at, own = self.overlap()
+        require(self.buffer.is_set[at], "an element is read before it is set")
+        values = np.full(self.extents, self.buffer.safe_value)
+        values[own] = self.buffer.values[at]
+        return values
 
     def matrix(self, transposed=False):
         values = self.read().reshape(self.extents[-2:])
@@ -128,7 +140,12 @@ class Region:
         if np.ndim(values) > 0:
             require(np.squeeze(values).shape == tuple(n for n in self.extents if n != 1), "the extents differ")
             values = values.reshape(self.extents)
-        self.buffer.write(self.indices(), values, combine=combine)
+        if combine is not None:
+            indices = np.indices(self.extents, sparse=True)
+            return self.buffer.write(tuple(map(np.add, self.start, indices)), values, combine=combine)
+        at, own = self.overlap()
+        self.buffer.values[at] = exact(np.broadcast_to(values, self.extents)[own], self.buffer.dtype)
+        self.buffer.is_set[at] = True
 
 
 def region(x):
@@ -170,7 +187,7 @@ class Machine:
     def StridedTensor(self, shape, strides, dtype):
         return shape, strides, dtype
 
-    def _alloc(self, space, shape, dtype):
+    def _alloc(self, space, shape, dtype, replication=None):
         shape = (self.threads, *shape) if space == "local" else shape
         return Buffer(self, space, dtype, np.zeros(shape, np.int64), np.zeros(shape, bool))
 
@@ -181,6 +198,12 @@ class Machine:
         for buffer, value in values.items():
             buffer.safe_value = value
 
+    def _changes_no_value(self, *args, **kwargs):
+        pass
+
+    annotate_layout = Layout = Fragment = use_swizzle = annotate_pass_configs = _changes_no_value
+    sync_threads = ptx_wait_group = finalize_reducer = _changes_no_value
+
     # Control.
 
     def Kernel(self, *grid, threads):
@@ -190,8 +213,10 @@ class Machine:
     @contextlib.contextmanager
     def masked(self, mask):
         outer, self.mask = self.mask, mask
-        yield
-        self.mask = outer
+        try:
+            yield
+        finally:
+            self.mask = outer
 
     def Parallel(self, *extents):
         indices = np.indices(extents, sparse=True)
@@ -204,18 +229,14 @@ class Machine:
     Pipelined = unroll = vectorized = serial
 
     def branch(self, condition):
-        for taken, mask in ((True, self.mask & condition), (False, self.mask & np.logical_not(condition))):
-            if np.any(mask):
-                with self.masked(mask):
-                    yield taken
+        """A context for each arm that any iteration takes."""
+        masks = {True: self.mask & condition, False: self.mask & np.logical_not(condition)}
+        return [(taken, self.masked(mask)) for taken, mask in masks.items() if np.any(mask)]
 
     # Threads.
 
     def get_thread_binding(self):
         return np.arange(self.threads)
-
-    def sync_threads(self):
-        pass
 
     def shfl_xor(self, values, distance):
         return values[np.arange(self.threads) ^ distance]
@@ -233,6 +254,8 @@ class Machine:
         source.borrow_extents(destination)
         destination.borrow_extents(source)
         destination.write(source.read(), combine)
+
+    async_copy = copy
 
     def fill(self, destination, value):
         region(destination).write(value)
@@ -304,7 +327,7 @@ class ForNumpy(ast.NodeTransformer):
 
     # How many leading arguments of an operation name regions rather than values.
     REGIONS = types.MappingProxyType(
-        {"copy": 2, "gemm": 3, "fill": 1, "clear": 1, "cumsum": 2, "cummax": 2}
+        {"copy": 2, "async_copy": 2, "gemm": 3, "fill": 1, "clear": 1, "cumsum": 2, "cummax": 2}
         | {"atomic_add": 1, "atomic_max": 1, "atomic_min": 1}
     )
 
@@ -321,8 +344,12 @@ class ForNumpy(ast.NodeTransformer):
 
     def visit_If(self, node):
         self.generic_visit(node)
-        arms = ast.If(ast.Name("_taken", ast.Load()), node.body, node.orelse)
-        return ast.For(ast.Name("_taken", ast.Store()), self.call("branch", node.test), [arms], [])
+        if isinstance(node.body[0], ast.Break | ast.Continue):
+            return node  # The generator gives a jump the same condition in every thread.
+        (loop,) = ast.parse("for _taken, _arm in ():\n with _arm: pass").body
+        loop.iter = self.call("branch", node.test)
+        loop.body[0].body = [ast.If(ast.Name("_taken", ast.Load()), node.body, node.orelse)]
+        return loop
 
     def visit_Call(self, node):
         self.generic_visit(node)

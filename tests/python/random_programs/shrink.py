@@ -12,7 +12,7 @@ OPTIONAL = ("policy", "reverse", "clear")
 def is_valid(source):
     try:
         model.evaluate(source)
-    except (model.InvalidProgramError, NameError):
+    except (model.InvalidProgramError, NameError, SyntaxError):
         return False
     return True
 
