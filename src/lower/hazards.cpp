@@ -24,7 +24,7 @@ void pass_barrier(const Step& step, Pending& pending) {
     synchronize(step.threads, step.alive, pending);
   } else if (warp && as_int(warp->args[0]) && static_cast<uint32_t>(warp->args[0]->integer) == ~uint32_t{0}) {
     for (auto& [access, order] : pending.accesses) order.warps_synced |= includes(step.threads, access->step->threads);
-  } else if (as_call(s, Op::SyncBlock) || as_call(s, Op::SyncGrid) || as_call(s, Op::SyncCount)) {
+  } else if (as<Eval>(s) != nullptr && contains_op(s, {Op::SyncBlock, Op::SyncGrid})) {
     pending.accesses.clear();
   }
 }
