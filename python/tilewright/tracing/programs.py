@@ -27,11 +27,11 @@ def prim_func(func: Callable[..., Any] | None = None, **options: Any) -> Any:
         return prim_func
     source = SourceFunction(func)
     signature = inspect.signature(source.function)
-    annotations = {}
+    annotations = _runtime_annotations(source, signature)
     for name in signature.parameters:
-        annotation = source.annotation(name)
-        annotations[name] = dtype(annotation) if annotation in (int, float, bool) else annotation
-        if not _is_runtime(annotations[name]):
+        if name not in annotations and source.annotation(name) in (int, float, bool):
+            annotations[name] = dtype(source.annotation(name))
+        if name not in annotations:
             raise KernelTypeError(
                 f"the parameter `{name}` of `{source.name}` is not annotated as a tensor or a scalar",
                 f"write `{name}: T.Tensor(shape, dtype)`, `{name}: T.ptr` or `{name}: T.int32`",
@@ -97,29 +97,7 @@ class EagerProgram:
 
     @functools.cached_property
     def _annotations(self) -> dict[str, Any]:
-        """Of the run-time parameters. A tensor that the body declares starts as a pointer."""
-        declared = {}
-        for statement in self._source.definition.body:
-            match statement:
-                case ast.AnnAssign(target=ast.Name(name), annotation=ast.Call(head) | ast.Subscript(head), value=None):
-                    if isinstance(_try_evaluate(self._source, head), TensorType):
-                        declared[name] = HANDLE
-                case ast.AnnAssign(target=ast.Name(name), annotation=plain, value=None):
-                    declared[name] = _try_evaluate(self._source, plain)
-        annotations = {}
-        for name in self.signature.parameters:
-            annotation = declared[name] if _is_runtime(declared.get(name)) else self._signature_annotation(name)
-            if _is_runtime(annotation):
-                annotations[name] = annotation
-        return annotations
-
-    def _signature_annotation(self, name: str) -> Any:
-        try:
-            return self._source.annotation(name)
-        except NameError:
-            if "Tensor" in self._source.function.__annotations__[name]:
-                raise
-            return None  # A static parameter's type, imported only for type checkers.
+        return _runtime_annotations(self._source, self.signature)
 
     @functools.cached_property
     def runtime_params(self) -> tuple[str, ...]:
@@ -180,6 +158,32 @@ def _try_evaluate(source: SourceFunction, expression: str | ast.expr) -> Any:
         return source.evaluate(expression)
     except (NameError, AttributeError):
         return None
+
+
+def _runtime_annotations(source: SourceFunction, signature: inspect.Signature) -> dict[str, Any]:
+    """From the body, or else the signature. A tensor that the body declares starts as a pointer."""
+    declared = {}
+    for statement in source.definition.body:
+        match statement:
+            case ast.AnnAssign(target=ast.Name(name), annotation=ast.Call(head) | ast.Subscript(head), value=None):
+                if isinstance(_try_evaluate(source, head), TensorType):
+                    declared[name] = HANDLE
+            case ast.AnnAssign(target=ast.Name(name), annotation=plain, value=None):
+                declared[name] = _try_evaluate(source, plain)
+    annotations = {
+        name: declared[name] if _is_runtime(declared.get(name)) else _signature_annotation(source, name)
+        for name in signature.parameters
+    }
+    return {name: annotation for name, annotation in annotations.items() if _is_runtime(annotation)}
+
+
+def _signature_annotation(source: SourceFunction, name: str) -> Any:
+    try:
+        return source.annotation(name)
+    except NameError:
+        if "Tensor" in source.function.__annotations__[name]:
+            raise
+        return None  # A static parameter's type, imported only for type checkers.
 
 
 def _is_runtime(annotation: Any) -> bool:
