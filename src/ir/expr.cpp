@@ -273,7 +273,9 @@ bool is_zero(const Expr& e) {
   return is_int(e, 0) || (e->op == Op::Float && e->real == 0 && !std::signbit(e->real));
 }
 
-bool equal(const Expr& a, const Expr& b) { return a == b || (a && b && a->hash == b->hash && compare(a, b) == 0); }
+bool equal(const Expr& a, const Expr& b) {
+  return a == b || (a.get() != nullptr && b.get() != nullptr && a->hash == b->hash && compare(a, b) == 0);
+}
 
 bool equal(const Exprs& a, const Exprs& b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Expr& x, const Expr& y) { return equal(x, y); });
