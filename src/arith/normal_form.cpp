@@ -182,8 +182,8 @@ Sum Normalizer::quotient(const Sum& n, int64_t divisor, Type type) const {
       return result + remainder(quotient(sum(atom->args[0]), divisor, atom->type), modulus / divisor, atom->type);
     }
   }
-  // (u*x + y) / (u*c) == x / c, for 0 <= y < u
-  if (const std::optional<Split> parts = split(rest, divisor)) {
+  // (u*x + y) / (u*c) == x / c, for 0 <= y < u. Of a lone atom, the first rule above would undo this one.
+  if (const std::optional<Split> parts = lone_atom(rest) ? std::nullopt : split(rest, divisor)) {
     return result + quotient(parts->whole, divisor / parts->unit, type);
   }
   return result + Sum(operand(rest, type) / divisor);
