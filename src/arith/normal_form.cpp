@@ -79,10 +79,10 @@ Sum Normalizer::raw_sum(const Expr& e) const {
     case Op::Shr: {
       const int64_t bits = as_int(e->args[1]).value_or(-1);
       if (bits < 0 || bits > 30) return opaque(e);
-      if (e->op == Op::Shr) return quotient(sum(e->args[0]), int64_t{1} << bits, e->type);
-      // Unlike a product, a shift is often meant to lose bits.
-      Sum shifted = arg(0) * (int64_t{1} << bits);
-      return range(shifted).inside(kInt32Min, kInt32Max) ? shifted : opaque(e);
+      // Unlike arithmetic, shifts are often meant to work on a value that has wrapped.
+      const Sum value = e->op == Op::Shr ? sum(e->args[0]) : arg(0) * (int64_t{1} << bits);
+      if (!range(value).inside(kInt32Min, kInt32Max)) return opaque(e);
+      return e->op == Op::Shr ? quotient(value, int64_t{1} << bits, e->type) : value;
     }
     case Op::BitAnd: {
       const int64_t mask = as_int(e->args[1]).value_or(-1);

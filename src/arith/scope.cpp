@@ -62,6 +62,7 @@ Scope Scope::given(const Expr& condition) const {
   const Expr explicit_condition = rewrite(
       facts.expand(condition), [&](const Expr& e) { return e->op == Op::TeamLeader ? eq(thread, team.first) : e; });
   Scope inner = *this;
+  if (path->depth < kMaxExprDepth / 2) inner.path = path && explicit_condition;
   narrow_team(inner, explicit_condition);
   inner.facts.assume(explicit_condition);
   if (inner.team != team && inner.team.count > 0)
@@ -101,6 +102,14 @@ Stmt map_bodies(const Stmt& s, const Scope& scope, ScopedRewriter rewriter) {
 Stmt rewrite(const Stmt& s, const Scope& scope, ScopedRewriter rewriter) {
   if (Stmt replacement = rewriter(s, scope)) return replacement;
   return map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return rewrite(body, inner, rewriter); });
+}
+
+Stmt rewrite_own_exprs(const Stmt& s, const Scope& scope, Callback<Expr(const Expr&, const Scope&)> rewriter) {
+  const Stmt inside = map_bodies(
+      s, scope, [&](const Stmt& body, const Scope& inner) { return rewrite_own_exprs(body, inner, rewriter); });
+  // A statement that folded into its body has no expressions of its own left.
+  if (inside->op.index() != s->op.index() || inside->loc != s->loc) return inside;
+  return map_own_exprs(inside, [&](const Expr& e) { return rewriter(e, scope); });
 }
 
 void walk(const Stmt& s, const Scope& scope, Callback<void(const Stmt&, const Scope&)> visitor) {

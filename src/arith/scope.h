@@ -8,9 +8,10 @@ namespace tw {
 
 struct Scope {
   Facts facts;
-  Expr thread;          ///< The kernel's flat thread index.
-  Team team;            ///< The narrowest range that the enclosing conditions on the thread index leave.
-  bool gapped = false;  ///< Those conditions also leave out threads within the range.
+  Expr thread;                  ///< The kernel's flat thread index.
+  Team team;                    ///< The narrowest range that the enclosing conditions on the thread index leave.
+  bool gapped = false;          ///< Those conditions also leave out threads within the range.
+  Expr path = make_bool(true);  ///< The enclosing conditions, all together.
 
   /// At the top of the kernel: block and thread indices in range, extents not negative, the function's conditions true.
   static Scope of(const Function& function, const Kernel& kernel);
@@ -29,6 +30,8 @@ using ScopedRewriter = Callback<Stmt(const Stmt&, const Scope&)>;
 Stmt map_bodies(const Stmt& s, const Scope& scope, ScopedRewriter rewriter);
 /// Parents first: `rewriter` returns a statement's replacement, or null to go inside it.
 Stmt rewrite(const Stmt& s, const Scope& scope, ScopedRewriter rewriter);
+/// Rewrites each statement's own expressions, whole.
+Stmt rewrite_own_exprs(const Stmt& s, const Scope& scope, Callback<Expr(const Expr&, const Scope&)> rewriter);
 void walk(const Stmt& s, const Scope& scope, Callback<void(const Stmt&, const Scope&)> visitor);
 
 }  // namespace tw

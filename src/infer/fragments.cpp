@@ -1,0 +1,303 @@
+// Anchor, spread, seed, check: see docs/architecture.md.
+#include <algorithm>
+
+#include "infer/exchange.h"
+#include "infer/infer.h"
+#include "ir/effects.h"
+#include "ir/tile_ops.h"
+#include "layout/indices.h"
+#include "layout/reduction.h"
+#include "layout/tables.h"
+
+namespace tw {
+namespace {
+
+/// A fragment takes no more registers than this for the sake of avoiding an exchange.
+constexpr int kMostReplicatedColumns = 256;
+
+struct Loop {
+  const StmtNode* stmt;
+  Domain domain;
+  Team team;
+  std::vector<FragmentAccess> accesses;
+  FastAxis fast;
+  TableRef table;
+  bool has_claimed = false;
+};
+
+struct Reduction {
+  const Reduce* reduce;
+  Team team;
+  TableRef regular;  ///< If not null, the source is first copied to this layout.
+  std::optional<ReductionPlan> plan;
+};
+
+bool holds_tile_operation(const Stmt& s) {
+  return any_stmt(s, [](const Stmt& member) { return is_collective(member) || as<Gemm>(member) || as<Copy>(member); });
+}
+
+class Inference {
+ public:
+  Inference(Kernel& kernel, const Context& context)
+      : kernel_(kernel), top_(context.scope(kernel)), reconciler_(kernel, context) {}
+
+  void run() {
+    for (const auto& [buffer, placement] : kernel_.placements) {
+      if (placement.table) fixed_.insert(buffer);
+    }
+    gather();
+    anchor_thread_level_fragments();
+    std::stable_sort(loops_.begin(), loops_.end(), [](const Loop& a, const Loop& b) {
+      return std::pair(product(a.domain.shape), a.fast.priority) > std::pair(product(b.domain.shape), b.fast.priority);
+    });
+    while (spread() || seed()) {
+    }
+    const Stmt body = rewrite(kernel_.body, top_, [&](const Stmt& s, const Scope& scope) { return check(s, scope); });
+    kernel_.body = seq({seq(reconciler_.allocations), body});
+  }
+
+ private:
+  TableRef& table_of(const Buffer& fragment) { return kernel_.placements[storage_of(fragment)].table; }
+
+  void fix(const Buffer& fragment, Table table) {
+    table_of(fragment) = share(std::move(table));
+    fixed_.insert(storage_of(fragment));
+  }
+
+  void note_user(const Buffer& fragment, const Team& team) {
+    Team& users = users_.try_emplace(storage_of(fragment), team).first->second;
+    const int first = std::min(users.first, team.first);
+    users = {first, std::max(users.end(), team.end()) - first};
+  }
+
+  void gather() {
+    rewrite(kernel_.body, top_, [&](const Stmt& s, const Scope& scope) -> Stmt {
+      if (const Reduce* reduce = as<Reduce>(s)) {
+        reductions_.push_back({reduce, scope.team});
+        results_.insert(reduce->to.buffer());
+        note_user(reduce->from.buffer(), scope.team);
+        return s;
+      }
+      for_own_exprs(s, [&](const Expr& own) {
+        // A product's operands are anchored already; only their origins are thread-level code.
+        for (const Expr& e : as<Gemm>(s) && own->op == Op::Address ? own->args : Exprs{own}) {
+          rewrite_fragment_accesses(e, {{}, {}, scope.thread}, scope,
+                                    [&](const Expr& node, const FragmentAccess& access) {
+                                      thread_level_.insert(access.storage);
+                                      note_user(access.storage, scope.team);
+                                      return node;
+                                    });
+        }
+      });
+      const Parallel* parallel = as<Parallel>(s);
+      if (parallel == nullptr) return {};
+      if (!any_expr(parallel->body, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Fragment; }))
+        return s;
+      const Scope inside = scope.inside(s);
+      const Domain domain{parallel->vars, as_ints(parallel->extents), scope.thread};
+      loops_.push_back({s.get(), domain, scope.team, fragment_accesses(parallel->body, domain, inside),
+                        find_fast_axis(*parallel, inside), parallel->table});
+      for (const FragmentAccess& access : loops_.back().accesses) {
+        note_user(access.storage, scope.team);
+        in_loops_.insert(access.storage);
+      }
+      return s;
+    });
+  }
+
+  void anchor_thread_level_fragments() {
+    for (const Buffer& fragment : thread_level_) {
+      const bool affordable = element_count(fragment) <= kMostReplicatedColumns || !in_loops_.contains(fragment);
+      if (!fixed_.contains(fragment) && affordable)
+        fix(fragment, replicated(users_.at(fragment), element_count(fragment)));
+    }
+  }
+
+  /// The table that the loop's fixed fragments suggest: one it writes, or else one it reads that is not everywhere.
+  TableRef follow_fixed(const Loop& loop) {
+    for (const bool written : {true, false}) {
+      for (const FragmentAccess& access : loop.accesses) {
+        if (writes(access.access) != written || !fixed_.contains(access.storage)) continue;
+        const TableRef& fragment = table_of(access.storage);
+        const int64_t elements = element_count(access.storage);
+        if (!written && elements > 1 && is_replicated_in_order(*fragment, elements) &&
+            !results_.contains(access.storage))
+          continue;
+        if (TableRef table = follow(access, loop.domain, fragment, loop.team, false)) return table;
+      }
+    }
+    return nullptr;
+  }
+
+  /// Each free fragment of the loop takes the columns that the loop needs, and is fixed once it has all its elements.
+  void claim(Loop& loop) {
+    loop.has_claimed = true;
+    BufferSet grown;
+    for (const FragmentAccess& access : loop.accesses) {
+      if (fixed_.contains(access.storage) || results_.contains(access.storage)) continue;
+      const std::optional<Table> touched = elements_touched(access, loop.domain, *loop.table);
+      if (!touched) continue;
+      TableRef& table = table_of(access.storage);
+      const auto fair_share = static_cast<int>(2 * element_count(access.storage) / loop.team.count);
+      std::optional<Table> merged =
+          !table && *touched == *loop.table
+              ? touched
+              : merge_columns(table ? *table : Table{}, *touched, std::max(kMostReplicatedColumns, fair_share));
+      if (!merged || merged->columns == 0) continue;
+      table = *merged == *loop.table ? loop.table : share(std::move(*merged));
+      grown.insert(access.storage);
+    }
+    for (const Buffer& fragment : grown) {
+      if (covers(*table_of(fragment), element_count(fragment))) fixed_.insert(fragment);
+    }
+  }
+
+  void plan(Reduction& reduction) {
+    const Buffer& source = reduction.reduce->from.buffer();
+    const std::vector<int64_t> shape = static_shape(source);
+    if (reduction.team.contains(table_of(source)->team))
+      reduction.plan = plan_reduction(*table_of(source), shape, reduction.reduce->axis);
+    if (!reduction.plan) {
+      reduction.regular = share(deal(reduction.team, shape, shape.size() - 1, 1));
+      reduction.plan = plan_reduction(*reduction.regular, shape, reduction.reduce->axis);
+    }
+    TW_CHECK(reduction.plan.has_value());
+    fix(reduction.reduce->to.buffer(), reduction.plan->result);
+  }
+
+  /// One step, for the largest loop that can take one.
+  bool spread() {
+    for (Reduction& reduction : reductions_) {
+      if (!reduction.plan && fixed_.contains(storage_of(reduction.reduce->from.buffer()))) plan(reduction);
+    }
+    for (Loop& loop : loops_) {
+      if (loop.has_claimed) continue;
+      if (!loop.table) loop.table = follow_fixed(loop);
+      if (!loop.table) continue;
+      claim(loop);
+      return true;
+    }
+    return false;
+  }
+
+  bool seed() {
+    // A loop that reads a reduction's result waits for it, unless nothing else can go on.
+    const auto awaits_result = [&](const Loop& loop) {
+      return std::any_of(loop.accesses.begin(), loop.accesses.end(), [&](const FragmentAccess& access) {
+        return results_.contains(access.storage) && !fixed_.contains(access.storage);
+      });
+    };
+    for (Loop& loop : loops_) {
+      if (loop.table || awaits_result(loop)) continue;
+      loop.table = share(deal(loop.team, loop.domain.shape, loop.fast.axis, loop.fast.vector));
+      return true;
+    }
+    // What is left is used only in part, or only at indices that depend on data.
+    for (const auto& [fragment, team] : users_) {
+      if (fixed_.contains(fragment) || results_.contains(fragment)) continue;
+      const std::vector<int64_t> shape = static_shape(fragment);
+      const bool is_complete = table_of(fragment) && !needs_all_elements(fragment);
+      fix(fragment, is_complete ? *table_of(fragment) : deal(team, shape, std::max<size_t>(shape.size(), 1) - 1, 1));
+      return true;
+    }
+    return false;
+  }
+
+  /// Might something touch elements that no loop has claimed?
+  bool needs_all_elements(const Buffer& fragment) {
+    const auto is_source = [&](const Reduction& reduction) {
+      return storage_of(reduction.reduce->from.buffer()) == fragment;
+    };
+    if (thread_level_.contains(fragment) || std::any_of(reductions_.begin(), reductions_.end(), is_source)) return true;
+    return std::any_of(loops_.begin(), loops_.end(), [&](const Loop& loop) {
+      return std::any_of(loop.accesses.begin(), loop.accesses.end(), [&](const FragmentAccess& access) {
+        return access.storage == fragment &&
+               (!loop.table || !register_of(access, loop.domain, *loop.table, *table_of(fragment), make_var("column")));
+      });
+    });
+  }
+
+  Stmt check(const Stmt& s, const Scope& scope) {
+    if (const Reduce* reduce = as<Reduce>(s)) {
+      const auto found =
+          std::find_if(reductions_.begin(), reductions_.end(), [&](const Reduction& r) { return r.reduce == reduce; });
+      return within_warps(s->loc, *found, scope);
+    }
+    if (as<Gemm>(s)) return s;
+    if (as<Seq>(s)) return {};
+    if (!holds_tile_operation(s)) return reconciler_.thread_code(s, scope, false);
+    Stmt inner = s;
+    if (const Parallel* parallel = as<Parallel>(s)) {
+      const auto found = std::find_if(loops_.begin(), loops_.end(), [&](const Loop& loop) {
+        return loop.stmt == s.get() && loop.team == scope.team;
+      });
+      if (found != loops_.end()) {
+        Parallel dealt = *parallel;
+        dealt.table = found->table;
+        return reconciler_.loop(s->loc, dealt, scope);
+      }
+    } else {
+      inner = map_bodies(s, scope, [&](const Stmt& body, const Scope& nested) {
+        return rewrite(body, nested, [&](const Stmt& member, const Scope& at) { return check(member, at); });
+      });
+    }
+    return reconciler_.thread_code(inner, scope, true);
+  }
+
+  /// The reduction as far as shuffles take it, then loops that combine its parts through shared memory.
+  Stmt within_warps(SourceLoc loc, const Reduction& reduction, const Scope& scope) {
+    Reduce reduce = *reduction.reduce;
+    Stmts steps;
+    if (reduction.regular) {
+      const Buffer source = reduce.from.buffer();
+      const Buffer copy = make_buffer(source->name + "_terms", source->type, Space::Fragment, source->shape, loc);
+      table_of(copy) = reduction.regular;
+      const Exprs vars = index_vars(source->shape);
+      reconciler_.allocations.push_back(make_stmt(loc, Alloc{copy}));
+      steps.push_back(reconciler_.loop(
+          loc, {vars, source->shape, store(loc, copy, vars, load(source, vars)), reduction.regular}, scope));
+      reduce.from = whole(copy);
+    }
+    steps.push_back(make_stmt(loc, reduce));
+    const ReductionPlan& plan = *reduction.plan;
+    if (plan.parts == 1) return seq(std::move(steps));
+
+    const Buffer& result = reduce.to.buffer();
+    const int64_t lines = element_count(result);
+    const Buffer scratch = reconciler_.shared_scratch(result->name + "_parts", result->type, {lines * plan.parts}, loc);
+    const Expr line = make_var("line"), part = make_var("part");
+    const Exprs at = delinearize(line, result->shape);
+    const Table holders = tabulate(plan.result.team, plan.result.columns, [&](int row, int column) -> int64_t {
+      const int64_t cell = plan.result.at(row, column);
+      return cell == Table::kHole ? cell : cell * plan.parts + plan.part[row];
+    });
+    const Expr slot = line * plan.parts + part;
+    steps.push_back(make_stmt(
+        loc,
+        Parallel{{line, part}, {lines, plan.parts}, store(loc, scratch, {slot}, load(result, at)), share(holders)}));
+    const Stmt gather =
+        make_stmt(loc, For{part, 1, plan.parts,
+                           store(loc, result, at, combine(reduce.combiner, load(result, at), load(scratch, {slot}))),
+                           For::Kind::Unrolled});
+    const Stmt total = seq({store(loc, result, at, load(scratch, {line * plan.parts})), gather});
+    steps.push_back(make_stmt(loc, Parallel{{line}, {lines}, total, table_of(result)}));
+    return seq(std::move(steps));
+  }
+
+  Kernel& kernel_;
+  Scope top_;
+  Reconciler reconciler_;
+  std::vector<Loop> loops_;
+  std::vector<Reduction> reductions_;
+  std::map<Buffer, Team, ByAge> users_;
+  BufferSet fixed_;
+  BufferSet results_;       ///< Of reductions: their tables follow from their sources'.
+  BufferSet thread_level_;  ///< Indexed outside any Parallel loop.
+  BufferSet in_loops_;
+};
+
+}  // namespace
+
+void infer_fragment_layouts(Kernel& kernel, const Context& context) { Inference(kernel, context).run(); }
+
+}  // namespace tw

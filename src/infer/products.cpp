@@ -1,0 +1,237 @@
+#include "target/products.h"
+
+#include <algorithm>
+
+#include "infer/infer.h"
+#include "infer/shared_layouts.h"
+#include "ir/effects.h"
+#include "layout/indices.h"
+#include "layout/swizzle.h"
+#include "layout/tables.h"
+
+namespace tw {
+namespace {
+
+bool is_shared(const Region& region) { return region.buffer()->space == Space::Shared; }
+
+class ProductChooser {
+ public:
+  ProductChooser(Kernel& kernel, const Context& context)
+      : kernel_(kernel), context_(context), escaping_(escaping_buffers(kernel.body)) {
+    walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) { chained_ |= !is_shared(gemm.a); });
+  }
+
+  Stmts allocations;
+
+  Stmt choose(SourceLoc loc, Gemm gemm, const Scope& scope) {
+    const Type a = gemm.a.buffer()->type, b = gemm.b.buffer()->type;
+    const std::optional<Type> sum_type = accumulator_type(context_.target, a, b, gemm.acc.buffer()->type);
+    const auto [m, n, k] = shape_of(gemm);
+    const bool tiles = m % ProductTiling::kRows == 0 && n % ProductTiling::kColumns == 0 &&
+                       k * a.bits() % ProductTiling::kDepthBits == 0;
+    if (!sum_type || !tiles || !scope.team.is_made_of(kWarpSize)) {
+      context_.report.refused(
+          loc, "product",
+          format("plain arithmetic, as no tensor-core instruction covers {}x{}x{} of {} and {} on {} threads", m, n, k,
+                 a, b, scope.team.count));
+      return in_plain_arithmetic(loc, gemm);
+    }
+    const std::vector<Gemm> plans = candidates(loc, gemm, scope);
+    // A plan that finds its fragments where they already are saves an exchange.
+    const auto agrees = std::find_if(plans.begin(), plans.end(), [&](const Gemm& plan) {
+      const TableRef& fixed = kernel_.placement(plan.acc.buffer()).table;
+      return !fixed || *fixed == ProductTiling(plan, scope.team).accumulator();
+    });
+    gemm = agrees != plans.end() ? *agrees : plans.front();
+    const bool wgmma = gemm.instruction == Gemm::Instruction::Wgmma;
+    context_.report.chose(loc, "product",
+                          format("{} on {}x{} warps", wgmma ? "wgmma" : "mma.sync", gemm.warps_m, gemm.warps_n));
+    return anchor(loc, gemm, *sum_type, scope);
+  }
+
+ private:
+  Stmt in_plain_arithmetic(SourceLoc loc, const Gemm& gemm) {
+    const Type type = gemm.acc.buffer()->type;
+    if (type.bits() >= 32) return as_loops(loc, gemm);
+    // Tensor cores do not round every partial sum to a narrow type, so neither does this.
+    Gemm wide = gemm;
+    wide.acc = stand_in(gemm.acc, type.is_float() ? kFloat32 : kInt32);
+    return seq({copy_unless(gemm.clear, loc, gemm.acc, wide.acc), as_loops(loc, wide),
+                as_loops(loc, Copy{wide.acc, gemm.acc})});
+  }
+
+  static Stmt copy_unless(const Expr& skip, SourceLoc loc, const Region& from, const Region& to) {
+    return when(loc, negation(skip), as_loops(loc, Copy{from, to}));
+  }
+
+  Region stand_in(const Region& region, Type type) {
+    const Buffer& original = region.buffer();
+    const Buffer fragment = make_buffer(original->name + "_operand", type, Space::Fragment,
+                                        {region.extents.end() - 2, region.extents.end()}, original->loc);
+    allocations.push_back(make_stmt(original->loc, Alloc{fragment}));
+    return whole(fragment);
+  }
+
+  /// The swizzle with which wgmma can read the operand, `slice` rows or columns of M or N at a time; else 0.
+  int wgmma_swizzle(const Region& region, bool mn_major, int64_t slice, const Facts& facts) const {
+    const Buffer& buffer = region.buffer();
+    const int bits = buffer->type.bits();
+    if ((mn_major && bits != 16) || !facts.divides(8, region.start().end()[-2])) return 0;
+    const Placement& placement = kernel_.placement(buffer);
+    const int widest = placement.map ? recognize_swizzle(buffer, placement).value_or(0)
+                                     : widest_swizzle(static_shape(buffer), buffer->type);
+    for (int width = widest; width >= 32; width = placement.map ? 0 : width / 2) {
+      const int64_t unit = (mn_major ? width * 8 : ProductTiling::kDepthBits) / bits;
+      if (facts.divides(unit, region.start().back()) && (!mn_major || slice % unit == 0)) return width;
+    }
+    return 0;
+  }
+
+  int a_swizzle(const Gemm& plan, const Scope& scope) const {
+    return wgmma_swizzle(plan.a, plan.transpose_a, 64, scope.facts);
+  }
+
+  int b_swizzle(const Gemm& plan, const Scope& scope) const {
+    return wgmma_swizzle(plan.b, !plan.transpose_b, ProductTiling(plan, scope.team).wgmma_columns(), scope.facts);
+  }
+
+  /// Best first.
+  std::vector<Gemm> candidates(SourceLoc loc, const Gemm& gemm, const Scope& scope) const {
+    const GemmShape shape = shape_of(gemm);
+    const int warps = scope.team.count / kWarpSize;
+    const bool try_wgmma = context_.target.has_wgmma() && context_.options.wgmma;
+    std::vector<Gemm> plans;
+    Gemm plan = gemm;
+    for (plan.warps_m = warps; plan.warps_m >= 1; --plan.warps_m) {
+      for (plan.warps_n = warps / plan.warps_m; plan.warps_n >= 1; --plan.warps_n) {
+        if (warps % (plan.warps_m * plan.warps_n) != 0 ||
+            shape.m % (int64_t{plan.warps_m} * ProductTiling::kRows) != 0 ||
+            shape.n % (int64_t{plan.warps_n} * ProductTiling::kColumns) != 0) {
+          continue;
+        }
+        plan.instruction = Gemm::Instruction::Mma;
+        plans.push_back(plan);
+        plan.instruction = Gemm::Instruction::Wgmma;
+        if (try_wgmma && plan.warps_m % 4 == 0 && scope.team.is_made_of(kWarpGroupSize) && is_shared(gemm.b) &&
+            b_swizzle(plan, scope) != 0 && (!is_shared(gemm.a) || a_swizzle(plan, scope) != 0)) {
+          plans.push_back(plan);
+        }
+      }
+    }
+    const bool visible = escaping_.contains(storage_of(gemm.acc.buffer()));
+    const auto cost = [&](const Gemm& p) {
+      // Whole rows to a warp let a result feed the next product from its registers, and suit wgmma in any case.
+      const bool wgmma = p.instruction == Gemm::Instruction::Wgmma;
+      const Gemm::Policy policy = !visible && (wgmma || chained_) ? Gemm::Policy::FullRow : p.policy;
+      const int64_t traffic = shape.m / p.warps_m + shape.n / p.warps_n;
+      const int64_t misfit = policy == Gemm::Policy::FullRow   ? p.warps_n
+                             : policy == Gemm::Policy::FullCol ? p.warps_m
+                                                               : traffic;
+      return std::tuple(-p.warps_m * p.warps_n, !wgmma, misfit, p.warps_m);
+    };
+    std::stable_sort(plans.begin(), plans.end(), [&](const Gemm& x, const Gemm& y) { return cost(x) < cost(y); });
+    if (try_wgmma && plans.front().instruction != Gemm::Instruction::Wgmma) {
+      context_.report.refused(loc, "product",
+                              "wgmma needs whole warpgroups, M in multiples of 64, B in shared memory with a standard "
+                              "swizzle, and K contiguous unless the operands have 16 bits");
+    }
+    return plans;
+  }
+
+  /// Fixes the operands' layouts. One that cannot take the instruction's is copied to or from a fragment that does.
+  Stmt anchor(SourceLoc loc, Gemm gemm, Type sum_type, const Scope& scope) {
+    const ProductTiling tiling(gemm, scope.team);
+    Stmts before, after;
+    const auto claim = [&](Region& region, Type type, Table table) {
+      const Buffer& buffer = region.buffer();
+      const TableRef& fixed = kernel_.placement(buffer).table;
+      const bool in_place = buffer->space == Space::Fragment && is_whole(region) && buffer->type == type &&
+                            element_count(buffer) == element_count(storage_of(buffer)) && (!fixed || *fixed == table);
+      if (!in_place) region = stand_in(region, type);
+      if (!in_place || !fixed) kernel_.placements[storage_of(region.buffer())].table = share(std::move(table));
+      return in_place;
+    };
+    const Gemm written = gemm;
+    if (!claim(gemm.acc, sum_type, tiling.accumulator())) {
+      before.push_back(copy_unless(gemm.clear, loc, written.acc, gemm.acc));
+      after.push_back(as_loops(loc, Copy{gemm.acc, written.acc}));
+    }
+    const bool wgmma = gemm.instruction == Gemm::Instruction::Wgmma;
+    for (const bool is_a : {true, false}) {
+      Region& operand = is_a ? gemm.a : gemm.b;
+      const Buffer buffer = operand.buffer();
+      if (is_shared(operand)) {
+        const int width = !wgmma ? widest_swizzle(static_shape(buffer), buffer->type)
+                          : is_a ? a_swizzle(gemm, scope)
+                                 : b_swizzle(gemm, scope);
+        swizzle_if_free(kernel_, buffer, width);
+      } else if (!claim(operand, buffer->type,
+                        is_a ? tiling.a_operand(tiling.steps()) : tiling.b_operand(tiling.steps()))) {
+        before.push_back(as_loops(loc, Copy{is_a ? written.a : written.b, operand}));
+      }
+    }
+    gemm.asynchronous &= wgmma && after.empty() && before.empty();
+    return seq({seq(before), make_stmt(loc, gemm), seq(after)});
+  }
+
+  Kernel& kernel_;
+  const Context& context_;
+  BufferSet escaping_;
+  bool chained_ = false;
+};
+
+/// The author's tables count threads from the team that uses them, unless they name more threads than it has.
+void settle_annotations(Kernel& kernel, const Scope& top) {
+  const auto settled = [](Table table, const Team& team, SourceLoc loc, const Team& block) {
+    if (table.team.count > block.count) {
+      throw KernelError(loc, format("a layout uses {} threads, but the block has {}", table.team.count, block.count));
+    }
+    if (table.team.count <= team.count) table.team.first = team.first;
+    return share(compacted(table));
+  };
+  std::map<Buffer, Team, ByAge> users;
+  kernel.body = rewrite(kernel.body, top, [&](const Stmt& s, const Scope& scope) -> Stmt {
+    if (!is_collective(s)) return {};
+    walk_exprs(s, [&](const Expr& e) {
+      if (!is_access(e) || !kernel.placement(e->buffer).table) return;
+      Team& team = users.try_emplace(storage_of(e->buffer), scope.team).first->second;
+      if (team.contains(scope.team)) team = scope.team;
+    });
+    const Parallel* loop = as<Parallel>(s);
+    if (loop == nullptr || !loop->table) return s;
+    if (!std::all_of(loop->extents.begin(), loop->extents.end(), as_int))
+      throw KernelError(s->loc, "a loop with a loop_layout needs extents that are known when compiling");
+    const int64_t iterations = product(as_ints(loop->extents));
+    Parallel dealt = *loop;
+    dealt.table = settled(*loop->table, scope.team, s->loc, scope.team);
+    if (*std::max_element(dealt.table->cells.begin(), dealt.table->cells.end()) + 1 != iterations) {
+      throw KernelError(s->loc, format("the loop_layout is not of the loop's shape, ({})", join(loop->extents)));
+    }
+    return make_stmt(s->loc, dealt);
+  });
+  for (auto& [buffer, placement] : kernel.placements) {
+    if (!placement.table) continue;
+    const std::vector<int32_t>& cells = placement.table->cells;
+    if (*std::max_element(cells.begin(), cells.end()) + 1 != element_count(buffer)) {
+      throw KernelError(buffer->loc,
+                        format("the layout of `{}` is not of its shape, ({})", buffer->name, join(buffer->shape)));
+    }
+    placement.table =
+        settled(*placement.table, users.contains(buffer) ? users.at(buffer) : top.team, buffer->loc, top.team);
+  }
+}
+
+}  // namespace
+
+void choose_products(Kernel& kernel, const Context& context) {
+  const Scope top = context.scope(kernel);
+  settle_annotations(kernel, top);
+  ProductChooser chooser(kernel, context);
+  const Stmt body = rewrite(kernel.body, top, [&](const Stmt& s, const Scope& scope) {
+    const Gemm* gemm = as<Gemm>(s);
+    return gemm != nullptr ? chooser.choose(s->loc, *gemm, scope) : as<Parallel>(s) ? s : Stmt();
+  });
+  kernel.body = seq({seq(chooser.allocations), body});
+}
+
+}  // namespace tw

@@ -1,0 +1,93 @@
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "ir/tile_ops.h"
+#include "rewrite/rewrite.h"
+
+namespace tw {
+namespace {
+
+bool crosses_chip_boundary(const Copy& copy) {
+  const Space from = copy.from.buffer()->space, to = copy.to.buffer()->space;
+  return (from == Space::Global && to == Space::Shared) || (from == Space::Shared && to == Space::Global);
+}
+
+/// The result gets a fragment of its own, so that its layout can follow the source's; an ordinary loop then moves it.
+Stmt isolate(SourceLoc loc, const Reduce& reduce, Stmts& allocations) {
+  const auto fragment = [&](const std::string& name, Type type, const Exprs& shape) {
+    const Buffer buffer = make_buffer(name, type, Space::Fragment, shape, loc);
+    allocations.push_back(make_stmt(loc, Alloc{buffer}));
+    return whole(buffer);
+  };
+  Stmts steps;
+  Region from = reduce.from;
+  if (from.buffer()->space != Space::Fragment || !is_whole(from)) {
+    from = fragment(from.buffer()->name + "_terms", from.buffer()->type, from.extents);
+    steps.push_back(as_loops(loc, Copy{reduce.from, from}));
+  }
+  const Buffer& to = reduce.to.buffer();
+  const Exprs extents = varying_extents(reduce.to), vars = index_vars(extents), at = element_at(reduce.to, vars);
+  const Region result = fragment(to->name + "_new", to->type, extents);
+  steps.push_back(make_stmt(loc, Reduce{from, result, reduce.axis, reduce.combiner}));
+  const Expr value = load(result.buffer(), vars);
+  const Stmt move = store(loc, to, at, reduce.clear ? value : combine(reduce.combiner, load(to, at), value));
+  steps.push_back(make_stmt(loc, Parallel{vars, extents, move}));
+  return seq(std::move(steps));
+}
+
+/// The extent of the fragment dimension that `var` alone indexes, if there is one.
+std::optional<int64_t> fragment_extent(const Stmt& body, const Expr& var) {
+  std::optional<int64_t> extent;
+  walk_exprs(body, [&](const Expr& e) {
+    if (!is_access(e) || e->buffer->space != Space::Fragment) return;
+    for (size_t d = 0; d < e->args.size(); ++d) {
+      if (e->args[d] == var) extent = std::max(extent.value_or(0), e->buffer->shape[d]->integer);
+    }
+  });
+  return extent;
+}
+
+/// A table needs literal extents. A run-time one becomes its bound and a guard, or else a serial loop.
+Stmt with_literal_extents(const Stmt& s, const Parallel& loop, const Facts& facts) {
+  constexpr int64_t kLargestBound = 1 << 12;
+  Parallel fixed = loop;
+  for (size_t d = loop.vars.size(); d-- > 0;) {
+    const Expr &var = loop.vars[d], &extent = loop.extents[d];
+    const Range range = facts.range(extent);
+    const std::optional<int64_t> limit = fragment_extent(loop.body, var);
+    if (range.min == range.max) {
+      fixed.extents[d] = range.min;
+    } else if (limit || range.max <= kLargestBound) {
+      fixed.extents[d] = std::min(range.max, limit.value_or(kLargestBound));
+      fixed.body = when(s->loc, lt(var, extent), fixed.body);
+    } else {
+      fixed.body = tw::loop(s->loc, var, extent, fixed.body);
+      fixed.vars.erase(fixed.vars.begin() + static_cast<int>(d));
+      fixed.extents.erase(fixed.extents.begin() + static_cast<int>(d));
+    }
+  }
+  return make_stmt(s->loc, fixed);
+}
+
+}  // namespace
+
+void expand_tile_ops(Kernel& kernel, const Context& context) {
+  Stmts statements;
+  Stmt body = rewrite(kernel.body, [&](const Stmt& s) {
+    if (const Copy* copy = as<Copy>(s)) return crosses_chip_boundary(*copy) ? s : as_loops(s->loc, *copy);
+    if (const Scan* scan = as<Scan>(s)) return as_loops(s->loc, *scan);
+    if (const Reduce* reduce = as<Reduce>(s))
+      return is_collective(s) ? isolate(s->loc, *reduce, statements) : as_loops(s->loc, *reduce);
+    return s;
+  });
+  statements.push_back(rewrite(body, context.scope(kernel), [](const Stmt& s, const Scope& scope) -> Stmt {
+    const Parallel* loop = as<Parallel>(s);
+    if (loop == nullptr) return {};
+    const bool needs_table =
+        any_expr(loop->body, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Fragment; });
+    return needs_table ? with_literal_extents(s, *loop, scope.facts) : s;
+  }));
+  kernel.body = seq(std::move(statements));
+}
+
+}  // namespace tw

@@ -1,0 +1,133 @@
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "ir/tile_ops.h"
+#include "rewrite/rewrite.h"
+
+namespace tw {
+namespace {
+
+/// A Parallel loop that is all of another's body, but for Lets, joins it. Any other one inside runs in its iteration.
+Stmt merge_nest(const Stmt& s, const Parallel& outer) {
+  Stmts body = statements_of(outer.body);
+  const Parallel* inner = as<Parallel>(body.back());
+  const Effects before = effects_of(seq({body.begin(), body.end() - 1}));
+  VarSet varying = before.binds;
+  varying.insert(outer.vars.begin(), outer.vars.end());
+  const auto is_plain_let = [](const Stmt& member) {
+    return as<Let>(member) && as<Let>(member)->value->purity == Purity::Pure;
+  };
+  const bool joins =
+      inner != nullptr && std::all_of(body.begin(), body.end() - 1, is_plain_let) &&
+      std::none_of(inner->extents.begin(), inner->extents.end(), [&](const Expr& e) { return uses_any(e, varying); });
+  Parallel merged = outer;
+  if (joins) {
+    merged.vars.insert(merged.vars.end(), inner->vars.begin(), inner->vars.end());
+    merged.extents.insert(merged.extents.end(), inner->extents.begin(), inner->extents.end());
+    body.back() = Stmt(inner->body);
+  }
+  merged.body = rewrite_each<Parallel>(seq(body), [](const Stmt& nested, const Parallel& loop) {
+    return loop_nest(nested->loc, loop.vars, loop.extents, loop.body);
+  });
+  return merged.body == outer.body ? s : make_stmt(s->loc, merged);
+}
+
+/// A loop whose only results are in the thread's own buffers runs whole in each thread.
+bool is_private(const Parallel& loop) {
+  const Effects effects = effects_of(loop.body);
+  BufferSet outer = effects.writes;
+  walk_each<Alloc>(loop.body, [&](const Stmt&, const Alloc& alloc) { outer.erase(alloc.buffer); });
+  const auto in = [](Space space) { return [space](const Buffer& buffer) { return buffer->space == space; }; };
+  return !outer.empty() && !effects.opaque && std::all_of(outer.begin(), outer.end(), in(Space::Local)) &&
+         std::none_of(effects.reads.begin(), effects.reads.end(), in(Space::Fragment));
+}
+
+Stmt check_teams(const Stmt& body, const Scope& top) {
+  return rewrite(body, top, [](const Stmt& s, const Scope& scope) -> Stmt {
+    if (scope.team.count == 0) return nothing();
+    if (scope.gapped && is_collective(s)) {
+      throw KernelError(s->loc,
+                        "a tile operation is run by a range of threads, but the conditions here leave gaps in it",
+                        "move it out of the branch, or select the threads with `<` and `>=`");
+    }
+    return as<Parallel>(s) ? s : Stmt();
+  });
+}
+
+Stmt take_allocations(const Stmt& s, Stmts& allocations) {
+  if (const Alloc* alloc = as<Alloc>(s); alloc != nullptr && !alloc->pointer) {
+    allocations.push_back(s);
+    return nothing();
+  }
+  if (const Parallel* loop = as<Parallel>(s)) {
+    // Only a local buffer can belong to one iteration.
+    Parallel rest = *loop;
+    rest.body = rewrite_each<Alloc>(loop->body, [&](const Stmt& member, const Alloc& alloc) {
+      return alloc.buffer->space == Space::Local ? member : take_allocations(member, allocations);
+    });
+    return make_stmt(s->loc, rest);
+  }
+  return map_bodies(s, [&](const Stmt& body) { return take_allocations(body, allocations); });
+}
+
+/// Teams that never meet each get their own copy of a fragment that they both use.
+Stmt separate_teams(const Stmt& body, Kernel& kernel, const Scope& top, Stmts& allocations) {
+  std::map<Buffer, std::vector<Team>, ByAge> users;
+  const auto fragments_of = [](const Stmt& s, const auto& visitor) {
+    for_own_exprs(s, [&](const Expr& own) {
+      walk(own, [&](const Expr& e) {
+        if (is_access(e) && e->buffer->space == Space::Fragment) visitor(e->buffer);
+      });
+    });
+  };
+  walk(body, top, [&](const Stmt& s, const Scope& scope) {
+    fragments_of(s, [&](const Buffer& fragment) {
+      Team joined = fragment->base ? top.team : scope.team;
+      std::erase_if(users[storage_of(fragment)], [&](const Team& other) {
+        if (!other.overlaps(joined)) return false;
+        const int first = std::min(joined.first, other.first);
+        joined = {first, std::max(joined.end(), other.end()) - first};
+        return true;
+      });
+      users[storage_of(fragment)].push_back(joined);
+    });
+  });
+  std::erase_if(users, [](const auto& entry) { return entry.second.size() < 2; });
+  if (users.empty()) return body;
+
+  std::map<std::pair<uint64_t, int>, Buffer> copies;
+  const auto copy_for = [&](const Buffer& fragment, const Team& team) {
+    const std::vector<Team>& teams = users.at(fragment);
+    const auto owner =
+        std::find_if(teams.begin(), teams.end(), [&](const Team& other) { return other.overlaps(team); });
+    Buffer& copy = copies[{fragment->id, owner->first}];
+    if (!copy) {
+      copy = make_buffer(fragment->name, fragment->type, Space::Fragment, fragment->shape, fragment->loc);
+      kernel.placements[copy] = kernel.placement(fragment);
+      allocations.push_back(make_stmt(fragment->loc, Alloc{copy}));
+    }
+    return copy;
+  };
+  return rewrite_own_exprs(body, top, [&](const Expr& own, const Scope& scope) {
+    return rewrite(own, [&](const Expr& e) {
+      return is_access(e) && users.contains(e->buffer) ? redirect(e, copy_for(e->buffer, scope.team), e->args) : e;
+    });
+  });
+}
+
+}  // namespace
+
+void normalize(Kernel& kernel, const Context& context) {
+  Stmt body = rewrite_each<Parallel>(kernel.body, merge_nest);
+  body = rewrite_each<Parallel>(body, [](const Stmt& s, const Parallel& loop) {
+    return is_private(loop) && !loop.table ? loop_nest(s->loc, loop.vars, loop.extents, loop.body) : s;
+  });
+  const Scope top = context.scope(kernel);
+  Stmts statements;
+  body = take_allocations(check_teams(body, top), statements);
+  body = separate_teams(body, kernel, top, statements);
+  statements.push_back(body);
+  kernel.body = seq(std::move(statements));
+}
+
+}  // namespace tw

@@ -1,0 +1,85 @@
+#include "target/products.h"
+
+#include "layout/tables.h"
+
+namespace tw {
+namespace {
+
+// A lane's place in an 8x8 block: a row to each quad of lanes.
+int quad_of(int thread) { return thread % kWarpSize / 4; }
+int place_in_quad(int thread) { return thread % 4; }
+
+bool is_fp8(Type type) { return type == Type{Scalar::Float8E4M3} || type == Type{Scalar::Float8E5M2}; }
+bool is_single(Type type) { return type == kFloat32 || type == Type{Scalar::TFloat32}; }
+
+}  // namespace
+
+std::optional<Type> accumulator_type(const Target& target, Type a, Type b, Type wanted) {
+  if (a.lanes != 1 || b.lanes != 1 || wanted.bits() > 32) return std::nullopt;
+  if (a.is_integer() && b.is_integer() && a.bits() == 8 && b.bits() == 8) return kInt32;
+  if (a == kFloat16 && b == a && wanted == a) return a;
+  if ((a.is_half() && a == b) || (is_single(a) && is_single(b)) || (is_fp8(a) && is_fp8(b) && target.has_fp8_mma()))
+    return kFloat32;
+  return std::nullopt;
+}
+
+ProductTiling::ProductTiling(const Gemm& gemm, Team team)
+    : shape_(shape_of(gemm)),
+      team_(team),
+      warps_m_(gemm.warps_m),
+      warps_n_(gemm.warps_n),
+      operand_bits_(gemm.a.buffer()->type.bits()),
+      integers_(gemm.a.buffer()->type.is_integer()),
+      wgmma_(gemm.instruction == Gemm::Instruction::Wgmma),
+      transpose_a_(gemm.transpose_a),
+      transpose_b_(gemm.transpose_b) {}
+
+int ProductTiling::wgmma_columns() const {
+  const int columns = column_tiles() * kColumns;
+  int n = std::min(columns, 256);
+  while (columns % n != 0 || (integers_ && n > 32 && n % 16 != 0)) n -= kColumns;
+  return n;
+}
+
+int64_t ProductTiling::first_row(int thread, int tile) const {
+  const int warp = thread / kWarpSize % warps_m_;
+  // The four warps of a wgmma take 64 adjacent rows.
+  const int together = wgmma_ ? kWarpGroupSize / kWarpSize : 1;
+  return int64_t{(warp / together * row_tiles() + tile) * together + warp % together} * kRows;
+}
+
+int64_t ProductTiling::first_column(int thread, int tile) const {
+  return int64_t{thread / kWarpSize / warps_m_ % warps_n_ * column_tiles() + tile} * kColumns;
+}
+
+Table ProductTiling::accumulator() const {
+  const int across = column_tiles();
+  return tabulate(team_, row_tiles() * across * 4, [&](int thread, int value) {
+    const int64_t row = first_row(thread, value / 4 / across) + quad_of(thread) + (value & 2) * 4;
+    return row * shape_.n + first_column(thread, value / 4 % across) + place_in_quad(thread) * 2 + value % 2;
+  });
+}
+
+Table ProductTiling::a_operand(int steps) const {
+  const int per_word = 32 / operand_bits_;
+  return tabulate(team_, row_tiles() * steps * 4 * per_word, [&](int thread, int value) {
+    const int word = value / per_word;
+    const int64_t row = first_row(thread, word / 4 / steps) + quad_of(thread) + word % 2 * 8;
+    const int64_t k =
+        word / 4 % steps * step_depth() + (word / 2 % 2 * 4 + place_in_quad(thread)) * per_word + value % per_word;
+    return transpose_a_ ? k * shape_.m + row : row * steps * step_depth() + k;
+  });
+}
+
+Table ProductTiling::b_operand(int steps) const {
+  const int per_word = 32 / operand_bits_, across = column_tiles();
+  return tabulate(team_, steps * across * 2 * per_word, [&](int thread, int value) {
+    const int word = value / per_word;
+    const int64_t column = first_column(thread, word / 2 % across) + quad_of(thread);
+    const int64_t k =
+        word / 2 / across * step_depth() + (word % 2 * 4 + place_in_quad(thread)) * per_word + value % per_word;
+    return transpose_b_ ? column * steps * step_depth() + k : k * shape_.n + column;
+  });
+}
+
+}  // namespace tw

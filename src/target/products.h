@@ -1,0 +1,52 @@
+// The matrix instructions: which types they take, and where they keep their operands.
+#pragma once
+
+#include "arith/facts.h"
+#include "ir/stmt.h"
+#include "ir/tile_ops.h"
+#include "target/target.h"
+
+namespace tw {
+
+/// The type in which tensor cores sum products of `a` and `b`, preferring `wanted`; empty if they cannot.
+std::optional<Type> accumulator_type(const Target& target, Type a, Type b, Type wanted);
+
+/// How one product is cut among the warps of a team. Warps beyond the grid repeat its work.
+class ProductTiling {
+ public:
+  /// Every instruction works on 16 rows to a warp, 8 columns at a time, and 32 bytes of depth.
+  static constexpr int kRows = 16, kColumns = 8, kDepthBits = 256;
+
+  /// `gemm` has its instruction and warp grid.
+  ProductTiling(const Gemm& gemm, Team team);
+
+  int row_tiles() const { return static_cast<int>(shape_.m / warps_m_ / kRows); }
+  int column_tiles() const { return static_cast<int>(shape_.n / warps_n_ / kColumns); }
+  int step_depth() const { return kDepthBits / operand_bits_; }
+  int steps() const { return static_cast<int>(shape_.k / step_depth()); }
+  /// The N of each wgmma.
+  int wgmma_columns() const;
+
+  /// Registers run: row tile, column tile, the instruction's 4 values.
+  Table accumulator() const;
+  /// Of `steps` steps. Registers run: row tile, step, the instruction's 4 words.
+  Table a_operand(int steps) const;
+  /// Of `steps` steps. Registers run: step, column tile, the instruction's 2 words.
+  Table b_operand(int steps) const;
+
+ private:
+  int64_t first_row(int thread, int tile) const;
+  int64_t first_column(int thread, int tile) const;
+
+  GemmShape shape_;
+  Team team_;
+  int warps_m_;
+  int warps_n_;
+  int operand_bits_;
+  bool integers_;
+  bool wgmma_;
+  bool transpose_a_;
+  bool transpose_b_;
+};
+
+}  // namespace tw
