@@ -1,11 +1,133 @@
 #include "driver/compile.h"
 
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
 #include "cpu/emit.h"
+#include "cuda/emit.h"
+#include "driver/assumptions.h"
+#include "infer/infer.h"
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "lower/lower.h"
+#include "rewrite/rewrite.h"
+#include "schedule/schedule.h"
 
 namespace tw {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  void (*run)(Kernel&, const Context&);
+};
+
+// What is computed, and where.
+constexpr auto kPlanning = std::to_array<Pass>({
+    {"forward-outputs", forward_outputs},  // while the copies are still whole
+    {"expand-tile-ops", expand_tile_ops},
+    {"zero-unset-registers", zero_unset_registers},
+    {"split-masks", split_masks},
+    {"fold-clears", fold_clears},  // after the masks, which often leave a plain fill
+    {"merge-blocks", merge_blocks},
+    {"choose-products", choose_products},  // first of the layouts: the others follow from the products'
+    {"infer-fragment-layouts", infer_fragment_layouts},
+    {"choose-shared-layouts", choose_shared_layouts},
+});
+
+// When, and how. These run again, with more restraint, if the kernel does not fit.
+constexpr auto kRealizing = std::to_array<Pass>({
+    {"schedule", schedule},
+    {"initialize-mbarriers", initialize_mbarriers},
+    {"plan-shared-memory", plan_shared_memory},
+    {"place-barriers", place_barriers},  // on final addresses, and while each tile operation is one access
+    {"resolve-teams", resolve_teams},
+    {"lower-bulk-copies", lower_bulk_copies},
+    {"lower-tiles", lower_tiles},
+    {"pair-halves", pair_halves},
+    {"finish", finish},
+});
+
+void run(const Pass& pass, Kernel& kernel, const Context& context) {
+  try {
+    pass.run(kernel, context);
+  } catch (const std::logic_error& error) {
+    throw InternalError(format("in pass {} of {}: {}", pass.name, kernel.name, error.what()));
+  }
+  const char* wanted = std::getenv("TILEWRIGHT_PRINT_AFTER");  // NOLINT(concurrency-mt-unsafe): nothing here sets it
+  if (wanted != nullptr && (pass.name == wanted || std::string_view(wanted) == "all")) {
+    std::fputs(format("# after {}\n{}\n", pass.name, print(kernel.body)).c_str(), stderr);
+  }
+}
+
+Kernel realize(const Kernel& planned, Context context) {
+  const size_t earlier_remarks = context.report.remarks.size();
+  for (;; ++context.restraint) {
+    try {
+      Kernel kernel = planned;
+      for (const Pass& pass : kRealizing) run(pass, kernel, context);
+      return kernel;
+    } catch (const OutOfRoom&) {
+      if (context.restraint == kMostRestraint) throw;
+      context.report.remarks.resize(earlier_remarks);
+    }
+  }
+}
+
+void collect_layouts(const Kernel& written, const Kernel& planned, std::vector<FragmentLayout>& layouts) {
+  walk_each<Alloc>(written.body, [&](const Stmt&, const Alloc& alloc) {
+    const TableRef& table = planned.placement(alloc.buffer).table;
+    if (table) layouts.push_back({alloc.buffer->name, static_shape(alloc.buffer), table});
+  });
+}
+
+/// The driver finds a kernel by this name, so it must be a distinct identifier in ASCII.
+std::string entry_name(std::string name, const std::vector<Kernel>& earlier) {
+  std::replace_if(
+      name.begin(), name.end(), [](unsigned char c) { return c > 127 || std::isalnum(c) == 0; }, '_');
+  if (name.empty() || std::isalpha(name.front()) == 0) name.insert(0, "k");
+  while (std::any_of(earlier.begin(), earlier.end(), [&](const Kernel& other) { return other.name == name; }))
+    name += '_';
+  return name;
+}
+
+Compiled compile_for_cuda(Function function, const Target& target, const Options& options) {
+  Compiled result;
+  const Context context{function, target, options, result.report};
+  for (Kernel& kernel : function.kernels) {
+    if (kernel.thread_count() < 1 || kernel.thread_count() > kMaxThreadsPerBlock) {
+      throw KernelError(kernel.loc,
+                        format("a block has 1 to {} threads, not {}", kMaxThreadsPerBlock, kernel.thread_count()));
+    }
+    run({"normalize", normalize}, kernel, context);
+  }
+  verify(function, Level::Tile);
+  make_assumptions(function, target, options);
+
+  std::vector<Kernel> lowered;
+  for (const Kernel& written : function.kernels) {
+    Kernel kernel = written;
+    kernel.name = entry_name(kernel.name, lowered);
+    for (const Pass& pass : kPlanning) run(pass, kernel, context);
+    collect_layouts(written, kernel, result.layouts);
+    lowered.push_back(realize(kernel, context));
+  }
+  result.program = function;
+  result.program.kernels = std::move(lowered);
+  try {
+    verify(result.program, Level::Thread);
+  } catch (const KernelError& error) {
+    throw InternalError(format("lowering {} left, at {}: {}", function.name, error.loc, error.what()));
+  }
+  result.source = cuda::emit(result.program, target, options);
+  return result;
+}
+
+}  // namespace
 
 Compiled compile(const Function& function, const Target& target, const Options& options) {
-  TW_CHECK(target.kind == Target::Kind::C);
+  if (target.kind == Target::Kind::Cuda) return compile_for_cuda(function, target, options);
   auto [plan, source] = cpu::emit(function, options);
   return {std::move(plan), std::move(source)};
 }

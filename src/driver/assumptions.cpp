@@ -1,0 +1,68 @@
+#include "driver/assumptions.h"
+
+#include <algorithm>
+
+#include "arith/facts.h"
+#include "ir/effects.h"
+
+namespace tw {
+namespace {
+
+/// The tensors that some loop or copy might move in wide pieces, and those of them that TMA might.
+struct Candidates {
+  BufferSet wide;
+  BufferSet bulk;
+};
+
+Candidates find_candidates(const Stmt& body) {
+  Candidates found;
+  const bool has_products = any_stmt(body, [](const Stmt& s) { return as<Gemm>(s) != nullptr; });
+  walk(body, [&](const Stmt& s) {
+    const For* loop = as<For>(s);
+    if (!as<Copy>(s) && !as<Parallel>(s) && (loop == nullptr || loop->kind != For::Kind::Vectorized)) return;
+    const Effects effects = effects_of(s);
+    for (const BufferSet* touched : {&effects.reads, &effects.writes}) {
+      found.wide.insert(touched->begin(), touched->end());
+      if (as<Copy>(s) || has_products) found.bulk.insert(touched->begin(), touched->end());
+    }
+  });
+  return found;
+}
+
+}  // namespace
+
+void make_assumptions(Function& function, const Target& target, const Options& options) {
+  Stmts bodies;
+  for (const Kernel& kernel : function.kernels) bodies.push_back(kernel.body);
+  const Effects effects = effects_of(seq(bodies));
+  const Candidates candidates = find_candidates(seq(bodies));
+  function.assumes_aligned = options.assume_aligned;
+  function.assumes_disjoint = options.assume_disjoint;
+
+  Facts facts;
+  const auto assume = [&](const Expr& condition) {
+    if (vars_of(condition).empty() || facts.proves(condition)) return;
+    facts.assume(condition);
+    function.assumptions.push_back(condition);
+  };
+  for (Param& param : function.params) {
+    const Buffer& tensor = param.tensor;
+    if (!tensor) continue;
+    const bool read = effects.reads.contains(tensor), written = effects.writes.contains(tensor);
+    param.access = read && written ? Access::ReadWrite : read ? Access::Read : written ? Access::Write : Access::None;
+    if (!options.assume_aligned || !candidates.wide.contains(tensor) || tensor->rank() == 0 ||
+        !is_int(tensor->strides.back(), 1))
+      continue;
+    // Rows start on a vector's boundary, unless a literal pitch already rules that out.
+    const int vector = std::max(kVectorBytes * 8 / tensor->type.bits(), 1);
+    for (size_t d = tensor->rank() - 1; d-- > 0 && as_int(tensor->strides[d]).value_or(0) % vector == 0;) {
+      assume(eq(tensor->strides[d] % vector, 0));
+    }
+    // A tensor map cannot describe an empty tensor.
+    if (target.has_tma() && options.tma && candidates.bulk.contains(tensor)) {
+      for (const Expr& extent : tensor->shape) assume(lt(0, extent));
+    }
+  }
+}
+
+}  // namespace tw

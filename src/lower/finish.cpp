@@ -1,0 +1,72 @@
+#include <bit>
+
+#include "ir/effects.h"
+#include "lower/lower.h"
+#include "lower/simplify.h"
+
+namespace tw {
+namespace {
+
+/// C's division is cheaper than Python's, and the same where nothing is negative. A shift serves for powers of two.
+Expr with_cheap_division(const Expr& e, const Facts& facts) {
+  return rewrite(e, [&](const Expr& node) {
+    if (node->op != Op::FloorDiv && node->op != Op::FloorMod) return node;
+    if (std::has_single_bit(static_cast<uint64_t>(as_int(node->args[1]).value_or(0)))) return node;
+    const auto is_natural = [&](const Expr& x) { return x->type.is_unsigned() || facts.proves(le(0, x)); };
+    if (node->type.lanes != 1 || !is_natural(node->args[0]) || !is_natural(node->args[1])) return node;
+    return call(node->op == Op::FloorDiv ? Op::TruncDiv : Op::TruncMod, node->args);
+  });
+}
+
+/// Backwards, so that what only a dropped statement used goes too.
+Stmt without_unused(const Stmt& s, VarSet& vars, BufferSet& buffers) {
+  if (const Seq* members = as<Seq>(s)) {
+    Stmts kept = members->stmts;
+    for (auto member = kept.rbegin(); member != kept.rend(); ++member) *member = without_unused(*member, vars, buffers);
+    return seq(std::move(kept));
+  }
+  const Let* let = as<Let>(s);
+  const Alloc* alloc = as<Alloc>(s);
+  if ((let != nullptr && !vars.contains(let->var) && let->value->purity == Purity::Pure) ||
+      (alloc != nullptr && !buffers.contains(alloc->buffer)) || as_call(s, Op::Assume)) {
+    return nothing();
+  }
+  Stmt result = map_bodies(s, [&](const Stmt& body) { return without_unused(body, vars, buffers); });
+  for_own_exprs(result, [&](const Expr& own) {
+    walk(own, [&](const Expr& e) {
+      if (e->op == Op::Var) vars.insert(e);
+      if (is_access(e)) buffers.insert(storage_of(e->buffer));
+    });
+  });
+  return result;
+}
+
+}  // namespace
+
+void finish(Kernel& kernel, const Context& context) {
+  const Scope top = context.scope(kernel);
+  const Stmt body = rewrite_own_exprs(simplified(kernel.body, top), top, [](const Expr& e, const Scope& scope) {
+    return with_cheap_division(e, scope.facts);
+  });
+  VarSet vars;
+  BufferSet buffers;
+  kernel.body = without_unused(body, vars, buffers);
+  std::erase_if(kernel.placements, [&](const auto& entry) {
+    return entry.first->space != Space::Shared || !buffers.contains(entry.first);
+  });
+
+  const Function& function = context.function;
+  for (const Param& param : function.params) {
+    if (param.tensor && buffers.contains(param.tensor)) kernel.buffer_args.push_back(param.tensor);
+    if (param.scalar && vars.contains(param.scalar)) kernel.scalar_args.push_back(param.scalar);
+  }
+  for (const Buffer& scratch : function.scratch) {
+    if (buffers.contains(scratch)) kernel.buffer_args.push_back(scratch);
+  }
+  for (const Expr& symbol : symbols_of(function)) {
+    if (vars.contains(symbol)) kernel.scalar_args.push_back(symbol);
+  }
+  kernel.cooperative = contains_op(kernel.body, {Op::SyncGrid});
+}
+
+}  // namespace tw

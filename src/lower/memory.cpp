@@ -1,0 +1,171 @@
+#include "lower/memory.h"
+
+#include "layout/indices.h"
+
+namespace tw {
+namespace {
+
+constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
+
+/// One more than the largest offset of a global buffer.
+Expr span_of(const Buffer& buffer, const Placement& placement) {
+  if (placement.map) return placement.map->size * std::max(storage_of(buffer)->type.bits() / buffer->type.bits(), 1);
+  Exprs last;
+  for (const Expr& extent : buffer->shape) last.push_back(extent - 1);
+  return maximum(physical_offset(buffer, last, std::nullopt) + 1, 0);
+}
+
+/// Guards repeat an index, so one with an effect is evaluated beforehand.
+Expr name_effectful_indices(const Expr& e, SourceLoc loc, Stmts& lets) {
+  if (e->purity == Purity::Pure || e->op == Op::Select || e->op == Op::And || e->op == Op::Or) return e;
+  return map_args(e, [&](const Expr& arg) {
+    Expr value = name_effectful_indices(arg, loc, lets);
+    if (!is_access(e) || value->purity == Purity::Pure) return value;
+    lets.push_back(make_stmt(loc, Let{make_var("index", value->type), value}));
+    return as<Let>(lets.back())->var;
+  });
+}
+
+}  // namespace
+
+Buffer Memory::flat(const Buffer& buffer) {
+  if (is_flat(buffer)) return buffer;
+  if (const auto found = flat_of_.find(buffer); found != flat_of_.end()) return found->second;
+  const Placement placement = kernel_.placement(buffer);
+  Buffer result;
+  if (buffer->space == Space::Global) {
+    result = make_view(buffer->name, buffer, buffer->type, {span_of(buffer, placement)}, buffer->loc);
+  } else if (buffer->base) {
+    result = flat(buffer->base);
+    const int64_t count = element_count(result) * result->type.bits() / buffer->type.bits();
+    if (result->type != buffer->type) result = make_view(buffer->name, result, buffer->type, {count}, buffer->loc);
+  } else if (buffer->space == Space::Fragment) {
+    result = make_buffer(buffer->name, buffer->type, Space::Local, {placement.table ? placement.table->columns : 1},
+                         buffer->loc);
+  } else {
+    const Exprs shape = placement.map         ? Exprs{placement.map->size}
+                        : buffer->rank() == 0 ? Exprs{}
+                                              : Exprs{element_count(buffer)};
+    result = make_buffer(buffer->name, buffer->type, buffer->space, shape, buffer->loc);
+    if (buffer->space == Space::Shared) {
+      // The map stays, so that the simulator can report an element by its own indices.
+      kernel_.placements[result] = placement;
+      kernel_.placements[result].arrivals.clear();
+    }
+  }
+  flat_buffers_.insert(result);
+  return flat_of_[buffer] = result;
+}
+
+Buffer Memory::registers(std::string name, Type type, int64_t count) {
+  return *flat_buffers_.insert(make_buffer(std::move(name), type, Space::Local, {count})).first;
+}
+
+Expr Memory::offset(const Expr& access, const Facts& facts) const {
+  const Buffer& buffer = access->buffer;
+  const Placement& placement = kernel_.placement(buffer);
+  const Expr exact = physical_offset(buffer, access->args, is_flat(buffer) ? std::nullopt : placement.map);
+  if (exact->type != kInt64) return facts.simplify(exact);
+  // An access is made only in bounds, where the offset is below the span.
+  const bool fits = (!is_flat(buffer) && facts.range(span_of(buffer, placement)).max <= kInt32Max &&
+                     facts.range(exact).inside(-kInt32Max, kInt32Max * int64_t{2})) ||
+                    facts.range(exact).inside(-kInt32Max, kInt32Max);
+  const Expr simple = facts.simplify(exact);
+  return fits && simple->purity == Purity::Pure ? facts.simplify(Facts().sum(simple).to_expr(kInt32)) : simple;
+}
+
+Expr Memory::in_bounds(const Expr& access, const Facts& facts) const {
+  Expr inside = make_bool(true);
+  for (size_t d = 0; !is_flat(access->buffer) && d < access->args.size(); ++d) {
+    const Expr& written = access->args[d];
+    const Expr index = cast(written->type.bits() < 32 || written->type == kInt32 ? kInt32 : kInt64, written);
+    const int reach = d + 1 == access->args.size() && access->op == Op::Load
+                          ? access->type.lanes / access->buffer->type.lanes - 1
+                          : 0;
+    inside = inside && le(0, index) &&
+             lt(index + reach, cast(promote(index->type, access->buffer->shape[d]->type.bits() == 64 ? kInt64 : kInt32),
+                                    access->buffer->shape[d]));
+  }
+  return facts.simplify(inside);
+}
+
+Expr Memory::safe_value(const Buffer& buffer) const {
+  const Expr& chosen = kernel_.placement(buffer).safe_value;
+  return chosen                     ? cast(buffer->type, chosen)
+         : buffer->type == kPointer ? cast(kPointer, 0)
+                                    : make_const(0, buffer->type);
+}
+
+Expr Memory::addresses_in_bounds(const Expr& call, const Facts& facts, bool check) {
+  Expr inside = make_bool(true);
+  for (const Expr& arg : call->args) {
+    if (check && arg->op == Op::Address && arg->buffer->space == Space::Global)
+      inside = inside && flatten(in_bounds(arg, facts), facts, check);
+  }
+  return inside;
+}
+
+Expr Memory::flatten(const Expr& e, const Facts& facts, bool check) {
+  if (!e->touches_memory) return e;
+  if (e->op == Op::Select || e->op == Op::And || e->op == Op::Or) {
+    Exprs args = {flatten(e->args[0], facts, check)};
+    for (size_t arm = 1; arm < e->args.size(); ++arm) {
+      Facts narrower = facts;
+      narrower.assume((arm == 1) != (e->op == Op::Or) ? e->args[0] : negation(e->args[0]));
+      args.push_back(flatten(e->args[arm], narrower, check));
+    }
+    return with_args(e, std::move(args));
+  }
+  if (is_access(e) && !is_flat(e->buffer)) {
+    TW_CHECK(e->buffer->space != Space::Fragment);
+    const Buffer target = flat(e->buffer);
+    Expr result = redirect(e, target, target->rank() == 0 ? Exprs{} : Exprs{flatten(offset(e, facts), facts, check)});
+    if (!check || e->op != Op::Load || e->buffer->space != Space::Global) return result;
+    return select(flatten(in_bounds(e, facts), facts, check), result, safe_value(e->buffer));
+  }
+  Expr result = map_args(e, [&](const Expr& arg) { return flatten(arg, facts, check); });
+  if (is_atomic(e->op)) return select(addresses_in_bounds(e, facts, check), result, safe_value(e->args[0]->buffer));
+  return result;
+}
+
+Stmt Memory::flatten_own(const Stmt& s, const Facts& facts, bool check) {
+  const auto flat_expr = [&](const Expr& e) { return flatten(e, facts, check); };
+  if (const Alloc* alloc = as<Alloc>(s); alloc != nullptr && !alloc->pointer)
+    return make_stmt(s->loc, Alloc{flat(alloc->buffer)});
+  if (const Store* write = as<Store>(s); write != nullptr && check && write->target->buffer->space == Space::Global) {
+    const Expr inside = in_bounds(load(write->target->buffer, write->target->args, write->value->type.lanes), facts);
+    if (write->value->purity == Purity::Pure || is_int(inside, 1)) {
+      Facts narrower = facts;
+      narrower.assume(inside);
+      return when(s->loc, flat_expr(inside),
+                  make_stmt(s->loc, Store{flat_expr(write->target), flatten(write->value, narrower, check)}));
+    }
+    const Expr value = make_var("value", write->value->type);
+    return seq({make_stmt(s->loc, Let{value, flat_expr(write->value)}),
+                when(s->loc, flat_expr(inside), make_stmt(s->loc, Store{flat_expr(write->target), value}))});
+  }
+  if (const Eval* statement = as<Eval>(s)) {
+    const Expr& call = statement->value;
+    const Expr inside = addresses_in_bounds(call, facts, check), flat_call = map_args(call, flat_expr);
+    if (is_access(call) || call->op == Op::Select) return make_stmt(s->loc, Eval{flat_expr(call)});
+    if (call->op != Op::CpAsync) return when(s->loc, inside, make_stmt(s->loc, Eval{flat_call}));
+    Exprs args = flat_call->args;
+    args.back() = args.back() && inside;
+    return eval(s->loc, Op::CpAsync, args);
+  }
+  return map_own_exprs(s, flat_expr);
+}
+
+Stmt Memory::flatten(const Stmt& s, const Scope& scope, bool check) {
+  const Stmt inside =
+      map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return flatten(body, inner, check); });
+  if (as<Seq>(s) || inside->op.index() != s->op.index()) return inside;
+  Stmts lets;
+  const Stmt named =
+      as<While>(inside) ? inside
+                        : map_own_exprs(inside, [&](const Expr& e) { return name_effectful_indices(e, s->loc, lets); });
+  for (Stmt& let : lets) let = flatten_own(let, scope.facts, check);
+  return seq({seq(lets), flatten_own(named, scope.facts, check)});
+}
+
+}  // namespace tw

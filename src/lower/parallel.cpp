@@ -1,0 +1,187 @@
+// Parallel and vectorized loops become each thread's share of the iterations.
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "ir/number.h"
+#include "layout/access.h"
+#include "layout/indices.h"
+#include "layout/tables.h"
+#include "lower/operations.h"
+#include "lower/vectorize.h"
+
+namespace tw {
+namespace {
+
+constexpr int kVectorBits = kVectorBytes * 8, kMostUnrolledRounds = 16, kMostUnrolledColumns = 512;
+
+bool is_private(const Buffer& buffer) { return buffer->space == Space::Local || buffer->space == Space::Fragment; }
+
+/// The lanes that fill a vector of the narrowest element that the body moves to or from memory.
+int most_lanes(const Stmt& body) {
+  int lanes = 1;
+  walk_exprs(body, [&](const Expr& e) {
+    if (is_access(e) && !is_private(e->buffer)) lanes = std::max(lanes, kVectorBits / e->buffer->type.bits());
+  });
+  return lanes;
+}
+
+Scope with_counter(Scope scope, const Expr& var, const Expr& extent) {
+  scope.facts.bind_range(var, 0, extent);
+  return scope;
+}
+
+/// Of the threads that repeat an iteration, only the one where `is_first` holds acts on anything but its registers.
+Stmt effects_only_if(const Expr& is_first, const Stmt& code) {
+  if (is_int(is_first, 1)) return code;
+  return rewrite(code, [&](const Stmt& s) {
+    const Store* write = as<Store>(s);
+    const bool acts = write != nullptr ? !is_private(write->target->buffer)
+                                       : as<Eval>(s) && !as_call(s, Op::LoadMatrix) && !as_call(s, Op::Assume);
+    return acts ? when(s->loc, is_first, s) : s;
+  });
+}
+
+/// Registers can only be named by literals, so a loop whose variable picks one is unrolled.
+Stmt unroll_register_loops(const Stmt& body, const VarSet& pickers) {
+  return rewrite_each<For>(body, [&](const Stmt& s, For serial) {
+    if (serial.kind != For::Kind::Serial || !pickers.contains(serial.var) || !as_int(serial.stop)) return s;
+    serial.kind = For::Kind::Unrolled;
+    return make_stmt(s->loc, serial);
+  });
+}
+
+Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope, Lowering& lowering) {
+  const Table& table = *parallel.table;
+  const Domain domain{parallel.vars, as_ints(parallel.extents), scope.thread};
+  const Expr column = make_var("r"), row = scope.thread - table.team.first;
+  VarSet pickers;
+  Stmt body = rewrite_own_exprs(
+      inline_index_lets(parallel.body), scope.inside(make_stmt(loc, parallel)),
+      [&](const Expr& own, const Scope& inner) {
+        return rewrite_fragment_accesses(own, domain, inner, [&](const Expr& e, const FragmentAccess& access) {
+          const Expr index = register_of(access, domain, table, *lowering.kernel.placement(e->buffer).table, column);
+          TW_CHECK(static_cast<bool>(index));
+          pickers.merge(vars_of(index));
+          return redirect(e, lowering.memory.flat(e->buffer), {index});
+        });
+      });
+  const bool names_registers = pickers.contains(column);
+  const TableFormula formula = fit_table(table, domain.shape, row, column);
+  Bindings indices;
+  for (size_t d = 0; d < domain.vars.size(); ++d) indices[domain.vars[d]] = formula.indices[d];
+  body = substitute(unroll_register_loops(body, pickers), indices);
+
+  const Effects effects = effects_of(body);
+  const bool acts = any_stmt(body, [](const Stmt& s) { return as<Eval>(s) != nullptr; }) ||
+                    !std::all_of(effects.writes.begin(), effects.writes.end(), is_private);
+  Expr valid = formula.valid, is_first = make_bool(true);
+  if (acts && has_replicas(table)) {
+    const Expr row_var = make_var("row");
+    is_first = substitute(eq(fit(replica_ranks(table), {{row_var, table.team.count}, {column, table.columns}}), 0),
+                          {{row_var, row}});
+    BufferSet results = effects.writes;
+    walk_each<Alloc>(body, [&](const Stmt&, const Alloc& alloc) { results.erase(alloc.buffer); });
+    if (std::none_of(results.begin(), results.end(), is_private))
+      valid = valid && std::exchange(is_first, make_bool(true));
+  }
+
+  for (int count = uses(is_first, column) ? 1 : most_lanes(body); count > 1; count /= 2) {
+    if (table.columns % count != 0) continue;
+    const Expr group = make_var("r"), lane = make_var("v");
+    const Bindings split = {{column, group * count + lane}};
+    const Lanes lanes{lane,
+                      count,
+                      substitute(valid, split),
+                      is_int(valid, 1) && table.team.is_made_of(kWarpSize),
+                      is_int(is_first, 1),
+                      parallel.asynchronous};
+    const Vectorized wide = vectorize(loc, substitute(body, split), lanes,
+                                      with_counter(scope, group, table.columns / count), lowering.memory);
+    if (!wide.is_wide) continue;
+    return loop(loc, group, table.columns / count, effects_only_if(is_first, wide.code), For::Kind::Unrolled);
+  }
+  const bool unrolls = names_registers || table.columns <= kMostUnrolledColumns;
+  return loop(loc, column, table.columns, when(loc, valid, effects_only_if(is_first, body)),
+              unrolls ? For::Kind::Unrolled : For::Kind::Serial);
+}
+
+/// Vector n of the iterations, in row-major order, goes to thread n % threads.
+Vectorized deal_vectors(SourceLoc loc, const Parallel& parallel, int count, const Scope& scope, Memory& memory) {
+  const bool is_long =
+      std::any_of(parallel.vars.begin(), parallel.vars.end(), [](const Expr& var) { return var->type == kInt64; });
+  const Type type = is_long ? kInt64 : kInt32;
+  const Expr round = make_var("round", type), lane = make_var("v");
+  Exprs shape;
+  for (const Expr& extent : parallel.extents) shape.push_back(scope.facts.simplify(maximum(cast(type, extent), 0)));
+  const Expr length = shape.empty() ? Expr(1) : shape.back();
+  if (!shape.empty()) shape.back() = scope.facts.simplify(ceil_div(length, Expr(count)));
+  const Expr total = product(shape), rounds = scope.facts.simplify(ceil_div(total, Expr(scope.team.count)));
+  const Expr number = round * scope.team.count + scope.thread - scope.team.first;
+  Exprs at = delinearize(number, shape);
+  if (!at.empty()) at.back() = at.back() * count + lane;
+  Bindings indices;
+  for (size_t d = 0; d < at.size(); ++d) indices[parallel.vars[d]] = at[d];
+
+  const Scope in_round = with_counter(scope, round, rounds);
+  const Expr exists = in_round.facts.simplify(lt(number, total));
+  const Lanes lanes{lane,  count, count == 1 ? make_bool(true) : lt(at.back(), length),
+                    false, true,  parallel.asynchronous};
+  Vectorized result = vectorize(loc, substitute(parallel.body, indices), lanes, in_round.given(exists), memory);
+  const bool unrolls = as_int(rounds).value_or(kMostUnrolledRounds + 1) <= kMostUnrolledRounds;
+  result.code =
+      loop(loc, round, rounds, when(loc, exists, result.code), unrolls ? For::Kind::Unrolled : For::Kind::Serial);
+  return result;
+}
+
+Stmt lower_by_dealing(SourceLoc loc, Parallel parallel, const Scope& scope, Lowering& lowering) {
+  parallel.body = inline_index_lets(parallel.body);
+  const FastAxis fast = find_fast_axis(parallel, scope.inside(make_stmt(loc, parallel)));
+  const bool sees_threads = any_expr(parallel.body, [&](const Expr& e) {
+    return e->op == Op::Var ? uses(scope.facts.expand(e), scope.thread)
+                            : info(e->op).purity == Purity::Ordered || e->op == Op::Extern;
+  });
+  if (!parallel.vars.empty() && !sees_threads) {
+    for (Exprs* list : {&parallel.vars, &parallel.extents})
+      std::rotate(list->begin() + static_cast<int>(fast.axis), list->begin() + static_cast<int>(fast.axis) + 1,
+                  list->end());
+  }
+  for (int count = fast.priority == 0 ? 1 : fast.vector; count > 1; count /= 2) {
+    const Vectorized wide = deal_vectors(loc, parallel, count, scope, lowering.memory);
+    if (wide.width == count) {
+      lowering.context.report.chose(loc, "vector", format("{} elements to each access", count));
+      return wide.code;
+    }
+  }
+  return deal_vectors(loc, parallel, 1, scope, lowering.memory).code;
+}
+
+}  // namespace
+
+Stmt only_in(SourceLoc loc, const Team& team, const Scope& scope, Callback<Stmt(const Scope&)> body) {
+  const Expr is_member = scope.facts.simplify(le(team.first, scope.thread) && lt(scope.thread, team.end()));
+  return when(loc, is_member, body(scope.given(is_member)));
+}
+
+Stmt lower_parallel(SourceLoc loc, const Parallel& loop, const Scope& scope, Lowering& lowering) {
+  if (!loop.table) return lower_by_dealing(loc, loop, scope, lowering);
+  return only_in(loc, loop.table->team, scope,
+                 [&](const Scope& inner) { return lower_by_table(loc, loop, inner, lowering); });
+}
+
+Stmt lower_vectorized(SourceLoc loc, const For& vectorized, const Scope& scope, Lowering& lowering) {
+  For plain = vectorized;
+  const int64_t extent = scope.facts.constant(plain.stop - plain.start).value_or(0);
+  const Stmt body = inline_index_lets(plain.body);
+  for (int count = is_timeless(plain.start) && extent > 0 ? most_lanes(body) : 1; count > 1; count /= 2) {
+    if (extent % count != 0) continue;
+    const Expr group = make_var(plain.var->text), lane = make_var("v");
+    const Stmt in_lanes = substitute(body, {{plain.var, plain.start + group * count + lane}});
+    const Vectorized wide =
+        vectorize(loc, in_lanes, {lane, count}, with_counter(scope, group, extent / count), lowering.memory);
+    if (wide.is_wide) return loop(loc, group, extent / count, wide.code, For::Kind::Unrolled);
+  }
+  plain.kind = extent > 0 && extent <= kMostUnrolledColumns ? For::Kind::Unrolled : For::Kind::Serial;
+  return make_stmt(loc, plain);
+}
+
+}  // namespace tw

@@ -1,0 +1,90 @@
+#include "ir/effects.h"
+#include "ir/tile_ops.h"
+#include "layout/access.h"
+#include "layout/tables.h"
+#include "lower/lower.h"
+#include "lower/operations.h"
+
+namespace tw {
+namespace {
+
+class TileLowering {
+ public:
+  TileLowering(Kernel& kernel, const Context& context) : lowering_{kernel, context, {kernel, context}} {
+    walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) {
+      if (gemm.asynchronous) accumulators_.insert(gemm.acc.buffer());
+    });
+  }
+
+  Stmt run(const Stmt& body, const Scope& top) {
+    // Handing the value round the warp shows the device compiler that descriptors can live in uniform registers.
+    const Expr& group = lowering_.warp_group;
+    const Expr uniform = call(Op::Shuffle, {top.thread / kWarpGroupSize, 0, kWarpSize, make_int(-1, kUInt32)});
+    const Stmt code = lowering_.memory.flatten(lower(body, top), top, lowering_.context.options.bounds_checks);
+    if (!effects_of(code).uses.contains(group)) return code;
+    return seq({make_stmt(lowering_.kernel.loc, Let{group, uniform}), code});
+  }
+
+ private:
+  Stmt lower(const Stmt& body, const Scope& outer) {
+    return rewrite(body, outer, [&](const Stmt& s, const Scope& scope) { return lower_one(s, scope); });
+  }
+
+  Stmt lower_one(const Stmt& s, const Scope& scope) {
+    if (const Parallel* loop = as<Parallel>(s)) {
+      const Stmt own = thread_level(s, scope);
+      return lowering_.memory.flatten(
+          lower(lower_parallel(s->loc, own == s ? *loop : *as<Parallel>(own), scope, lowering_), scope), scope, true);
+    }
+    if (const Gemm* gemm = as<Gemm>(s)) return lower(lower_gemm(s->loc, *gemm, scope, lowering_), scope);
+    if (const Reduce* reduce = as<Reduce>(s)) return lower_reduce(s->loc, *reduce, scope, lowering_);
+    if (const Copy* copy = as<Copy>(s)) return lower(as_loops(s->loc, *copy), scope);
+    if (const Expr wait = as_call(s, Op::WgmmaWait)) return await_products(s->loc, wait);
+    if (const Expr pin = as_call(s, Op::PinRegisters))
+      return pin_registers(s->loc, pin->args[0]->buffer, lowering_.memory);
+    if (as<Seq>(s)) return {};
+    Stmt inside = thread_level(
+        map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return lower(body, inner); }), scope);
+    const For* loop = as<For>(inside);
+    return loop != nullptr && loop->kind == For::Kind::Vectorized ? lower_vectorized(s->loc, *loop, scope, lowering_)
+                                                                  : inside;
+  }
+
+  /// The statement's own accesses to fragments, made by every thread for itself.
+  Stmt thread_level(const Stmt& s, const Scope& scope) {
+    const Domain domain{{}, {}, scope.thread};
+    return map_own_exprs(s, [&](const Expr& own) {
+      return rewrite_fragment_accesses(own, domain, scope, [&](const Expr& e, const FragmentAccess& access) {
+        const Expr column = make_var("column");
+        const Expr index = register_of(access, domain, replicated(scope.team, 1),
+                                       *lowering_.kernel.placement(e->buffer).table, column);
+        // Inference has exchanged every other access that finds no register, so this address escapes.
+        TW_CHECK(index || e->op == Op::Address);
+        return redirect(e, lowering_.memory.flat(e->buffer),
+                        {index ? substitute(index, {{column, 0}}) : access.number});
+      });
+    });
+  }
+
+  Stmt await_products(SourceLoc loc, const Expr& wait) {
+    BufferSet completed;
+    for (const Expr& operand : wait->args) {
+      if (operand->op == Op::Address && operand->buffer->space == Space::Fragment) completed.insert(operand->buffer);
+    }
+    if (wait->args.size() == 1 && is_int(wait->args[0], 0)) completed = accumulators_;
+    Stmts code = {eval(loc, Op::WgmmaWait, {wait->args[0]})};
+    for (const Buffer& fragment : completed) code.push_back(pin_registers(loc, fragment, lowering_.memory));
+    return seq(std::move(code));
+  }
+
+  Lowering lowering_;
+  BufferSet accumulators_;  ///< Of asynchronous products.
+};
+
+}  // namespace
+
+void lower_tiles(Kernel& kernel, const Context& context) {
+  kernel.body = TileLowering(kernel, context).run(kernel.body, context.scope(kernel));
+}
+
+}  // namespace tw

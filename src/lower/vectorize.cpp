@@ -1,0 +1,272 @@
+#include "lower/vectorize.h"
+
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "lower/simplify.h"
+
+namespace tw {
+namespace {
+
+/// Each branch that is moved outside the lanes doubles the code.
+constexpr int kMostUnswitched = 2;
+
+bool in_memory(const Expr& e) {
+  return is_access(e) && (e->buffer->space == Space::Global || e->buffer->space == Space::Shared);
+}
+
+/// One element of memory that the body touches in each lane.
+struct Stream {
+  Expr element;  ///< A Load.
+  bool is_read = false;
+  bool is_written = false;
+  bool is_movable = true;
+  Transfer transfer;
+  Registers registers;
+};
+
+class Vectorizer {
+ public:
+  Vectorizer(SourceLoc loc, Memory& memory) : loc_(loc), memory_(memory) {}
+
+  int widest_global = 0;
+  int widest_shared = 1;
+
+  Stmt run(const Stmt& written, Lanes lanes, Scope scope, int unswitches) {
+    const Scope in_lanes = with_lanes(scope, lanes);
+    lanes.valid = in_lanes.facts.simplify(lanes.valid);
+    if (!uses(lanes.valid, lanes.var) && !is_int(lanes.valid, 1)) {
+      const Expr valid = std::exchange(lanes.valid, make_bool(true));
+      return when(loc_, valid, run(written, lanes, scope.given(valid), unswitches));
+    }
+    Stmts body = statements_of(simplified(written, in_lanes)), hoisted;
+    hoist_shared_lets(body, hoisted, lanes, scope);
+    lanes.whole_warps &= hoisted.empty();
+    Stmt code = unswitches < kMostUnswitched ? unswitch(body, lanes, scope, unswitches) : Stmt();
+    if (!code) code = stage(body, lanes, scope);
+    return seq({seq(hoisted), code});
+  }
+
+ private:
+  static Scope with_lanes(Scope scope, const Lanes& lanes) {
+    scope.facts.bind_range(lanes.var, 0, lanes.count);
+    return scope;
+  }
+
+  /// Has `e` one value throughout a lane, which is known before the body starts?
+  bool is_settled(const Expr& e, const Effects& body, const VarSet& bound) const {
+    return e->purity == Purity::Pure && !uses_any(e, bound) && !any_node(e, [&](const Expr& node) {
+             return is_access(node) &&
+                    (body.opaque || std::any_of(body.writes.begin(), body.writes.end(), [&](const Buffer& written) {
+                       return memory_.context().may_overlap(written, node->buffer);
+                     }));
+           });
+  }
+
+  static VarSet bound_in(const Stmt& body) {
+    VarSet bound;
+    walk_each<Let>(body, [&](const Stmt&, const Let& let) { bound.insert(let.var); });
+    walk_each<For>(body, [&](const Stmt&, const For& serial) { bound.insert(serial.var); });
+    return bound;
+  }
+
+  void hoist_shared_lets(Stmts& body, Stmts& hoisted, const Lanes& lanes, Scope& scope) const {
+    if (!is_int(lanes.valid, 1)) return;
+    const Effects effects = effects_of(seq(body));
+    VarSet bound = bound_in(seq(body));
+    bound.insert(lanes.var);
+    std::erase_if(body, [&](const Stmt& s) {
+      const Let* let = as<Let>(s);
+      if (let == nullptr || effects.jumps || !is_settled(let->value, effects, bound)) return false;
+      bound.erase(let->var);
+      hoisted.push_back(s);
+      scope.pass(s);
+      return true;
+    });
+  }
+
+  /// A store under a condition can be wide only where all lanes agree on it.
+  Stmt unswitch(const Stmts& body, Lanes lanes, const Scope& scope, int unswitches) {
+    const Effects effects = effects_of(seq(body));
+    const VarSet bound = bound_in(seq(body));
+    const auto found = std::find_if(body.begin(), body.end(), [&](const Stmt& s) {
+      const If* branch = as<If>(s);
+      return branch != nullptr && is_settled(branch->condition, effects, bound) && any_expr(s, in_memory) &&
+             (is_timeless(branch->condition) || (!uses(branch->condition, lanes.var) && is_int(lanes.valid, 1)));
+    });
+    if (found == body.end()) return {};
+    const If& branch = *as<If>(*found);
+    const auto taking = [&](const Stmt& arm, const Expr& condition) {
+      Stmts chosen = body;
+      chosen[found - body.begin()] = arm;
+      return run(seq(chosen), lanes, scope.given(condition), unswitches + 1);
+    };
+    lanes.whole_warps = false;
+    if (!uses(branch.condition, lanes.var)) {
+      return when(loc_, branch.condition, taking(branch.then_body, branch.condition),
+                  taking(branch.else_body, negation(branch.condition)));
+    }
+    Expr in_all = make_bool(true);
+    for (int lane = lanes.count - 1; lane >= 0; --lane)
+      in_all = scope.facts.simplify(in_all && substitute(branch.condition, {{lanes.var, lane}}));
+    return when(loc_, in_all, taking(branch.then_body, in_all), each_lane(seq(body), lanes));
+  }
+
+  Stmt each_lane(const Stmt& body, const Lanes& lanes) const {
+    return loop(loc_, lanes.var, lanes.count, when(loc_, lanes.valid, body), For::Kind::Unrolled);
+  }
+
+  std::vector<Stream> find_streams(const Stmts& body, const Lanes& lanes) const {
+    std::vector<Stream> streams;
+    const Effects effects = effects_of(seq(body));
+    const VarSet bound = bound_in(seq(body));
+    const auto note = [&](const Expr& e, bool is_store, bool movable) {
+      const Expr element = load(e->buffer, e->args);
+      auto stream = std::find_if(streams.begin(), streams.end(),
+                                 [&](const Stream& other) { return equal(other.element, element); });
+      if (stream == streams.end()) stream = streams.insert(stream, {element});
+      (is_store ? stream->is_written : stream->is_read) = true;
+      stream->is_movable &= movable && element->type.lanes == 1 &&
+                            std::all_of(e->args.begin(), e->args.end(),
+                                        [&](const Expr& index) { return is_settled(index, effects, bound); });
+    };
+    // A global load may be made early, as its own guard keeps it harmless; nothing else may leave its condition.
+    const auto visit = [&](const auto& self, const Expr& e, bool conditional) -> void {
+      if (in_memory(e))
+        note(e, e->op == Op::Address,
+             e->op == Op::Load && e->type.lanes == 1 && (!conditional || e->buffer->space == Space::Global));
+      const bool lazy = e->op == Op::Select || e->op == Op::And || e->op == Op::Or;
+      for (const Expr& arg : e->args) self(self, arg, conditional || (lazy && &arg != &e->args.front()));
+    };
+    for (const Stmt& top : body) {
+      walk(top, [&](const Stmt& s) {
+        const Store* write = as<Store>(s);
+        if (write == nullptr || !in_memory(write->target))
+          return for_own_exprs(s, [&](const Expr& e) { visit(visit, e, s != top); });
+        note(write->target, true, s == top && write->value->type.lanes == 1);
+        visit(visit, write->value, s != top);
+        for (const Expr& index : write->target->args) visit(visit, index, s != top);
+      });
+    }
+    const bool unordered = !effects.opaque && !effects.synchronizes && !effects.jumps;
+    for (Stream& stream : streams) {
+      stream.is_movable &= unordered && uses(stream.element, lanes.var) &&
+                           std::none_of(streams.begin(), streams.end(), [&](const Stream& other) {
+                             return &other != &stream && (other.is_written || stream.is_written) &&
+                                    memory_.context().may_overlap(other.element->buffer, stream.element->buffer);
+                           });
+    }
+    return streams;
+  }
+
+  /// The registers that `e` names, if they are in lane order and aligned for `width`.
+  std::optional<Registers> in_lane_order(const Expr& e, int width, const Lanes& lanes, const Scope& scope) const {
+    if (!is_access(e) || e->buffer->space != Space::Local || e->args.empty()) return std::nullopt;
+    const Facts facts = with_lanes(scope, lanes).facts;
+    const Expr offset = memory_.offset(e, facts), first = substitute(offset, {{lanes.var, 0}});
+    if (!is_timeless(offset) || facts.constant(offset - first - lanes.var) != 0 || !facts.divides(width, first))
+      return std::nullopt;
+    return Registers{memory_.flat(e->buffer), first};
+  }
+
+  void note_width(const Expr& element, int width) {
+    int& widest = element->buffer->space == Space::Global ? widest_global : widest_shared;
+    widest = std::max(widest, width);
+  }
+
+  Stmt transfer(const Stream& stream, bool is_store, const Lanes& lanes, const Scope& scope) {
+    return emit_transfer(loc_, stream.transfer, stream.element, is_store, stream.registers, lanes, scope, memory_);
+  }
+
+  /// A body that only moves an element needs no arithmetic between the transfers, and often no registers of its own.
+  Stmt plain_move(const Store& move, std::vector<Stream>& streams, const Lanes& lanes, const Scope& scope) {
+    if (move.value->op != Op::Load || move.value->type != move.target->buffer->type) return {};
+    const bool from_memory = equal(streams.back().element, move.value);
+    const bool to_memory = equal(streams.front().element, load(move.target->buffer, move.target->args));
+    if (streams.size() == 2 && from_memory && to_memory) {
+      streams[0].registers = streams[1].registers;
+      return seq({make_stmt(loc_, Alloc{streams[1].registers.buffer}), transfer(streams[1], false, lanes, scope),
+                  transfer(streams[0], true, lanes, scope)});
+    }
+    if (streams.size() != 1 || from_memory == to_memory || !is_int(lanes.valid, 1)) return {};
+    const std::optional<Registers> direct =
+        in_lane_order(to_memory ? move.value : move.target, streams[0].transfer.width, lanes, scope);
+    if (!direct) return {};
+    streams[0].registers = *direct;
+    return transfer(streams[0], to_memory, lanes, scope);
+  }
+
+  Stmt stage(const Stmts& body, const Lanes& lanes, const Scope& scope) {
+    std::vector<Stream> streams = find_streams(body, lanes);
+    const Store* move = body.size() == 1 ? as<Store>(body[0]) : nullptr;
+    if (lanes.asynchronous && move != nullptr && streams.size() >= 2 && equal(streams[1].element, move->value)) {
+      if (Stmt copy = emit_async_copy(loc_, move->value, streams[0].element, lanes, scope, memory_)) {
+        note_width(move->value, lanes.count);
+        return copy;
+      }
+    }
+    for (Stream& stream : streams) {
+      if (stream.is_movable) stream.transfer = plan_transfer(stream.element, stream.is_written, lanes, scope, memory_);
+      if (uses(stream.element, lanes.var)) note_width(stream.element, stream.transfer.width);
+    }
+    std::erase_if(streams, [](const Stream& stream) { return stream.transfer.width == 1; });
+    if (streams.empty()) return each_lane(seq(body), lanes);
+    for (Stream& stream : streams) {
+      stream.registers = {memory_.registers(stream.element->buffer->name + "_vec", stream.element->type, lanes.count),
+                          0};
+    }
+    if (move != nullptr) {
+      if (Stmt code = plain_move(*move, streams, lanes, scope)) return code;
+    }
+
+    Stmts before, after;
+    for (const Stream& stream : streams) {
+      before.push_back(make_stmt(loc_, Alloc{stream.registers.buffer}));
+      if (stream.is_read) before.push_back(transfer(stream, false, lanes, scope));
+      if (stream.is_written) after.push_back(transfer(stream, true, lanes, scope));
+    }
+    const auto to_registers = [&](const auto& self, const Expr& e) -> Expr {
+      const auto stream = std::find_if(streams.begin(), streams.end(), [&](const Stream& s) {
+        return s.element->buffer == e->buffer && equal(s.element->args, e->args);
+      });
+      if (stream != streams.end()) return redirect(e, stream->registers.buffer, {lanes.var});
+      return map_args(e, [&](const Expr& arg) { return self(self, arg); });
+    };
+    const Stmt arithmetic = rewrite(seq(body), [&](const Stmt& s) {
+      return map_own_exprs(s, [&](const Expr& e) { return to_registers(to_registers, e); });
+    });
+    return seq({seq(before), each_lane(arithmetic, lanes), seq(after)});
+  }
+
+  SourceLoc loc_;
+  Memory& memory_;
+};
+
+}  // namespace
+
+Vectorized vectorize(SourceLoc loc, const Stmt& body, const Lanes& lanes, const Scope& scope, Memory& memory) {
+  Vectorizer vectorizer(loc, memory);
+  Stmt code = vectorizer.run(body, lanes, scope, 0);
+  const int global = vectorizer.widest_global, shared = vectorizer.widest_shared;
+  return {std::move(code), global > 0 ? global : shared, std::max(global, shared) > 1};
+}
+
+Stmt inline_index_lets(const Stmt& body) {
+  constexpr uint32_t kLargestInlined = 256;
+  Bindings values;
+  const auto visit = [&](const auto& self, const Stmt& s) -> Stmt {
+    if (const Let* let = as<Let>(s)) {
+      const Expr value = substitute(let->value, values);
+      if ((value->type.is_integer() || value->type.is_bool()) && is_timeless(value) && value->size <= kLargestInlined) {
+        values[let->var] = value;
+        return nothing();
+      }
+      values.erase(let->var);
+    }
+    return map_parts(
+        s, [&](const Expr& e) { return substitute(e, values); }, [&](const Stmt& inner) { return self(self, inner); });
+  };
+  return visit(visit, body);
+}
+
+}  // namespace tw
