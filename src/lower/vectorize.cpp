@@ -91,7 +91,7 @@ class Vectorizer {
     const VarSet bound = bound_in(seq(body));
     const auto found = std::find_if(body.begin(), body.end(), [&](const Stmt& s) {
       const If* branch = as<If>(s);
-      return branch != nullptr && is_settled(branch->condition, effects, bound) && any_expr(s, in_memory) &&
+      return branch != nullptr && is_settled(branch->condition, effects, bound) && any_expr(s, &in_memory) &&
              (is_timeless(branch->condition) || (!uses(branch->condition, lanes.var) && is_int(lanes.valid, 1)));
     });
     if (found == body.end()) return {};
