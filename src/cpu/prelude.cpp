@@ -87,10 +87,10 @@ static inline $T tw_min_$S($T a, $T b) { return a < b ? a : b; }
 static inline $T tw_max_$S($T a, $T b) { return a > b ? a : b; }
 )"},
     {"tw_fmin_$S", R"(
-static inline $T tw_fmin_$S($T a, $T b) { return (a < b) | (b != b) ? a : b; }
+static inline $T tw_fmin_$S($T a, $T b) { return ((a < b) | (b != b)) ? a : b; }
 )"},
     {"tw_fmax_$S", R"(
-static inline $T tw_fmax_$S($T a, $T b) { return (a > b) | (b != b) ? a : b; }
+static inline $T tw_fmax_$S($T a, $T b) { return ((a > b) | (b != b)) ? a : b; }
 )"},
     {"tw_saturate_$S", R"(
 static inline $T tw_saturate_$S(double x, $T lowest, $T highest) {
