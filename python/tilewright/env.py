@@ -19,11 +19,14 @@ class _Variable(Generic[Value]):
         self._name = name
 
     def __get__(self, instance: object, owner: type | None = None) -> Value:
-        text = os.environ.get(self._name, "").strip()
+        text = vars(instance).get(self._name, os.environ.get(self._name, "")).strip()
         try:
             return self._parse(text) if text else self._default()
         except ValueError as error:
             raise ValueError(f"the environment variable {self._name} is {text!r}: {error}") from None
+
+    def __set__(self, instance: object, value: object) -> None:
+        vars(instance)[self._name] = "" if value is None else str(value)
 
 
 def _is_on(text: str) -> bool:
@@ -63,7 +66,7 @@ class Environment:
 
     def is_cache_enabled(self) -> bool:
         """Are the process cache and the disk cache in use? Each jit function's own memo always is."""
-        return self._cache_enabled and not _is_on(str(self.TILELANG_DISABLE_CACHE))
+        return self._cache_enabled and not self.TILELANG_DISABLE_CACHE
 
     def enable_cache(self) -> None:
         self._cache_enabled = True

@@ -50,7 +50,7 @@ class _Alias(types.ModuleType):
 
     def __setattr__(self, name: str, value: object) -> None:
         # Programs probe the language with hasattr, which an import elsewhere must not sway.
-        if not (isinstance(value, _Missing) and self.__name__ == "tilelang.language"):
+        if not (isinstance(value, _Missing) and (self.__name__ == "tilelang.language" or name in vars(self))):
             super().__setattr__(name, value)
 
 

@@ -30,6 +30,11 @@ int64_t spanned_bytes(const Plan::Storage& storage, Type type) {
   return ceil_div((last + 1) * type.bits(), int64_t{8});
 }
 
+bool may_overlap(const Slot& a, const Slot& b) {
+  auto is_bare_address = [](const Slot& slot) { return slot.value != 0 && slot.begin == 0; };
+  return is_bare_address(a) || is_bare_address(b) || std::max(a.begin, b.begin) < std::min(a.end, b.end);
+}
+
 }  // namespace
 
 std::string to_string(Device device) {
@@ -140,11 +145,10 @@ bool Plan::is_aligned(const Frame& frame) const {
 bool Plan::is_disjoint(const Frame& frame) const {
   for (const Operand& written : params_) {
     const Slot& a = frame.slots[written.slot];
-    if (!writes(written.access) || a.begin == a.end) continue;
+    if (!writes(written.access)) continue;
     for (const Operand& other : params_) {
       const Slot& b = frame.slots[other.slot];
-      if (&other == &written || other.access == Access::None || b.begin == b.end) continue;
-      if (a.begin >= b.end || b.begin >= a.end) continue;
+      if (&other == &written || other.access == Access::None || !may_overlap(a, b)) continue;
       if (!function_.params[written.slot].may_alias || !function_.params[other.slot].may_alias) return false;
     }
   }

@@ -168,6 +168,19 @@ def test_scalars():
             kernel(*arguments)
 
 
+def test_a_pointer_takes_a_tensor_of_any_type_or_an_address():
+    @T.prim_func
+    def main(P: T.ptr, Out: T.Tensor((1,), "int32")):
+        words = T.make_tensor(P, (2,), "int32")
+        with T.Kernel(1):
+            Out[0] = words[1]
+
+    kernel, wide = tilelang.compile(main, out_idx=1, target="c"), torch.tensor([[7 << 32]])
+    assert kernel(wide).item() == kernel(wide.data_ptr()).item() == 7
+    with pytest.raises(RuntimeError, match="input P expected a tensor, since the kernel uses it, but got a null"):
+        kernel(0)
+
+
 def test_nothing_runs_after_a_refusal():
     @T.prim_func
     def main(A: T.Tensor((n,), "float32")):

@@ -81,9 +81,9 @@ class _GpuLost(RuntimeError):
 
 
 def _workers() -> int:
-    cores, exact = len(os.sched_getaffinity(0)), int(env.TILELANG_AUTO_TUNING_CPU_COUNTS)
-    count = min(exact, cores) if exact > 0 else round(cores * float(env.TILELANG_AUTO_TUNING_CPU_UTILITIES))
-    most = int(env.TILELANG_AUTO_TUNING_MAX_CPU_COUNT)
+    cores, exact = len(os.sched_getaffinity(0)), env.TILELANG_AUTO_TUNING_CPU_COUNTS
+    count = min(exact, cores) if exact > 0 else round(cores * env.TILELANG_AUTO_TUNING_CPU_UTILITIES)
+    most = env.TILELANG_AUTO_TUNING_MAX_CPU_COUNT
     return max(1, min(count, most) if most > 0 else count)
 
 

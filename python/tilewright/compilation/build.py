@@ -148,7 +148,7 @@ class Build:
 
     def simulated(self, variant: Variant) -> _core.Executable:
         compiled = self.compiled(variant)
-        if self.lowering(variant).source != compiled.source:
+        if self._callbacks["cuda"] is not None:
             message = f"kernel {self._func.name} is simulated without what a source callback did to it"
             warnings.warn(message, KernelWarning, stacklevel=2)
         return _core.load_in_simulator(compiled.program, self._outputs, target.machine(variant.arch))

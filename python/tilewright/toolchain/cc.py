@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from tilewright import _core
 from tilewright.env import env
-from tilewright.toolchain import Binary, ToolchainError
+from tilewright.toolchain import Binary, ToolchainError, refusal
 from tilewright.toolchain.flags import for_preprocessor
 
 
@@ -30,7 +30,7 @@ class CCompiler:
         return f"{program} {os.path.getsize(program)} {self.command[1:]} {_core.C_COMPILER_FLAGS} {features}"
 
     def compile(self, source: str, name: str, arch: str, flags: Sequence[str]) -> Binary:
-        seconds = float(env.TILELANG_COMPILE_TIMEOUT_SECONDS) or None
+        seconds = env.TILELANG_COMPILE_TIMEOUT_SECONDS or None
         with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
             output = os.path.join(folder, "kernel.so")
             command = [*self.command, *_core.C_COMPILER_FLAGS, "-march=native", "-fPIC", "-shared"]
@@ -41,7 +41,7 @@ class CCompiler:
                 raise ToolchainError(f"cc did not finish in TILELANG_COMPILE_TIMEOUT_SECONDS = {seconds:g}") from None
             log = result.stderr.decode(errors="replace")
             if result.returncode != 0:
-                raise ToolchainError(f"{self.command[0]} refused kernel {name}:\n{log}")
+                raise refusal(self.command[0], name, log)
             with open(output, "rb") as library:
                 return Binary(library.read(), log)
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright import _core, target
 from tilewright.env import env
-from tilewright.toolchain import Binary, ToolchainError
+from tilewright.toolchain import Binary, ToolchainError, refusal
 
 _OLDEST_MAJOR = 12
 
@@ -48,15 +48,15 @@ class Nvrtc:
         result = self._run(source, f"{name}.cu", options)
         log = result.log.decode(errors="replace")
         if not result.succeeded:
-            remedy = "\nhelp: CUDA's headers come with a toolkit, or with `pip install 'tilewright[headers]'`"
-            raise ToolchainError(f"NVRTC refused kernel {name}:\n{log}{remedy if 'open source file' in log else ''}")
+            remedy = "CUDA's headers come with a toolkit, or with `pip install 'tilewright[headers]'`"
+            raise refusal("NVRTC", name, log, remedy if "open source file" in log else "")
         return Binary(result.cubin, log, result.ptx.decode(errors="replace"))
 
     def _run(self, *arguments: object) -> _core.NvrtcResult:
         # NVRTC looks for its companion by name alone, which finds one that is already loaded.
         companions = glob.glob(os.path.join(glob.escape(os.path.dirname(self.path)), "libnvrtc-builtins.so.*"))
         run = functools.partial(_core.run_nvrtc, [*sorted(companions)[:1], self.path], *arguments)
-        seconds = float(env.TILELANG_COMPILE_TIMEOUT_SECONDS)
+        seconds = env.TILELANG_COMPILE_TIMEOUT_SECONDS
         if seconds <= 0:
             return run()
         results: list[_core.NvrtcResult] = []
