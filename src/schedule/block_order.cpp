@@ -45,27 +45,6 @@ std::optional<Bands> choose_bands(const Kernel& kernel, const Context& context) 
   return bands;
 }
 
-/// An axis along which a pipelined loop gets longer. A sample is enough, as any order is correct.
-std::optional<int> lengthening_axis(const Kernel& kernel, const Context& context) {
-  constexpr int64_t kSampleSymbol = 1 << 14, kSampleIndex = 7;
-  std::optional<int> found;
-  walk(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {
-    if (!is_pipelined(s)) return;
-    const Expr trips = scope.facts.expand(as<For>(s)->stop - as<For>(s)->start);
-    const auto trips_at = [&](int axis, int64_t index) {
-      return evaluate(trips, [&](const Expr& leaf) -> std::optional<int64_t> {
-        if (leaf == kernel.block[axis]) return index;
-        return std::count(kernel.block.begin(), kernel.block.end(), leaf) != 0 ? 0 : kSampleSymbol;
-      });
-    };
-    for (int axis = 0; axis < 3 && !found; ++axis) {
-      const std::optional<int64_t> first = trips_at(axis, 0), later = trips_at(axis, kSampleIndex);
-      if (first && later && *later > *first) found = axis;
-    }
-  });
-  return found;
-}
-
 class Remapper {
  public:
   explicit Remapper(Kernel& kernel) : kernel_(kernel), grid_(kernel.grid), program_(kernel.block) {
@@ -78,24 +57,30 @@ class Remapper {
     indices_[axis] = grid_[axis] - 1 - indices_[axis];
   }
 
-  /// Each hardware block runs every n-th of the program's.
-  void persist(int resident) {
+  /// Each hardware block runs every n-th of the program's, or every n-th pair from the two ends of the first axis.
+  void persist(int resident, bool in_pairs) {
     comment("Persistent blocks: each runs several of the program's, so that loads run on into the next.");
     Exprs extents;
     for (const Expr& extent : grid_) extents.push_back(maximum(extent, 0));
-    const Expr tiles = product(extents);
+    const int group = in_pairs ? 2 : 1;
+    const Expr tiles = product(extents), groups = ceil_div(tiles, group);
     // The fewest blocks that need no more waves than a full machine would.
-    const Expr waves = maximum(ceil_div(tiles, call(Op::SmCount) * resident), 1);
-    kernel_.grid = {ceil_div(tiles, waves), 1, 1};
+    const Expr waves = maximum(ceil_div(groups, call(Op::SmCount) * resident), 1);
+    kernel_.grid = {ceil_div(groups, waves), 1, 1};
 
     const Expr stride = call(Op::GridSize, {0});
     wave_ = make_var("wave");
-    waves_ = ceil_div(tiles - kernel_.block[0], stride);
-    const Expr tile = bind("tile", wave_ * stride + kernel_.block[0]);
+    waves_ = ceil_div(groups - kernel_.block[0], stride);
+    if (in_pairs) waves_ = waves_ + ceil_div(tiles / 2 - kernel_.block[0], stride);
+    const Expr tile = bind("tile", (wave_ / group * stride + kernel_.block[0]) * group + wave_ % group);
     members_.push_back(eval(kernel_.loc, Op::Assume, {le(0, tile) && lt(tile, tiles)}));
     const Expr plane = grid_[0] * grid_[1];
     in_plane_ = is_int(grid_[2], 1) ? tile : tile % plane;
     indices_ = {tile % grid_[0], in_plane_ / grid_[0], tile / plane};
+    if (!in_pairs) return;
+    comment(format("`{}` alternates between its two ends, so that pairs of blocks are equally long.", program_[0]));
+    const Expr turn = bind("turn", indices_[0]);
+    indices_[0] = select(eq(turn % 2, 0), grid_[0] - 1 - turn / 2, turn / 2);
   }
 
   void walk_in(Bands bands) {
@@ -148,13 +133,35 @@ class Remapper {
 
 }  // namespace
 
+std::optional<Slope> find_slope(const Kernel& kernel, const Context& context) {
+  // A sample is enough, as any order is correct.
+  constexpr int64_t kSampleSymbol = 1 << 14, kSampleIndex = 7;
+  std::optional<Slope> found;
+  walk(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {
+    if (!is_pipelined(s)) return;
+    const Expr trips = scope.facts.expand(as<For>(s)->stop - as<For>(s)->start);
+    const auto trips_at = [&](int axis, int64_t index) {
+      return evaluate(trips, [&](const Expr& leaf) -> std::optional<int64_t> {
+        if (leaf == kernel.block[axis]) return index;
+        return std::count(kernel.block.begin(), kernel.block.end(), leaf) != 0 ? 0 : kSampleSymbol;
+      });
+    };
+    for (int axis = 0; axis < 3 && !found; ++axis) {
+      const std::optional<int64_t> first = trips_at(axis, 0), later = trips_at(axis, kSampleIndex);
+      if (first && later && *later != *first) found = Slope{axis, *later > *first};
+    }
+  });
+  return found;
+}
+
 void order_blocks(Kernel& kernel, const Context& context, const Survey& survey, int resident) {
   const bool sized_to_machine = std::any_of(kernel.grid.begin(), kernel.grid.end(), [](const Expr& extent) {
     return any_node(extent, [](const Expr& e) { return e->op == Op::SmCount; });
   });
   if (sized_to_machine) return;
-  const std::optional<int> longest = resident == 0 ? lengthening_axis(kernel, context) : std::nullopt;
-  const std::optional<Bands> bands = longest ? std::nullopt : choose_bands(kernel, context);
+  const std::optional<Slope> slope = find_slope(kernel, context);
+  const bool longest = slope && slope->rises && resident == 0;
+  const std::optional<Bands> bands = slope ? std::nullopt : choose_bands(kernel, context);
   if (!longest && !bands && resident == 0) return;
   Report& report = context.report;
   if (survey.communicates || survey.opaque) {
@@ -166,13 +173,15 @@ void order_blocks(Kernel& kernel, const Context& context, const Survey& survey, 
   const std::array<Expr, 3> block = kernel.block;
   Remapper remapper(kernel);
   if (longest) {
-    remapper.reverse(*longest);
+    remapper.reverse(slope->axis);
     report.chose(kernel.loc, "blocks",
-                 format("the longest blocks, those with the highest `{}`, start first", block[*longest]));
+                 format("the longest blocks, those with the highest `{}`, start first", block[slope->axis]));
   }
   if (resident != 0) {
-    remapper.persist(resident);
-    report.chose(kernel.loc, "blocks", format("{} persistent block(s) an SM share out the grid", resident));
+    remapper.persist(resident, slope.has_value());
+    report.chose(kernel.loc, "blocks",
+                 format("{} persistent block(s) an SM share out the grid{}", resident,
+                        slope ? ", in pairs of a long and a short block" : ""));
   }
   if (bands) {
     remapper.walk_in(*bands);

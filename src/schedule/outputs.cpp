@@ -2,6 +2,7 @@
 // of its own rows into shared memory and hands it to TMA, and so meets no other warp and waits for no store.
 
 #include <algorithm>
+#include <tuple>
 
 #include "layout/fit.h"
 #include "layout/swizzle.h"
@@ -13,12 +14,13 @@ namespace {
 
 constexpr int kBoxRows = 16, kBuffersPerWarp = 2;
 
-/// A loop that stores the element (i, j) of a tile at each iteration.
+/// A loop that stores, or atomically adds to, the element (i, j) of a tile at each iteration.
 struct Output {
   Region tile;
   size_t row_axis;
   Stmts prelude;  ///< What computes the value.
   Expr value;
+  bool adds;
 };
 
 /// Which warp holds each box of a tile, and in which columns of the loop's table.
@@ -29,17 +31,27 @@ struct Boxes {
   std::vector<Column> first_columns;
 };
 
+/// The call, if `s` is an atomic add that TMA could make instead: unordered, with its result unused.
+Expr as_accumulation(const Stmt& s) {
+  const Expr add = as_call(s, Op::AtomicAdd);
+  if (!add || !is_zero(add->args[2])) return {};
+  const Type type = add->args[1]->type.element();
+  return type.is_half() || type == kFloat32 || type == kInt32 || type == kUInt32 ? add : Expr();
+}
+
 std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
   const Parallel& loop = *as<Parallel>(s);
   Stmts prelude = statements_of(loop.body);
   const Store* store = as<Store>(prelude.back());
+  const Expr add = as_accumulation(prelude.back());
+  if (store == nullptr && !add) return std::nullopt;
+  const Expr target = add ? add->args[0] : store->target, value = add ? add->args[1] : store->value;
   if (!loop.table || loop.vars.size() != 2 || !as_int(loop.extents[0]) || !as_int(loop.extents[1]) ||
-      store == nullptr || store->target->buffer->space != Space::Global || store->value->type.lanes != 1) {
+      target->op != Op::Address || target->buffer->space != Space::Global || value->type.lanes != 1 ||
+      effects_of(loop.body).jumps) {
     return std::nullopt;
   }
-  const Expr target = store->target, value = store->value;
   prelude.pop_back();
-  if (effects_of(loop.body).jumps) return std::nullopt;
   Scope inner = scope.inside(s);
   for (const Stmt& member : prelude) inner.pass(member);
 
@@ -63,7 +75,8 @@ std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
     }
   }
   if (!row_axis) return std::nullopt;
-  return Output{{address(target->buffer, start, Access::Write), extents}, *row_axis, std::move(prelude), value};
+  return Output{
+      {address(target->buffer, start, Access::Write), extents}, *row_axis, std::move(prelude), value, store == nullptr};
 }
 
 /// Empty unless every box lies in one warp, and the warps hold their boxes in the same columns.
@@ -132,7 +145,8 @@ class Stager {
       context_.report.refused(s->loc, "output", format("`{}` is stored from registers, as {}", tensor->name, why));
       return s;
     };
-    if (!is_only_access(tensor) || !is_new_each_time(output->tile, loops, scope.facts)) {
+    if (output->adds ? !is_only_added_to(tensor)
+                     : count_accesses(tensor) > 1 || !is_new_each_time(output->tile, loops, scope.facts)) {
       return refuse("the kernel may touch the same elements again");
     }
     std::optional<Boxes> boxes;
@@ -145,10 +159,7 @@ class Stager {
     const int count = static_cast<int>(boxes->columns.size()), buffers = std::min(count, kBuffersPerWarp);
     const Team team = loop.table->team;
     const std::vector<int64_t> shape = {team.count / kWarpSize, buffers, kBoxRows, boxes->width};
-    const Buffer staging =
-        make_buffer(tensor->name + "_staged", tensor->type, Space::Shared, Exprs(shape.begin(), shape.end()), s->loc);
-    kernel_.placements[staging] = {.map = swizzled_map(shape, tensor->type, boxes->width * tensor->type.bits() / 8),
-                                   .ordering = Placement::Ordering::Scheduled};
+    const Buffer staging = staging_for(tensor, shape, team, count % buffers == 0);
     const Expr warp = (kernel_.thread - team.first) / kWarpSize, any_warp = make_var("warp");
     const auto of_this_warp = [&](const Column& values) {
       return substitute(fit(values, {{any_warp, shape[0]}}), {{any_warp, warp}});
@@ -162,11 +173,12 @@ class Stager {
       start.back() = start.back() + of_this_warp(boxes->first_columns[n]);
       extents[output->row_axis] = kBoxRows;
       extents.back() = boxes->width;
-      const Copy send{{address(staging, {warp, n % buffers, 0, 0}, Access::Read), {1, 1, kBoxRows, boxes->width}},
-                      {address(tensor, start, Access::Write), extents},
-                      Copy::Mode::Bulk};
+      const Copy send{
+          .from = {address(staging, {warp, n % buffers, 0, 0}, Access::Read), {1, 1, kBoxRows, boxes->width}},
+          .to = {address(tensor, start, Access::Write), extents},
+          .mode = Copy::Mode::Bulk,
+          .adds = output->adds};
       if (const std::string why = plan_bulk_copy(send, scope.facts, kernel_, context_).refusal; !why.empty()) {
-        kernel_.placements.erase(staging);
         return refuse(why);
       }
       const Exprs place = {warp, n % buffers, loop.vars[0] % kBoxRows, loop.vars[1] % boxes->width};
@@ -186,13 +198,35 @@ class Stager {
     return seq(std::move(members));
   }
 
-  /// Nothing orders a bulk store with another access to its destination.
-  bool is_only_access(const Buffer& tensor) const {
+  /// Outputs with boxes of one kind share their staging, as long as they start on the same buffer.
+  Buffer staging_for(const Buffer& tensor, const std::vector<int64_t>& shape, Team team, bool even) {
+    Buffer& staging = stagings_[{tensor->type.scalar, shape, team.first, even}];
+    if (!staging) {
+      staging = make_buffer(tensor->name + "_staged", tensor->type, Space::Shared, Exprs(shape.begin(), shape.end()),
+                            tensor->loc);
+      const int width = static_cast<int>(shape.back() * tensor->type.bits() / 8);
+      kernel_.placements[staging] = {.map = swizzled_map(shape, tensor->type, width),
+                                     .ordering = Placement::Ordering::Scheduled};
+    }
+    return staging;
+  }
+
+  /// Nothing orders a bulk store with another access to its destination, but additions need no order.
+  bool is_only_added_to(const Buffer& tensor) const {
+    int additions = 0;
+    walk(kernel_.body, [&](const Stmt& s) {
+      const Expr add = as_accumulation(s);
+      if (add && add->args[0]->buffer == tensor) ++additions;
+    });
+    return additions == count_accesses(tensor);
+  }
+
+  int count_accesses(const Buffer& tensor) const {
     int accesses = 0;
     walk_exprs(kernel_.body, [&](const Expr& e) {
       if (is_access(e) && context_.may_overlap(e->buffer, tensor)) ++accesses;
     });
-    return accesses == 1;
+    return accesses;
   }
 
   /// Do the loops' iterations store to different elements? Each loop needs an axis of its own to step along.
@@ -218,6 +252,7 @@ class Stager {
 
   Kernel& kernel_;
   const Context& context_;
+  std::map<std::tuple<Scalar, std::vector<int64_t>, int, bool>, Buffer> stagings_;
 };
 
 }  // namespace

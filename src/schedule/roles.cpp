@@ -10,8 +10,8 @@ namespace tw {
 namespace {
 
 constexpr int kRegisterStep = 8, kMostRegisters = 255, kMostGrownRegisters = 240;
-/// Deeper rings than this hide no more latency.
-constexpr int kDeepestUseful = 6;
+/// Rings hide all the latency that they can once they hold this many tiles and this many bytes.
+constexpr int64_t kEnoughStages = 6, kEnoughBytes = 96 << 10, kMostStages = 16;
 /// A grid no larger than this may be resident all at once.
 constexpr int kMostSms = 132;
 
@@ -19,11 +19,11 @@ constexpr int kMostSms = 132;
 struct Candidates {
   BufferSet streamed;  ///< Loaded in a pipelined loop.
   BufferSet others;
-  int stages = 0;              ///< The most that such a loop asks for.
-  int64_t trips = 0;           ///< The most that such a loop may make.
-  bool vary_by_block = false;  ///< Blocks may differ in how many tiles they load.
-  SourceLoc loc;               ///< Of the first such loop.
-  std::string refusal;         ///< Why one of `streamed` is beyond a producer.
+  int stages = 0;                ///< The most that such a loop asks for.
+  int64_t trips = 0;             ///< The most that such a loop may make.
+  std::array<bool, 3> varies{};  ///< Along each axis: blocks may differ in how many tiles they load.
+  SourceLoc loc;                 ///< Of the first such loop.
+  std::string refusal;           ///< Why one of `streamed` is beyond a producer.
 
   Depths rings(int depth) const {
     Depths depths;
@@ -43,7 +43,8 @@ Candidates find_candidates(const Kernel& kernel, const Context& context, const S
     }
   });
   const Dependence on_consumers(kernel.body, {kernel.thread}, std::move(hidden));
-  const Dependence on_block(kernel.body, VarSet(kernel.block.begin(), kernel.block.end()), {});
+  std::vector<Dependence> on_block;
+  for (const Expr& index : kernel.block) on_block.emplace_back(kernel.body, VarSet{index}, BufferSet{});
 
   Candidates found{.others = picked};
   std::map<Buffer, std::string, ByAge> refusals;
@@ -57,7 +58,7 @@ Candidates find_candidates(const Kernel& kernel, const Context& context, const S
     }
     const bool has_loads = any_stmt(s, [&](const Stmt& node) { return static_cast<bool>(loaded_by(node, picked)); });
     if (!has_loads || as<Copy>(s) != nullptr) return;
-    found.vary_by_block |= on_block.reaches(s);
+    for (size_t axis = 0; axis < on_block.size(); ++axis) found.varies[axis] |= on_block[axis].reaches(s);
     if (!is_pipelined(s)) return;
     const For& loop = *as<For>(s);
     if (found.streamed.empty()) found.loc = s->loc;
@@ -89,22 +90,25 @@ std::string why_no_producer(const Kernel& kernel, const Context& context, const 
   return {};
 }
 
-/// Shares out the registers. Empty if the consumers would be short of them.
-std::optional<Roles> budget_registers(int consumers, int blocks, int live) {
+/// Shares out the registers. Empty if a producer would take those that keep the consumers from spilling.
+std::optional<Roles> budget_registers(int consumers, int blocks, int live, bool may_rotate) {
   const auto round_down = [](int registers) { return registers / kRegisterStep * kRegisterStep; };
   const int groups = consumers / kWarpGroupSize;
   const int at_launch = round_down(kRegistersPerSm / blocks / (consumers + kWarpGroupSize));
   if (at_launch >= kMostRegisters) return Roles{.blocks_per_sm = blocks, .consumer_registers = kMostRegisters};
 
-  // A producer is comfortable in 40 registers, and makes do with 24 when the consumers are near their limit.
+  // A producer is comfortable in 40 registers, and makes do with 24 when the consumers may need all they can get.
   constexpr int kComfortable = 40, kLeast = 24;
   if (at_launch <= kComfortable) return std::nullopt;
   const int pool = at_launch * (groups + 1);
   const auto left_by = [&](int producer) {
     return std::min(round_down((pool - producer) / groups), kMostGrownRegisters);
   };
-  const int each = left_by(live + 3 * kWorkingRegisters <= left_by(kComfortable) ? kComfortable : kLeast);
-  if (live + kWorkingRegisters > each) return std::nullopt;
+  const bool roomy = !may_rotate && live + 2 * kWorkingRegisters <= left_by(kComfortable);
+  const int each = left_by(roomy ? kComfortable : kLeast);
+  const int without_producer = std::min(kRegistersPerSm / blocks / consumers, kMostRegisters);
+  const int least = live + kWorkingRegisters / 2;
+  if (least > each && least <= without_producer) return std::nullopt;
   return Roles{.blocks_per_sm = blocks,
                .producer_registers = std::min(round_down(pool - each * groups), kComfortable),
                .consumer_registers = each};
@@ -121,7 +125,9 @@ class RoomPlanner {
     if (may_stage_) stage_outputs(staged_, trial, survey);
     const Expr tiles = product(Exprs(kernel.grid.begin(), kernel.grid.end()));
     const bool sized_to_machine = any_node(tiles, [](const Expr& e) { return e->op == Op::SmCount; });
-    may_persist_ = context.restraint < kNoPersistence && !loads.vary_by_block && !survey.exits && !sized_to_machine;
+    may_persist_ = context.restraint < kNoPersistence && !survey.exits && !sized_to_machine;
+    const std::optional<Slope> slope = find_slope(kernel, context);
+    slopes_along_x_ = slope && slope->axis == 0;
     tiles_ = as_int(tiles).value_or(Range::kHighest);
   }
 
@@ -133,13 +139,11 @@ class RoomPlanner {
     for (int depth = wanted_depth(); depth >= least_depth; --depth) {
       for (const bool staged : {true, false}) {
         for (const bool persistent : {true, false}) {
-          if ((staged && !may_stage_) || (persistent && !(may_persist_ && tiles_ > kMostSms * roles.blocks_per_sm))) {
-            continue;
-          }
+          if ((staged && !may_stage_) || (persistent && !may_persist(roles.blocks_per_sm))) continue;
           roles.stages_outputs = staged;
           roles.persistent = persistent;
           if (!fits(roles, depth)) continue;
-          const int64_t useful = persistent ? kDeepestUseful : std::min<int64_t>(kDeepestUseful, loads_.trips);
+          const int64_t useful = persistent ? useful_depth() : std::min(useful_depth(), loads_.trips);
           while (context_.restraint < kNoExtraStages && depth < useful && fits(roles, depth + 1)) ++depth;
           roles.rings = loads_.rings(depth);
           return roles;
@@ -150,6 +154,22 @@ class RoomPlanner {
   }
 
  private:
+  int64_t useful_depth() const {
+    int64_t stage_bytes = 0;
+    for (const Buffer& tile : loads_.streamed) stage_bytes += shared_bytes(tile, plain_);
+    return std::clamp(kEnoughBytes / stage_bytes, kEnoughStages, kMostStages);
+  }
+
+  /// Blocks that stay are dealt their work in advance, so it must come in equal pieces.
+  bool may_persist(int blocks_per_sm) const {
+    const int64_t resident = int64_t{kMostSms} * blocks_per_sm;
+    if (!may_persist_ || tiles_ <= resident || loads_.varies[1] || loads_.varies[2]) return false;
+    if (!loads_.varies[0]) return true;
+    // Pairs are equal but long, so they must leave little of the last wave idle.
+    const int64_t pairs = tiles_ / 2, waves = (pairs + resident - 1) / resident;
+    return slopes_along_x_ && tiles_ != Range::kHighest && pairs * 20 >= waves * resident * 19;
+  }
+
   bool fits(const Roles& roles, int depth) const {
     return shared_bytes_with(loads_.rings(depth), roles.stages_outputs ? staged_ : plain_, roles.persistent) <=
            context_.target.shared_bytes_per_block(roles.blocks_per_sm);
@@ -161,6 +181,7 @@ class RoomPlanner {
   const Context& context_;
   bool may_stage_ = false;
   bool may_persist_ = false;
+  bool slopes_along_x_ = false;
   int64_t tiles_ = 0;
 };
 
@@ -178,15 +199,19 @@ std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, co
   if (!loads.refusal.empty()) return refuse(loads.refusal);
 
   const int consumers = kernel.thread_count(), live = live_registers(kernel.body, kernel);
+  int products = 0;
+  walk(kernel.body, [&](const Stmt& s) { products += is_wgmma(s) ? 1 : 0; });
   const RoomPlanner room(loads, kernel, context, survey);
   // With a single consumer warpgroup, only a second block keeps the tensor cores busy between its products.
   if (consumers == kWarpGroupSize && kernel.min_blocks_per_sm < 2 && context.restraint < kNoExtraStages &&
       room.tiles() > kMostSms) {
-    if (const std::optional<Roles> registers = budget_registers(consumers, 2, live)) {
+    const std::optional<Roles> registers = budget_registers(consumers, 2, live, products > 1);
+    if (registers && live + kWorkingRegisters <= registers->consumer_registers) {
       if (std::optional<Roles> roles = room.fit(*registers, std::min(room.wanted_depth(), 3))) return roles;
     }
   }
-  const std::optional<Roles> registers = budget_registers(consumers, std::max(kernel.min_blocks_per_sm, 1), live);
+  const std::optional<Roles> registers =
+      budget_registers(consumers, std::max(kernel.min_blocks_per_sm, 1), live, products > 1);
   if (!registers) return refuse(format("the tiles take {} registers a thread, which leaves too few", live));
   if (std::optional<Roles> roles = room.fit(*registers, 1)) return roles;
   return refuse("its tiles cannot all be in shared memory at once");

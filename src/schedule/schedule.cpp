@@ -29,14 +29,14 @@ void declare(BufferSet buffers, Kernel& kernel) {
   });
   buffers.insert(mentioned.begin(), mentioned.end());
   walk_each<Alloc>(kernel.body, [&](const Stmt&, const Alloc& inner) { buffers.erase(inner.buffer); });
+  const auto is_unused = [&](const Buffer& buffer) {
+    return buffer->space == Space::Shared && !mentioned.contains(buffer);
+  };
   Stmts members;
   for (const Buffer& buffer : buffers) {
-    if (buffer->space == Space::Shared && !mentioned.contains(buffer)) {
-      kernel.placements.erase(buffer);
-    } else {
-      members.push_back(make_stmt(buffer->loc, Alloc{buffer}));
-    }
+    if (!is_unused(buffer)) members.push_back(make_stmt(buffer->loc, Alloc{buffer}));
   }
+  std::erase_if(kernel.placements, [&](const auto& entry) { return is_unused(entry.first); });
   members.push_back(kernel.body);
   kernel.body = seq(std::move(members));
 }

@@ -29,6 +29,13 @@ std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, co
 /// `await_outputs` must follow.
 bool stage_outputs(Kernel& kernel, const Context& context, const Survey& survey);
 
+/// An axis of the grid along which a pipelined loop gets longer or shorter.
+struct Slope {
+  int axis;
+  bool rises;
+};
+std::optional<Slope> find_slope(const Kernel& kernel, const Context& context);
+
 /// Chooses which of the program's blocks each hardware block runs. Unless `resident` is 0, that many blocks stay on
 /// each SM and share out the program's.
 void order_blocks(Kernel& kernel, const Context& context, const Survey& survey, int resident);

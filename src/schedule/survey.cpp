@@ -24,7 +24,7 @@ bool waits_for_blocks(const Stmt& s, const BufferSet& read_only) {
   return any_expr(s, is_ordered) || any_stmt(s, polls);
 }
 
-/// The span of statements, numbered in order, over which each register buffer holds a value.
+/// The span of statements, numbered in order and in halves, over which each register buffer holds a value.
 class Lifetimes {
  public:
   explicit Lifetimes(const Stmt& body) {
@@ -39,7 +39,7 @@ class Lifetimes {
   }
 
   int peak(const Kernel& kernel) const {
-    std::vector<int64_t> bits(position_ + 1);
+    std::vector<int64_t> bits(position_ + 2);
     for (const auto& [buffer, life] : lives_) {
       const TableRef& table = kernel.placement(buffer).table;
       const int64_t held = (table ? table->columns : element_count(buffer)) * buffer->type.bits();
@@ -56,18 +56,22 @@ class Lifetimes {
   };
 
   void visit(const Stmt& s) {
-    const int first = ++position_;
+    const int first = position_ += 2;
     const bool repeats = as<For>(s) != nullptr || as<While>(s) != nullptr;
     if (repeats || as<Seq>(s) != nullptr || as<If>(s) != nullptr) {
       for_bodies(s, [&](const Stmt& body) { visit(body); });
-      if (repeats) loops_.emplace_back(first, position_);
+      if (repeats) loops_.emplace_back(first, position_ + 1);
       return;
     }
     const Effects effects = effects_of(s);
     for (const BufferSet* touched : {&effects.reads, &effects.writes}) {
       for (const Buffer& buffer : *touched) {
         if (buffer->space != Space::Fragment && buffer->space != Space::Local) continue;
-        lives_.try_emplace(buffer, Life{first, first, touched == &effects.reads}).first->second.last = first;
+        // An elementwise loop can put its results in the registers of operands that it uses up.
+        const bool is_read = touched == &effects.reads, in_place = as<Parallel>(s) != nullptr;
+        Life& life =
+            lives_.try_emplace(buffer, Life{in_place && !is_read ? first + 1 : first, 0, is_read}).first->second;
+        life.last = in_place && is_read ? first : first + 1;
       }
     }
   }

@@ -344,3 +344,49 @@ def test_a_tile_that_outlives_its_iteration_is_not_replaced_early(device):
 
     x = integers(STEPS, 256).astype(np.float32)
     np.testing.assert_array_equal(device.compile(main, out_idx=-1)(x), 3 * x[::3].sum(0)[::-1])
+
+
+@pytest.mark.parametrize("sm_count", [1, 4])
+@pytest.mark.parametrize(("length", "copies"), [(4, 130), (3, 173)])
+def test_unequal_blocks_persist_in_pairs(length, copies, sm_count):
+    @T.prim_func
+    def main(X: T.Tensor((copies, length, 128), T.float32), Y: T.Tensor((copies, length, 128), T.float32)):
+        with T.Kernel(length, copies, threads=128) as (bx, by):
+            tile = T.alloc_shared((128,), T.float32)
+            total = T.alloc_fragment((128,), T.float32)
+            T.clear(total)
+            for k in T.Pipelined(bx + 1, num_stages=2):
+                T.copy(X[by, k, :], tile)
+                for i in T.Parallel(128):
+                    total[i] += tile[i]
+            T.copy(total, Y[by, bx, :])
+
+    x = integers(copies, length, 128).astype(np.float32)
+    kernel = tilewright.compile(main, out_idx=-1, target={"kind": "cuda", "arch": "sm_90a"})
+    assert "pairs of blocks" in kernel.get_kernel_source()
+    with tilewright.simulate(sm_count=sm_count):
+        np.testing.assert_array_equal(kernel.simulate(x), x.cumsum(1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("columns", [64, 96])
+def test_tiles_are_added_atomically_from_a_loop(device, dtype, columns):
+    @T.prim_func
+    def main(
+        A: T.Tensor((3, 100, 96), T.float16), B: T.Tensor((96, columns), T.float16), C: T.Tensor((100, columns), dtype)
+    ):
+        with T.Kernel(2, 3, threads=128) as (bx, by):
+            a = T.alloc_shared((TILE, 32), T.float16)
+            b = T.alloc_shared((32, columns), T.float16)
+            part = T.alloc_fragment((TILE, columns), T.float32)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[by, bx * TILE : (bx + 1) * TILE, k * 32 : (k + 1) * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, part, clear_accum=True)
+                T.atomic_add(C[bx * TILE, 0], part)
+
+    a, b, c = integers(3, 100, 96), integers(96, columns), np.ones((100, columns), dtype)
+    kernel = device.kernel(main)
+    device.run(kernel, a, b, c)
+    np.testing.assert_array_equal(c, 1 + product(a, b).sum(0))
+    assert ("cp.reduce.async.bulk" in kernel.get_kernel_source()) == (device.arch == "sm_90a")
