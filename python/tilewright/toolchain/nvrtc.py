@@ -31,6 +31,16 @@ class Nvrtc:
         with open(self.path, "rb") as library:
             return f"nvrtc {self.major} {os.path.getsize(self.path)} {zlib.crc32(library.read(1 << 16))}"
 
+    @functools.cached_property
+    def _companions(self) -> list[str]:
+        """NVRTC opens this library by name alone, which finds it only if it is already loaded."""
+        return sorted(glob.glob(os.path.join(glob.escape(os.path.dirname(self.path)), "libnvrtc-builtins.so.*")))[:1]
+
+    @property
+    def _has_own_cache(self) -> bool:
+        """From 12.9 it starts the driver to keep a cache there, which would go on serving when ours is turned off."""
+        return self.major > 12 or any(name.endswith(".12.9") for name in self._companions)
+
     def include_folders(self) -> list[str]:
         """A toolkit of the same major version has every header; wheels may have only some."""
         toolkits = [other.root for other in installed() if other.major == self.major and other.root == env.CUDA_HOME]
@@ -41,6 +51,8 @@ class Nvrtc:
 
     def compile(self, source: str, name: str, arch: str, flags: Sequence[str]) -> Binary:
         options = [f"--gpu-architecture={arch}", "--ptxas-options=-v", *flags]
+        if self._has_own_cache:
+            options.append("--no-cache")
         if not any(flag.startswith("--std") for flag in flags):
             options.append("--std=c++17")
         if "#include" in source or any(flag.startswith("--pre-include") for flag in flags):
@@ -53,9 +65,7 @@ class Nvrtc:
         return Binary(result.cubin, log, result.ptx.decode(errors="replace"))
 
     def _run(self, *arguments: object) -> _core.NvrtcResult:
-        # NVRTC looks for its companion by name alone, which finds one that is already loaded.
-        companions = glob.glob(os.path.join(glob.escape(os.path.dirname(self.path)), "libnvrtc-builtins.so.*"))
-        run = functools.partial(_core.run_nvrtc, [*sorted(companions)[:1], self.path], *arguments)
+        run = functools.partial(_core.run_nvrtc, [*self._companions, self.path], *arguments)
         seconds = env.TILELANG_COMPILE_TIMEOUT_SECONDS
         if seconds <= 0:
             return run()
