@@ -48,6 +48,18 @@ Range divided(const Range& n, const Range& d) {
   return {divide(n.min, n.min < 0 ? d.min : d.max), divide(n.max, n.max < 0 ? d.max : d.min)};
 }
 
+/// Reads back an atom's operand, which is in normal form already. Normalising it again would start proofs within
+/// proofs.
+Sum as_sum(const Expr& e) {
+  if (e->op == Op::Int) return Sum() + Sum(e->integer);
+  if (!is_index(e->type)) return Sum(e);
+  if (e->op == Op::Add) return as_sum(e->args[0]) + as_sum(e->args[1]);
+  if (e->op == Op::Sub) return as_sum(e->args[0]) - as_sum(e->args[1]);
+  if (e->op == Op::Neg) return as_sum(e->args[0]) * -1;
+  if (e->op == Op::Mul && as_int(e->args[1])) return as_sum(e->args[0]) * e->args[1]->integer;
+  return e->op == Op::Cast && e->args[0]->type == kInt32 ? as_sum(e->args[0]) : Sum(e);
+}
+
 }  // namespace
 
 Range Normalizer::range(const Sum& sum) const {
@@ -134,7 +146,7 @@ int64_t Normalizer::atom_multiple(const Expr& atom) const {
   if (const Facts::Known* known = facts_.find(atom); known != nullptr && known->multiple > 1) return known->multiple;
   if (!is_index(atom->type) || atom->purity != Purity::Pure) return 1;
   int64_t result = 1;
-  const auto of = [&](size_t index) { return multiple(raw_sum(atom->args[index])); };
+  const auto of = [&](size_t index) { return multiple(as_sum(atom->args[index])); };
   if (atom->op == Op::Mul) result = (Sum(of(0)) * of(1)).constant();
   if (atom->op == Op::Min || atom->op == Op::Max) result = std::gcd(of(0), of(1));
   if (atom->op == Op::Select) result = std::gcd(of(1), of(2));
@@ -176,13 +188,13 @@ bool Normalizer::search(const Sum& goal, int depth, int& steps) const {
       if (cancels_with(known->nonnegative)) return true;
     }
     if (const int64_t divisor = literal_divisor(atom, Op::FloorDiv)) {
-      const Sum left_over = raw_sum(atom->args[0]) - Sum(atom) * divisor;
+      const Sum left_over = as_sum(atom->args[0]) - Sum(atom) * divisor;
       if (cancels_with(left_over) || cancels_with(Sum(divisor - 1) - left_over)) return true;
     } else if (atom->op == Op::FloorMod && !as_int(atom->args[1]) && range(atom->args[1]).min >= 0) {
-      if (cancels_with(raw_sum(atom->args[1]) - Sum(atom) - Sum(1))) return true;
+      if (cancels_with(as_sum(atom->args[1]) - Sum(atom) - Sum(1))) return true;
     } else if (atom->op == Op::Min || atom->op == Op::Max) {
       const auto holds_with = [&, &atom = atom, factor = factor](const Expr& arg) {
-        return search(goal + (raw_sum(arg) - Sum(atom)) * factor, depth - 1, steps);
+        return search(goal + (as_sum(arg) - Sum(atom)) * factor, depth - 1, steps);
       };
       const bool either_will_do = (atom->op == Op::Max) == (factor > 0);
       if (either_will_do ? std::any_of(atom->args.begin(), atom->args.end(), holds_with)
