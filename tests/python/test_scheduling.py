@@ -3,6 +3,8 @@
 Inputs are small integers, so every sum is exact. The simulator also reports any race, early read or deadlock.
 """
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -106,6 +108,13 @@ PLAN = np.array(
 )
 
 
+@T.macro
+def add_product(A, B, a, b, total, step):
+    T.copy(A[step * TILE, 0], a)
+    T.copy(B[step * TILE, 0], b)
+    T.gemm(a, b, total)
+
+
 def planned(walk, stages):
     """Each block sums A[step] @ B[step] over the steps that `walk` draws from its row of the plan."""
 
@@ -120,15 +129,8 @@ def planned(walk, stages):
             a = T.alloc_shared((TILE, TILE), T.float16)
             b = T.alloc_shared((TILE, TILE), T.float16)
             total = T.alloc_fragment((TILE, TILE), T.float32)
-
-            @T.macro
-            def add(step):
-                T.copy(A[step * TILE, 0], a)
-                T.copy(B[step * TILE, 0], b)
-                T.gemm(a, b, total)
-
             T.clear(total)
-            walk(plan, block, add, stages)
+            walk(plan, block, functools.partial(add_product, A, B, a, b, total), stages)
             T.copy(total, C[block, :, :])
 
     return main
