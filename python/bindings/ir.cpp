@@ -10,6 +10,8 @@
 #include "ir/text.h"
 #include "ir/tile_ops.h"
 #include "layout/annotations.h"
+#include "layout/fit.h"
+#include "layout/indices.h"
 #include "layout/swizzle.h"
 
 namespace tw::python {
@@ -58,6 +60,14 @@ void bind_layouts(nb::module_& m) {
         return TableHandle{tabulate_fragment(vars, shape, thread, slot.value_or(Expr()), replica, replicas)};
       },
       "vars"_a, "shape"_a, "thread"_a, "slot"_a.none(), "replica"_a, "replicas"_a);
+  m.def("evaluate_everywhere", [](const Expr& e, const Exprs& vars, const std::vector<int64_t>& shape) {
+    return evaluate(e, all_points(vars, shape), product(shape));
+  });
+  m.def("fit", [](const Column& values, const Exprs& vars, const std::vector<int64_t>& shape) {
+    std::vector<Axis> axes;
+    for (size_t d = 0; d < vars.size(); ++d) axes.push_back({vars[d], shape.at(d)});
+    return fit(values, axes);
+  });
   m.def("make_index_map", &make_index_map);
   m.def("widest_swizzle", &widest_swizzle);
   m.def("swizzled_map", &swizzled_map);

@@ -17,6 +17,7 @@ __all__ = [
     "Fragment",
     "Layout",
     "make_full_bank_swizzled_layout",
+    "make_fully_replicated_layout_fragment",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
     "make_quarter_bank_swizzled_layout",
@@ -39,6 +40,21 @@ class Layout:
 
     def _index_map(self, results: Sequence[Index] | None = None) -> ir.IndexMap:
         return ir.make_index_map(nodes_of(self._vars), nodes_of(self._shape), nodes_of(results or self._results))
+
+    @property
+    def _extents(self) -> list[int]:
+        return [require_int(extent, "this layout's extent") for extent in self._shape]
+
+    def _everywhere(self, value: ir.Expr) -> list[int]:
+        """`value` at each element, in row-major order."""
+        values = ir.evaluate_everywhere(value, nodes_of(self._vars), self._extents)
+        if values is None:
+            raise KernelValueError(f"a layout must depend on nothing but its indices, and `{value}` does")
+        return values
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return self._everywhere(self._index_map().offset)
 
     def _apply(self, value: Index, indices: Sequence[Any]) -> Index:
         return simplified(as_index(wrap(ir.substitute(node_of(value), nodes_of(self._vars), nodes_of(indices)))))
@@ -64,6 +80,40 @@ class Layout:
         """One copy of this layout for each index of some new, outermost dimensions."""
         count = len(as_shape(leading_shape))
         return Layout(as_shape(leading_shape) + self._shape, lambda *i: [*i[:count], *self(*i[count:])])
+
+    def repeat(self, dim: int, factor: int) -> Layout:
+        """`factor` copies of this layout side by side along `dim`, stored one after another."""
+        if factor < 1 or not -len(self._shape) <= dim < len(self._shape):
+            raise KernelValueError(
+                f"a layout of shape {show_shape(self._shape)} cannot repeat {factor} times in {dim=}"
+            )
+        if factor == 1:
+            return self
+        shape, extent = list(self._shape), self._shape[dim]
+        shape[dim] = extent * factor
+
+        def place(*indices: Any) -> list[Any]:
+            inner = list(indices)
+            inner[dim] %= extent
+            return [indices[dim] // extent, *self(*inner)]
+
+        return Layout(shape, place)
+
+    def inverse(self) -> Layout:
+        """The map from a position back to the element's indices. Every position must hold one."""
+        stored = [int(extent) for extent in self.get_output_shape()]
+        if sorted(self._offsets) != list(range(math.prod(stored))):
+            raise KernelValueError(f"{self} has no inverse, as it does not fill its positions once each")
+        elements = sorted(range(len(self._offsets)), key=self._offsets.__getitem__)
+        columns = zip(*(unflatten(element, self._extents) for element in elements), strict=True)
+        return Layout(stored, lambda *at: [wrap(ir.fit(column, nodes_of(at), stored)) for column in columns])
+
+    def is_equal(self, other: Layout) -> bool:
+        """Do both put every element in the same place?"""
+        return type(other) is type(self) and self._signature() == other._signature()
+
+    def _signature(self) -> object:
+        return self._extents, self.get_output_shape(), self._offsets
 
     def __repr__(self) -> str:
         return f"Layout({show_shape(self._shape)}, {show_shape(self._vars)} -> {show_shape(self._results)})"
@@ -100,12 +150,60 @@ class Fragment(Layout):
 
     @cached_property
     def _table(self) -> ir.Table:
-        shape = [require_int(extent, "a Fragment's extent") for extent in self._shape]
         slot = None
         if self._results:
             slot = node_of(self._results[0]) if len(self._results) == 1 else self._index_map().offset
         thread, replica = node_of(self.thread), self._replica.node
-        return ir.tabulate_fragment(nodes_of(self._vars), shape, thread, slot, replica, self.replicate_size)
+        return ir.tabulate_fragment(nodes_of(self._vars), self._extents, thread, slot, replica, self.replicate_size)
+
+    def _signature(self) -> object:
+        return self._extents, self.replicate_size, self._table.columns, self._table.cells
+
+    def _derived(
+        self, shape: Any, replicas: int, locate: Callable[..., tuple[Sequence[Any], Any, Any, Any]]
+    ) -> Fragment:
+        """`locate` takes the new indices and replica to ours, and to offsets for the thread and the slot."""
+        result = Fragment(shape, forward_thread_fn=lambda *indices: 0, replicate=replicas)
+        indices, replica, threads, slots = locate(result._vars, result._replica if replicas > 1 else 0)
+
+        def moved(value: Any) -> Index:
+            names, values = nodes_of([*self._vars, self._replica]), nodes_of([*indices, replica])
+            return as_index(wrap(ir.substitute(node_of(value), names, values)))
+
+        result.thread = moved(self.thread) + threads
+        if self._results:
+            result._results = [moved(flatten(self._results, self.get_output_shape())) + slots]
+        return result
+
+    def reshape(self, shape: Any) -> Fragment:
+        new_shape = as_shape(shape)
+        return self._derived(
+            new_shape,
+            self.replicate_size,
+            lambda indices, replica: (unflatten(flatten(indices, new_shape), self._shape), replica, 0, 0),
+        )
+
+    def replicate(self, replicate: int) -> Fragment:
+        """That many copies of every element, each on its own range of threads."""
+        old, threads = self.replicate_size, self.get_thread_size()
+        return self._derived(
+            self._shape, old * replicate, lambda indices, replica: (indices, replica % old, replica // old * threads, 0)
+        )
+
+    def repeat(  # type: ignore[override]
+        self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True
+    ) -> Fragment:
+        """A grid of copies of this layout, on further threads or else in further registers."""
+        order = slice(None, None, 1 if lower_dim_first else -1)
+
+        def locate(indices: Sequence[Any], replica: Any) -> tuple[Sequence[Any], Any, Any, Any]:
+            pairs = list(zip(indices, self._shape, strict=True))
+            copy = flatten([index // extent for index, extent in pairs][order], repeats[order])
+            offsets = (copy * self.get_thread_size(), 0) if repeat_on_thread else (0, copy * self._table.columns)
+            return [index % extent for index, extent in pairs], replica, *offsets
+
+        shape = [extent * count for extent, count in zip(self._shape, repeats, strict=True)]
+        return self._derived(shape, self.replicate_size, locate)
 
     def get_output_shape(self) -> list[Index]:
         return super().get_output_shape() if self._results else [self._table.columns]
@@ -167,6 +265,11 @@ def make_half_bank_swizzled_layout(buffer: Any) -> Layout:
 
 def make_quarter_bank_swizzled_layout(buffer: Any) -> Layout:
     return _swizzled(buffer, 32)
+
+
+def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment:
+    """Every element in each of `threads` threads."""
+    return Fragment(_buffer_of(buffer).shape, forward_thread_fn=lambda *indices: 0).replicate(threads)
 
 
 def make_linear_layout(buffer: Any) -> Layout:

@@ -242,7 +242,9 @@ def test_a_product_written_with_intrinsics(device, dtype, accumulator, a_transpo
     emitter = TensorCoreIntrinEmitter(dtype, dtype, accumulator, a_transposed, b_transposed, 2, 2, 32, 16, 64)
 
     @T.prim_func
-    def main(A: T.Tensor(stored_a.shape, dtype), B: T.Tensor(stored_b.shape, dtype), C: T.Tensor((64, 32), accumulator)):
+    def main(
+        A: T.Tensor(stored_a.shape, dtype), B: T.Tensor(stored_b.shape, dtype), C: T.Tensor((64, 32), accumulator)
+    ):
         with T.Kernel(1, threads=emitter.threads):
             A_tile, B_tile = T.alloc_shared(A.shape, dtype), T.alloc_shared(B.shape, dtype)
             A_own, B_own = T.alloc_local(2 * emitter.local_size_a, dtype), T.alloc_local(emitter.local_size_b, dtype)
@@ -259,3 +261,46 @@ def test_a_product_written_with_intrinsics(device, dtype, accumulator, a_transpo
 
     product = device.compile(main, out_idx=2)(stored_a, stored_b)
     np.testing.assert_array_equal(product, a.astype(accumulator) @ b.astype(accumulator))
+
+
+def test_short_slices_are_assigned_as_vectors(device):
+    @T.prim_func
+    def main(X: T.Tensor((8,)), Y: T.Tensor((2, 4))):
+        with T.Kernel(1, threads=1):
+            X[1:5] = X[0:4]
+            Y[0, 0:2] = T.atomic_addx2(X[2], X[6], return_prev=True)
+            Y[1, 1:] = X[2]
+
+    x, y = numbered(8), np.zeros((2, 4), np.float32)
+    device.compile(main)(x, y)
+    assert (x.tolist(), y.tolist()) == ([1, 1, 9, 11, 4, 6, 7, 8], [[2, 3, 0, 0], [0, 9, 9, 9]])
+
+
+@pytest.mark.parametrize(("stored", "viewed"), [("int32", "int8"), ("int8", "int32")])
+def test_a_layout_on_a_view_of_another_width(device, stored, viewed):
+    per_word = 4 // T.dtype(viewed).bytes
+
+    @T.prim_func
+    def main(X: T.Tensor((8, 6 * per_word), viewed), Y: T.Tensor((8, 6 * per_word), viewed)):
+        with T.Kernel(1):
+            S = T.alloc_shared(8 * 24 // T.dtype(stored).bytes, stored)
+            V = T.view(S, X.shape, viewed)
+            T.annotate_layout({V: lambda i, j: [j // per_word, i, j % per_word]})
+            T.copy(X, V)
+            T.copy(V, Y)
+
+    x = numbered(8, 6 * per_word, dtype=viewed)
+    np.testing.assert_array_equal(device.compile(main, out_idx=1)(x), x)
+
+
+def test_layouts_compose():
+    transposed = T.Layout((2, 3), lambda i, j: [j, i])
+    assert transposed.repeat(1, 2).is_equal(T.Layout((2, 6), lambda i, j: [j // 3, j % 3, i]))
+    assert transposed.inverse().is_equal(T.Layout((3, 2), lambda j, i: [i, j]))
+    assert transposed.reshape(6)(5) == [2, 1] and not transposed.is_equal(T.Layout((2, 3), lambda i, j: [i, j]))
+
+    pairs = T.Fragment((4, 2), lambda i, j: (i, j))
+    assert pairs.repeat([2, 3]).is_equal(T.Fragment((8, 6), lambda i, j: (i % 4, i // 4 * 6 + j)))
+    assert pairs.repeat([2, 3], True, False).is_equal(T.Fragment((8, 6), lambda i, j: (j // 2 * 8 + i, j % 2)))
+    assert pairs.replicate(3).is_equal(T.Fragment((4, 2), lambda i, j, copy: (copy * 4 + i, j), replicate=3))
+    assert pairs.reshape(8).is_equal(T.Fragment(8, lambda i: (i // 2, i % 2)))

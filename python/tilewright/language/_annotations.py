@@ -10,9 +10,10 @@ from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError
 from tilewright.layout import Fragment, Layout
 from tilewright.tracing import state
-from tilewright.tracing.buffers import Buffer, provably, show_shape
+from tilewright.tracing.buffers import Buffer, flatten, provably, show_shape, unflatten
 from tilewright.tracing.expressions import Literal, as_condition, convert, require_int
 from tilewright.tracing.parameters import TensorParameter
+from tilewright.tracing.prim_func import COMPILE_FLAGS, PASS_CONFIGS
 
 __all__ = [
     "annotate_compile_flags",
@@ -26,6 +27,7 @@ __all__ = [
     "annotate_safe_value",
     "assume",
     "disable_warp_group_reg_alloc",
+    "func_attr",
     "import_source",
     "no_set_max_nreg",
     "use_swizzle",
@@ -66,16 +68,39 @@ def _pin(buffer: Buffer, layout: Any) -> None:
             f"`{buffer}` has the shape {show_shape(buffer.shape)}, but its layout is for {show_shape(shape)}"
         )
     if not provably(buffer.size == buffer.storage.size):
-        raise KernelValueError(
-            f"`{buffer}` views `{buffer.storage}` as elements of another width, so it cannot have a layout of its own",
-            f"annotate `{buffer.storage}`",
-        )
+        layout = _layout_of_storage(buffer, layout)
     if isinstance(layout, Fragment):
         table = layout._table
         trace.annotate(lambda kernel: kernel.set_table(buffer.node, table))
-    else:
-        index_map = layout._index_map()
-        trace.annotate(lambda kernel: kernel.set_map(buffer.node, index_map))
+        return
+    if buffer.space is not ir.Space.Global and len(set(layout._offsets)) != buffer.storage.size:
+        raise KernelValueError(
+            f"the layout of `{buffer}` is not injective: it puts two elements in one place",
+            "give each element a position of its own",
+        )
+    index_map = layout._index_map()
+    trace.annotate(lambda kernel: kernel.set_map(buffer.node, index_map))
+
+
+def _layout_of_storage(view: Buffer, layout: Layout) -> Layout:
+    """The layout of `view`'s storage, whose elements have another width, that puts the same bits in the same places."""
+    storage = view.storage
+    if view.space is ir.Space.Shared:
+        shape, stored = layout.get_input_shape(), layout.get_output_shape()
+
+        def offset(element: Any) -> Any:
+            return flatten(layout(*unflatten(element, shape)), stored)
+
+        if storage.size > view.size:
+            parts = storage.size // view.size
+            return Layout(storage.size, lambda i: offset(i // parts) * parts + i % parts)
+        parts, offsets = view.size // storage.size, layout._offsets
+        if all(offsets[i] == offsets[i - i % parts] // parts * parts + i % parts for i in range(view.size)):
+            return Layout(storage.size, lambda i: offset(i * parts) // parts)
+    raise KernelValueError(
+        f"`{view}` views `{storage}` as elements of another width, and this layout would split them",
+        f"annotate `{storage}`",
+    )
 
 
 def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
@@ -138,12 +163,18 @@ def assume(cond: Any) -> None:
 
 def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
     """Sets options from inside the program. Those given to the decorator win."""
-    state.current("T.annotate_pass_configs").pass_configs.update(configs)
+    state.current("T.annotate_pass_configs").attrs.setdefault(PASS_CONFIGS, {}).update(configs)
 
 
 def annotate_compile_flags(flags: str | Sequence[str]) -> None:
     """Adds flags for the device compiler."""
-    state.current("T.annotate_compile_flags").compile_flags.extend([flags] if isinstance(flags, str) else flags)
+    attrs = state.current("T.annotate_compile_flags").attrs
+    attrs.setdefault(COMPILE_FLAGS, []).extend([flags] if isinstance(flags, str) else flags)
+
+
+def func_attr(attrs: Mapping[str, Any]) -> None:
+    """Adds to the program's `attrs`."""
+    state.current("T.func_attr").attrs.update(attrs)
 
 
 def _hint(*args: Any, **kwargs: Any) -> None:

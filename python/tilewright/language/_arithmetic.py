@@ -23,6 +23,7 @@ from tilewright.tracing.expressions import (
     convert,
     is_scalar,
     power,
+    require_int,
     select,
     static_int,
     wrap,
@@ -193,7 +194,7 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
 
 
 def extract_lane(vector: Expr, lane: int) -> Expr:
-    return wrap(ir.lane(vector.node, int(lane)))
+    return wrap(ir.lane(as_expr(vector).node, require_int(lane, "a lane's number")))
 
 
 def infinity(dtype: Any) -> Expr:

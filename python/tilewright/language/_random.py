@@ -7,7 +7,6 @@ from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelValueError, UnsupportedError
-from tilewright.language._allocation import allocate
 from tilewright.language._functions import apply
 from tilewright.language._launch import get_block_binding, get_thread_binding, get_thread_extent
 from tilewright.tracing import state
@@ -15,6 +14,7 @@ from tilewright.tracing.buffers import Buffer, Element
 from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, UINT32, UINT64
 from tilewright.tracing.expressions import Expr, call, convert, select
 from tilewright.tracing.frames import Branch, open_guard
+from tilewright.tracing.state import BlockKind
 
 __all__ = ["rng_init", "rng_rand", "rng_rand_float"]
 
@@ -24,10 +24,13 @@ _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def _cell(name: str, value: Any, dtype: Any) -> Element:
-    cell = allocate(Buffer((), dtype, ir.Space.Local, name=f"rng_{name}")).first
-    cell.store(convert(value, dtype))
-    return cell
+def _cell(name: str, dtype: Any) -> Element:
+    """A zero that lasts for the whole kernel, as a stream may be started under one condition and used under another."""
+    trace = state.current()
+    buffer, loc = Buffer((), dtype, ir.Space.Local, name=f"rng_{name}"), trace.loc()
+    kernel = next(block for block in trace.blocks if block.kind is BlockKind.KERNEL)
+    kernel.statements[:0] = [ir.alloc(loc, buffer.node), ir.store(loc, buffer.node, [], convert(0, dtype).node)]
+    return buffer.first
 
 
 def _halves(value: Expr) -> list[Expr]:
@@ -37,16 +40,18 @@ def _halves(value: Expr) -> list[Expr]:
 class _Stream:
     """Its n-th word is word n % 4 of the block that encrypts the counter (n // 4, sequence) under the seed."""
 
-    def __init__(self, seed: Any, sequence: Any, offset: Any) -> None:
-        self.trace = state.current("T.rng_init")
-        self.home = self.trace.blocks[-1]
-        self._seed = self.trace.snapshot("rng_seed", convert(seed, UINT64))
-        self._sequence = self.trace.snapshot("rng_sequence", convert(sequence, UINT64))
-        self._position = _cell("position", offset, UINT64)
-        self._block = [_cell("word", 0, UINT32) for _ in range(_WORDS)]
-        self._has_block = _cell("has_block", False, BOOL)
-        self._spare = _cell("spare", 0, FLOAT32)
-        self._has_spare = _cell("has_spare", False, BOOL)
+    def __init__(self) -> None:
+        self.trace = state.current()
+        self._seed, self._sequence, self._position = (_cell(name, UINT64) for name in ("seed", "sequence", "position"))
+        self._block, self._has_block = [_cell("word", UINT32) for _ in range(_WORDS)], _cell("has_block", BOOL)
+        self._spare, self._has_spare = _cell("spare", FLOAT32), _cell("has_spare", BOOL)
+
+    def start(self, seed: Any, sequence: Any, offset: Any) -> None:
+        self._seed.store(seed)
+        self._sequence.store(sequence)
+        self._position.store(offset)
+        self._has_block.store(False)
+        self._has_spare.store(False)
 
     def _encrypt(self) -> None:
         words = _halves(self._position // _WORDS) + _halves(self._sequence)
@@ -78,7 +83,8 @@ class _Stream:
 
     def normal(self) -> Expr:
         """Box and Muller's method yields two values; the second waits for the next draw."""
-        result, branch = _cell("normal", self._spare, FLOAT32), Branch(self.trace, ~self._has_spare)
+        result, branch = _cell("normal", FLOAT32), Branch(self.trace, ~self._has_spare)
+        result.store(self._spare)
         branch.then()
         radius = self.trace.snapshot("radius", apply("sqrt", -2.0 * apply("log", self.uniform())))
         angle = self.trace.snapshot("angle", self.uniform(math.tau))
@@ -95,13 +101,14 @@ def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX)
         raise UnsupportedError(f"the generator {generator!r} is not supported", f"use {_PHILOX!r}")
     launch = state.current("T.rng_init").kernel("T.rng_init")
     sequence = get_block_binding() * get_thread_extent() + get_thread_binding() if seq is None else seq
-    launch.random_stream = _Stream(seed, sequence, off)
+    launch.random_stream = launch.random_stream or _Stream()
+    launch.random_stream.start(seed, sequence, off)
 
 
 def _stream(what: str) -> _Stream:
     stream = state.current(what).kernel(what).random_stream
-    if stream is None or not stream.home.is_open:
-        raise KernelError(f"{what} has no stream to draw from", "call T.rng_init first, outside any loop or branch")
+    if stream is None:
+        raise KernelError(f"{what} has no stream to draw from", "call T.rng_init first")
     return stream
 
 

@@ -122,7 +122,9 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     return tensor
 
 
-def match_buffer(param: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> buffers.Buffer:
+def match_buffer(
+    param: Any, shape: Any, dtype: Any = "float32", *, strides: Any = None, align: int = -1, offset_factor: int = 0
+) -> buffers.Buffer:
     """Declares a T.handle parameter's shape, which each call then checks."""
     if not isinstance(param, TensorParameter):
         raise UnsupportedError(f"T.match_buffer takes a T.handle parameter, not `{param}`", "use a slice or T.view")

@@ -250,8 +250,10 @@ class Activation:
     def update_item(self, op: str, container: Any, key: Any, operand: Any) -> None:
         old = container[key]
         if isinstance(old, Region):
-            old.store(operand)
-        elif isinstance(container, (Buffer, Region, Expr)):
+            raise KernelError(
+                f"augmented assignment cannot update the whole tile `{old}`", "update its elements in a loop"
+            )
+        if isinstance(container, (Buffer, Region, Expr)):
             place = old if old.node.is_pure else old.frozen()
             place.store(getattr(operator, f"i{op}")(place, operand))
         else:

@@ -15,13 +15,16 @@ from tilewright.tracing.expressions import (
     Index,
     StaticInt,
     Var,
+    as_expr,
     as_index,
     convert,
+    is_scalar,
     node_of,
     nodes_of,
     wrap,
 )
 
+_MOST_LANES = 32
 _SCOPES = {
     ir.Space.Global: "global",
     ir.Space.Shared: "shared.dyn",
@@ -377,7 +380,29 @@ class Region:
         self[key].store(value)
 
     def store(self, value: Any) -> None:
-        raise KernelError(f"`{self}` is a whole tile, so it cannot be assigned to", "use T.copy or T.fill")
+        """Stores a vector, or another short slice, to a short slice: in this thread alone, as to an element."""
+        trace, source = state.current("a store"), value.elements() if isinstance(value, Region) else None
+        targets = self.elements()
+        if targets and source is not None and len(source) == len(targets):
+            lanes = [trace.snapshot("lane", element) for element in source]
+        elif targets and isinstance(value, Expr) and value.dtype.lanes == len(targets):
+            vector = trace.snapshot("vector", value)
+            lanes = [wrap(ir.lane(vector.node, lane)) for lane in range(len(targets))]
+        elif targets and is_scalar(value) and as_expr(value).dtype.lanes == 1:
+            lanes = [trace.snapshot("value", convert(value, self.dtype))] * len(targets)
+        else:
+            raise KernelError(
+                f"`{self}` is a whole tile, so `{value}` cannot be assigned to it", "use T.copy or T.fill"
+            )
+        for target, lane in zip([target.frozen() for target in targets], lanes, strict=True):
+            target.store(lane)
+
+    def elements(self) -> list[Element]:
+        """All of them, if they are few enough to be a vector and lie along the last dimension; else none."""
+        *leading, count = self.shape
+        if not all(map(is_one, leading)) or not isinstance(count, int) or count > _MOST_LANES:
+            return []
+        return [self.at([lane]) for lane in range(count)]
 
 
 def as_place(value: Any, what: str) -> Element | Region:

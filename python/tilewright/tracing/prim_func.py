@@ -9,6 +9,10 @@ from tilewright._core import ir
 from tilewright.tracing.buffers import Buffer
 from tilewright.tracing.expressions import Var
 
+# The attributes that mean something.
+NAME, OUT_IDX = "global_symbol", "tilelang_out_idx"
+PASS_CONFIGS, COMPILE_FLAGS = "tilelang_pass_configs", "tilelang_compile_flags"
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PrimFunc:
@@ -17,20 +21,29 @@ class PrimFunc:
     function: ir.Function
     params: list[Var]  #: The outputs of T.empty come last.
     buffer_map: dict[Var, Buffer]
-    out_idx: list[int]  #: The positions of T.empty's outputs, in the order in which they are returned.
-    returns_tuple: bool
-    pass_configs: dict[Any, Any]
-    compile_flags: list[str]
     attrs: dict[str, Any]
 
     @property
     def name(self) -> str:
         return self.function.name
 
+    @property
+    def out_idx(self) -> list[int]:
+        """The positions of T.empty's outputs, in the order in which they are returned."""
+        return [index % len(self.params) for index in self.attrs.get(OUT_IDX, ())]
+
+    @property
+    def pass_configs(self) -> dict[Any, Any]:
+        return dict(self.attrs.get(PASS_CONFIGS, {}))
+
+    @property
+    def compile_flags(self) -> list[str]:
+        return list(self.attrs.get(COMPILE_FLAGS, ()))
+
     def with_attr(self, key: Any, value: Any = None) -> PrimFunc:
         """A copy with one more attribute, or with a dict of them. `global_symbol` is the program's name."""
         attrs = {**self.attrs, **(key if isinstance(key, dict) else {key: value})}
-        return dataclasses.replace(self, function=self.function.renamed(str(attrs["global_symbol"])), attrs=attrs)
+        return dataclasses.replace(self, function=self.function.renamed(str(attrs[NAME])), attrs=attrs)
 
     def script(self, **options: Any) -> str:
         """The program in the IR's text form."""

@@ -16,7 +16,7 @@ from tilewright.tracing.buffers import Buffer, Cell
 from tilewright.tracing.dtypes import HANDLE, dtype
 from tilewright.tracing.expressions import Var
 from tilewright.tracing.parameters import TensorParameter, TensorType
-from tilewright.tracing.prim_func import PrimFunc
+from tilewright.tracing.prim_func import NAME, OUT_IDX, PrimFunc
 from tilewright.tracing.source import SourceFunction
 from tilewright.tracing.state import FirstKernelReached, Launch, Trace
 
@@ -229,7 +229,7 @@ def _finish(trace: Trace, source: SourceFunction, result: Any) -> PrimFunc:
         )
     loc = ir.SourceLoc.at(*source.position)
     _place_host_statements(trace, loc)
-    out_idx = [len(trace.params) + index for index in _returned_outputs(trace, source, result)]
+    out_idx = [index - len(trace.outputs) for index in _returned_outputs(trace, source, result)]
 
     params, buffer_map, nodes = [], {}, []
     for param in trace.params + trace.outputs:
@@ -242,16 +242,9 @@ def _finish(trace: Trace, source: SourceFunction, result: Any) -> PrimFunc:
             if not param.is_pointer:
                 buffer_map[params[-1]] = param.storage()
     scratch = [buffer.node for buffer in trace.scratch]
-    return PrimFunc(
-        ir.Function(trace.name, loc, nodes, scratch, trace.requirements, trace.kernels),
-        params,
-        buffer_map,
-        out_idx,
-        isinstance(result, (tuple, list)),
-        trace.pass_configs,
-        trace.compile_flags,
-        {"global_symbol": trace.name},
-    )
+    function = ir.Function(trace.name, loc, nodes, scratch, trace.requirements, trace.kernels)
+    attrs = {**trace.attrs, OUT_IDX: out_idx} if out_idx else trace.attrs
+    return PrimFunc(function, params, buffer_map, {NAME: trace.name}).with_attr(attrs)
 
 
 def _place_host_statements(trace: Trace, loc: ir.SourceLoc) -> None:

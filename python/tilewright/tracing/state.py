@@ -87,8 +87,7 @@ class Trace:
         self.requirements: list[ir.Requirement] = []
         self.kernels: list[ir.Kernel] = []
         self.launch: Launch | None = None
-        self.pass_configs: dict[Any, Any] = {}
-        self.compile_flags: list[str] = []
+        self.attrs: dict[str, Any] = {}
 
         # What is said outside any kernel holds for all that follow.
         self.annotations: list[Callable[[ir.Kernel], None]] = []
