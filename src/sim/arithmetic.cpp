@@ -105,7 +105,7 @@ void compute_integers(Op op, Type type, const Operands& x) {
 /// As a GPU orders floats: NaN loses, and -0 is below +0.
 template <class F>
 F lesser(F a, F b) {
-  return b != b || a < b || (a == b && std::signbit(a)) ? a : b;
+  return std::isnan(b) || a < b || (a == b && std::signbit(a)) ? a : b;
 }
 
 template <class F>

@@ -107,7 +107,7 @@ class Warp {
   ptrdiff_t constants_;
   std::vector<Values> values_;
   std::vector<Marks> marks_;
-  std::unique_ptr<OriginId[]> local_origins_;  // NOLINT(modernize-avoid-c-arrays): uninitialised, and rarely touched
+  std::unique_ptr<OriginId[]> local_origins_;  ///< Uninitialised, and rarely touched.
 };
 
 }  // namespace tw::sim
