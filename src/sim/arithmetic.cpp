@@ -154,6 +154,11 @@ uint64_t truncate(Type to, double value) {
 template <class Integer>
 uint64_t integer_to_float(Type to, Integer value) {
   if (to == kFloat32) return bits_of(static_cast<float>(value));
+  if (to == kFloat64) return bits_of(static_cast<double>(value));
+  // Bits that a double might drop are kept as one, so that the value is still rounded only once.
+  constexpr Integer kDropped = (1 << 11) - 1;
+  const bool is_long = std::abs(static_cast<double>(value)) >= 0x1p53;
+  if (is_long && (value & kDropped) != 0) value = (value & ~kDropped) | (kDropped + 1);
   return encode_float(to.scalar, static_cast<double>(value));
 }
 
