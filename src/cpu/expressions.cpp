@@ -131,6 +131,7 @@ Code math_function(std::string_view name, Type type, const Codes& args) {
   if (name.starts_with("fast_")) name.remove_prefix(std::string_view("fast_").size());
   const Code one = float_literal(1, type);
   if (type == kFloat32 && (name == "exp" || name == "exp2")) return invoke(format("tw_{}", name), args);
+  if (name == "fmul") return infix(args[0], "*", args[1], Binding::Product);
   if (name == "rcp") return infix(one, "/", args[0], Binding::Product);
   if (name == "rsqrt") return infix(one, "/", builtin("sqrt", type, args), Binding::Product);
   if (name == "exp10") return builtin("pow", type, {float_literal(10, type), args[0]});

@@ -39,6 +39,7 @@ constexpr auto kFunctions = std::to_array<MathFunction>({
     {"fmod", 2, [](double x, double y) { return std::fmod(x, y); }},
     {"copysign", 2, [](double x, double y) { return std::copysign(x, y); }},
     {"atan2", 2, [](double x, double y) { return std::atan2(x, y); }},
+    {"fmul", 2, [](double x, double y) { return x * y; }},  // Never fused with a sum.
     {"hypot", 2, [](double x, double y) { return std::hypot(x, y); }},
     {"fast_exp", 1, [](double x, double) { return std::exp(x); }, true},
     {"fast_log", 1, [](double x, double) { return std::log(x); }, true},

@@ -121,7 +121,7 @@ def ieee_frsqrt(x: Any) -> Expr:
 def fmul(x: Any, y: Any) -> Expr:
     """A product that is rounded even if it is then added to something."""
     product = call("*", x, y)
-    return _rounded("mul", (x, y), "rn") if product.dtype in (FLOAT32, FLOAT64) else product
+    return apply("fmul", x, y) if product.dtype in (FLOAT32, FLOAT64) else product
 
 
 _GENERATED = {
