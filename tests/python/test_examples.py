@@ -250,6 +250,8 @@ def test_the_add_reads_as_the_tutorial_teaches():
 
 
 def test_a_ragged_add_is_guarded_only_at_its_edge():
-    wide, edge = kernel_text(2047).split("} else {")
-    assert all(f"*(uint4*)&{tensor}[" in wide for tensor in "ABC")
-    assert re.search(r"\b204[67]\b", edge)
+    text = kernel_text(2047)
+    assert all(f"*(uint4*)&{tensor}[" in text for tensor in "ABC")
+    assert "tw::add_bf16x2(" in text
+    # Only the last vector goes an element at a time.
+    assert set(re.findall(r"if \(.* < (\d{4})\)", text)) == {"2040"}

@@ -185,7 +185,7 @@ def test_conversions_to_floats(run, source):
     values = samples(source)
     results = tabulate(run, [lambda x, to=to: T.cast(x, to) for to in FLOATS], [values], "float64")
     for to, result in zip(FLOATS, results, strict=True):
-        assert_same(result, rounded(exactly(values), to), f"{source} to {to}")
+        assert_same(result, exactly(values) if to == source else rounded(exactly(values), to), f"{source} to {to}")
 
 
 @pytest.mark.parametrize("to", FLOATS[1:6])
