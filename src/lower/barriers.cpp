@@ -9,6 +9,7 @@
 namespace tw {
 namespace {
 
+using Kind = SharedAccess::Kind;
 using Lockstep = Body::Lockstep;
 
 class Chooser {
@@ -18,7 +19,7 @@ class Chooser {
   void choose(const Body& body) {
     for (const Step& step : body.steps) {
       if (!hazards_.has_accesses(step)) continue;
-      if (step.is_loop() && step.bodies[0].lockstep == Lockstep::Unordered) {
+      if (step.is_unordered_loop()) {
         check_unordered(step);
         continue;
       }
@@ -91,16 +92,16 @@ class Chooser {
     return hazards_.repeat(loop, pending).empty();
   }
 
-  /// Threads that write one place in such a loop have no order to keep, but a read may be waiting for a write.
   void check_unordered(const Step& loop) {
     Pending pending;
     std::vector<Hazard> found = hazards_.repeat(loop, pending);
-    std::erase_if(found, [](const Hazard& hazard) {
-      return hazard.earlier->kind != SharedAccess::Kind::Read && hazard.later->kind != SharedAccess::Kind::Read;
-    });
+    // A store that meets itself is a scatter, in which the threads have no order to keep.
+    std::erase_if(found, [](const Hazard& hazard) { return hazard.earlier == hazard.later; });
     const std::string why = "threads may run this loop different numbers of times, so no barrier can stand in it";
     for (const Hazard& hazard : found) {
-      if (!hazards_.is_certain(hazard)) continue;
+      // Two writes may be of the same value.
+      const bool has_read = hazard.earlier->kind == Kind::Read || hazard.later->kind == Kind::Read;
+      if (!has_read || !hazards_.is_certain(hazard)) continue;
       throw KernelError(
           hazard.later->step->stmt->loc,
           format("threads exchange data through `{}` here, which needs a barrier", hazard.later->element->buffer->name),
@@ -110,7 +111,7 @@ class Chooser {
     }
     if (found.empty() || contains_op(loop.stmt, {Op::SyncWarp, Op::NamedSync, Op::MbarWait})) return;
     report_.warn(loop.stmt->loc, "barrier",
-                 format("{}; no thread may read here what another writes here to `{}`", why,
+                 format("{}; within it, no thread may use an element of `{}` that another writes", why,
                         found.front().later->element->buffer->name));
   }
 

@@ -105,8 +105,8 @@ void Hazards::flow(const Body& body, Pending& pending) {
 void Hazards::flow(const Step& step, Pending& pending) {
   if (barriers.contains(step.index)) synchronize(step.team, step.alive, pending);
   if (step.is_loop()) {
-    const bool unordered = step.bodies[0].lockstep == Body::Lockstep::Unordered;
-    // Such a loop counts as one access.
+    // The outermost loop in which no barrier can stand counts as one access.
+    const bool unordered = step.is_unordered_loop() && !in_unordered_;
     if (unordered) check(step.index, step.last, pending);
     const size_t from_outside = found_.size();
     flow_loop(step, pending);
@@ -136,6 +136,7 @@ Pending Hazards::flow_loop(const Step& loop, Pending& pending) {
   const bool runs = serial != nullptr && facts.proves(lt(serial->start, serial->stop));
   const bool repeats = serial == nullptr || !facts.proves(le(serial->stop, serial->start + 1));
   const Jumps outer = std::exchange(jumps_, {});
+  const bool was_unordered = std::exchange(in_unordered_, in_unordered_ || loop.is_unordered_loop());
   if (serial != nullptr) make_accesses(loop, pending);
 
   Pending at_start = pending, at_end;
@@ -155,6 +156,7 @@ Pending Hazards::flow_loop(const Step& loop, Pending& pending) {
   pending.merge(at_end);
   pending.merge(jumps_.breaks);
   jumps_ = outer;
+  in_unordered_ = was_unordered;
   return at_start;
 }
 

@@ -68,6 +68,7 @@ class Hazards {
   Collisions collisions_;
   std::vector<Hazard> found_;
   Jumps jumps_;
+  bool in_unordered_ = false;
 };
 
 }  // namespace tw

@@ -45,6 +45,7 @@ struct Step {
   int last = 0;
 
   bool is_loop() const { return bodies.size() == 1; }
+  bool is_unordered_loop() const { return is_loop() && bodies[0].lockstep == Body::Lockstep::Unordered; }
   bool is_branch() const { return bodies.size() == 2; }
   bool holds(int position) const { return index <= position && position <= last; }
 };
