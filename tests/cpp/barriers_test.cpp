@@ -131,7 +131,7 @@ TEST(Barriers, OneThatCannotBePlacedIsAnError) {
     EXPECT_EQ(error.loc.line, 3);
     EXPECT_EQ(error.notes.size(), 2);
   }
-  EXPECT_THROW(with_barriers("for k in 0..tid % 3 { for i in 0..tid % 2 { S[tid] = S[tid ^ 1]; B[0] = S[0] } }"),
+  EXPECT_THROW(with_barriers("for k in 0..tid % 3 { for i in 0..tid % 2 { S[tid] = 1.0; B[0] = S[1] } }"),
                KernelError);
   const std::string unknown = kTiles + "for k in 0..tid { S[I[k]] = 1.0; B[tid] = S[tid] }";
   EXPECT_EQ(Passed(unknown, {plan_shared_memory, place_barriers}).warnings(), 1);
