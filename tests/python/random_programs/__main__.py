@@ -4,13 +4,11 @@ import argparse
 import collections
 import concurrent.futures
 import multiprocessing
-import os
 import pathlib
 import re
 import sys
 
-from .generate import generate
-from .judge import SIMULATED, judge, targets_for
+from .judge import SIMULATED, judge, try_program
 from .shrink import shrink
 
 CONSTRUCTS = {
@@ -41,11 +39,6 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def run(program, targets):
-    source = generate(program) if isinstance(program, int) else program.read_text()
-    return source, {target: judge(source, target) for target in targets_for(source, targets)}
-
-
 def save(path, source, target, verdict):
     small = shrink(source, lambda candidate: judge(candidate, target).signature == verdict.signature)
     verdict = judge(small, target)
@@ -57,13 +50,11 @@ def save(path, source, target, verdict):
 
 def main():
     options = parse_arguments()
-    os.environ.update(TILELANG_DISABLE_CACHE="1", TILELANG_PRINT_ON_COMPILATION="0")
     programs, targets = options.files or range(options.first, options.first + options.count), options.targets.split(",")
     tally, failures = collections.Counter(), collections.Counter()
-    # This module is no import that a spawned worker could repeat.
-    with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+    with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for program, (source, verdicts) in zip(
-            programs, pool.map(run, programs, [targets] * len(programs)), strict=True
+            programs, pool.map(try_program, programs, [targets] * len(programs)), strict=True
         ):
             name = getattr(program, "stem", f"seed_{program}")
             tally.update(construct for construct, mark in CONSTRUCTS.items() if re.search(mark, source))

@@ -69,11 +69,14 @@ def load(p, shape=None, dtype=None, space=None):
         movers[p.pick(0, 1) if len(tile.shape) > 1 else 0] = (p.loops[-1], p.pick(3, MOST_TRIPS))
     starts, sizes = [], []
     for (index, count), extent in zip(movers, tile.shape, strict=False):
-        # An index that is provably negative would wrap.
-        shift = p.pick(0, 0, 0, 0, 8) if p.tidy else p.pick(0, 0, 1, 3, -2 if count > 1 and extent > 2 else 0)
+        shift = p.pick(0, 0, 0, 0, 8) if p.tidy else p.pick(0, 0, 1, 3)
         if not p.loops and count > 1 and p.chance(0.1):
             index = f"{p.tensor('table', (count,), 'int32')}[{index}]"
         starts.append(plus(f"{index} * {extent}", shift))
+        if p.chance(0.06):
+            # A start that is provably negative would wrap, and a branch or a short loop may prove it.
+            before = p.pick(-8, -2)
+            starts[-1] += f" + {before if p.depth == 0 and count > 1 and extent > 8 else p.scalar(before)}"
         sizes.append(ragged(p, count * extent))
     leading = [p.pick("by", 1)] if p.chance(0.15) else []
     tensor = p.tensor("A", [2] * len(leading) + sizes, tile.dtype if p.chance(0.85) else p.pick(*p.dtypes))

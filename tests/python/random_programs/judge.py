@@ -1,17 +1,23 @@
-"""Runs a program on one target, in a process of its own, and compares every tensor with the model's."""
+"""Runs a program on one target, in a child process, and compares every tensor with the model's."""
 
+import contextlib
 import dataclasses
+import functools
 import linecache
 import multiprocessing
+import os
 import re
+import threading
 import traceback
 import warnings
 import zlib
 
 import ml_dtypes
 import numpy as np
+import tqdm
 
 from . import model
+from .generate import generate
 
 SIMULATED = ("sm_80", "sm_90a")
 SECONDS_ALLOWED = 120
@@ -84,29 +90,45 @@ def run_here(source, target):
     return Verdict("wrong" if report else "right", report, frozenset(name for name in marks if marks[name] in code))
 
 
-def report_to(pipe, source, target):
+def serve(pipe):
+    os.environ.update(TILELANG_DISABLE_CACHE="1", TILELANG_PRINT_ON_COMPILATION="0")
     warnings.simplefilter("ignore")
-    try:
-        pipe.send(run_here(source, target))
-    except Exception as error:
-        pipe.send(Verdict(type(error).__name__, f"{error}\n\n{traceback.format_exc(limit=-2)}"))
+    tqdm.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
+    with contextlib.suppress(EOFError):
+        for source, target in iter(pipe.recv, None):
+            try:
+                pipe.send(run_here(source, target))
+            except Exception as error:
+                pipe.send(Verdict(type(error).__name__, f"{error}\n\n{traceback.format_exc(limit=-2)}"))
+
+
+@functools.cache
+def worker():
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=serve, args=(theirs,), daemon=True)
+    child.start()
+    theirs.close()
+    return child, ours
 
 
 def judge(source, target):
     """Survives a crash or a hang of the compiler or the kernel."""
-    # Children come from a server that has imported the compiler but touched no GPU, whose driver survives no fork.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tilewright", "tilewright.language", "tilewright.compilation.kernel", __name__])
-    ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=report_to, args=(theirs, source, target))
-    child.start()
-    theirs.close()
+    child, pipe = worker()
+    pipe.send((source, target))
     try:
-        return ours.recv() if ours.poll(SECONDS_ALLOWED) else Verdict("hang")
+        verdict = pipe.recv() if pipe.poll(SECONDS_ALLOWED) else Verdict("hang")
     except EOFError:
         child.join()
-        return Verdict("crash", f"exit status {child.exitcode}")
-    finally:
+        verdict = Verdict("crash", f"exit status {child.exitcode}")
+    # After a fault, a GPU refuses all further work from that process.
+    if verdict.kind in ("crash", "hang") or (target == "gpu" and verdict.kind != "right"):
         child.kill()
-        child.join()
-        ours.close()
+        worker.cache_clear()
+    return verdict
+
+
+def try_program(program, targets):
+    """Of a seed or a path: the source, and each target's verdict."""
+    source = generate(program) if isinstance(program, int) else program.read_text()
+    return source, {target: judge(source, target) for target in targets_for(source, targets)}

@@ -1,0 +1,70 @@
+"""A quick, seeded run of the random programs, and each program that once failed."""
+
+import pathlib
+
+import pytest
+from random_programs import judge, model
+from random_programs.generate import generate
+from random_programs.shrink import shrink
+
+SEEDS = range(60)
+REGRESSIONS = sorted((pathlib.Path(judge.__file__).parent / "regressions").glob("*.py"))
+
+ROW_SUMS = """\
+import tilelang.language as T
+VALUES = {}
+@T.prim_func
+def main(A: T.Tensor((4, 6), "int32"), B: T.Tensor((4,), "int32"), C: T.Tensor((4, 8), "int32")):
+    with T.Kernel(1, 1, threads=32) as (bx, by):
+        tile = T.alloc_fragment((4, 8), "int32")
+        sums = T.alloc_fragment((4,), "int32")
+        T.copy(A[0, 0], tile)
+        T.reduce_sum(tile, sums, dim=1)
+        T.copy(sums, B[0])
+        T.copy(tile, C[0, 0])
+"""
+
+
+def assert_right(source, targets):
+    for target in judge.targets_for(source, targets):
+        verdict = judge.judge(source, target)
+        assert verdict.kind == "right", f"on {target}: {verdict.details}\n{source}"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_seed(seed):
+    assert_right(generate(seed), ["c", *judge.SIMULATED])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS)
+def test_seed_on_a_gpu(seed):
+    assert_right(generate(seed), ["gpu"])
+
+
+@pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
+def test_regression(path):
+    assert_right(path.read_text(), ["c", *judge.SIMULATED])
+
+
+def test_the_model_computes_what_numpy_does():
+    a, b, c = model.evaluate(ROW_SUMS).values()
+    assert b.after.tolist() == a.before.sum(1).tolist()
+    assert c.after.tolist() == [[*row, 0, 0] for row in a.before.tolist()]
+
+
+def test_the_model_refuses_a_program_with_no_one_answer():
+    with pytest.raises(model.InvalidProgramError, match="before it is set"):
+        model.evaluate(ROW_SUMS.replace("dim=1", "dim=1, clear=False"))
+
+
+def test_a_wrong_answer_is_noticed():
+    # Only the model's `T` lacks this name, so the two disagree.
+    source = ROW_SUMS + '        T.fill(C, int(hasattr(T, "macro")))\n'
+    assert judge.judge(source, "c").details == "C[0, 0] is 1.0, not 0; 32 of 32 elements are wrong\n"
+
+
+def test_shrinking_keeps_only_what_fails():
+    small = shrink(ROW_SUMS, lambda source: "reduce_sum" in source)
+    assert "def main():" in small
+    assert [line.strip() for line in small.splitlines()[-2:]] == ["T.fill(tile, 1)", "T.reduce_sum(tile, sums, dim=1)"]
