@@ -61,11 +61,26 @@ class InFlight {
   Stmts products_;
 };
 
+/// Where work follows two products and needs only the second, that one goes first, so the other runs during the work.
+Stmts needed_first(Stmts members) {
+  for (size_t at = 2; at < members.size(); ++at) {
+    if (!is_wgmma(members[at - 2]) || !is_wgmma(members[at - 1]) || is_wgmma(members[at])) continue;
+    const Effects first = effects_of(members[at - 2]), second = effects_of(members[at - 1]);
+    const Effects work = effects_of(seq({members.begin() + static_cast<ptrdiff_t>(at), members.end()}));
+    const auto is_needed = [&](const Stmt& product) {
+      return work.touches(storage_of(as<Gemm>(product)->acc.buffer()));
+    };
+    if (!conflict(first, second) && !is_needed(members[at - 2]) && is_needed(members[at - 1]))
+      std::swap(members[at - 2], members[at - 1]);
+  }
+  return members;
+}
+
 Stmt delay_waits_in(const Stmt& body) {
   if (!any_stmt(body, &is_wgmma)) return body;
   InFlight in_flight;
   Stmts members;
-  for (const Stmt& member : statements_of(body)) {
+  for (const Stmt& member : needed_first(statements_of(body))) {
     members.push_back(in_flight.wait_before(member));
     if (!is_wgmma(member)) {
       members.push_back(map_bodies(member, &delay_waits_in));

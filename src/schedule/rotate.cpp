@@ -111,9 +111,11 @@ class Rotator {
     For steady = loop;
     steady.start = loop.start + 1;
     steady.body = seq({head, at(tail, loop.var - 1), middle});
+    // The last tail stands apart, so that a tile which only the heads read is released before it.
+    const Expr runs = lt(loop.start, loop.stop);
     const Stmt rotated =
-        when(loc, lt(loop.start, loop.stop),
-             seq({at(seq({head, seq(parts->middle)}), loop.start), make_stmt(loc, steady), at(tail, loop.stop - 1)}));
+        seq({when(loc, runs, seq({at(seq({head, seq(parts->middle)}), loop.start), make_stmt(loc, steady)})),
+             when(loc, runs, at(tail, loop.stop - 1))});
     members.push_back(rotated);
 
     const int live =

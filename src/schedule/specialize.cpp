@@ -27,21 +27,32 @@ Expr barrier(const Buffer& barriers, const Expr& slot) { return address(barriers
 
 /// A role's claim on a channel's next slot.
 struct Claim {
-  Expr slot;
-  Stmt code;
+  Expr slot = 0;
+  Expr phase = 0;
+  Stmt code = nothing();  ///< Binds both, and steps on.
 };
 
-/// Binds the slot, runs `wait(slot, phase)` and steps on.
-Claim claim(SourceLoc loc, const Channel& channel, Callback<Stmt(const Expr&, const Expr&)> wait) {
-  if (!channel.empty) return {0, wait(0, 0)};
-  const Expr phase = load(channel.phase, {});
-  if (channel.depth == 1) return {0, seq({wait(0, phase), store(loc, channel.phase, {}, phase ^ 1)})};
+Claim claim(SourceLoc loc, const Channel& channel) {
+  if (!channel.empty) return {};
+  const Expr phase = make_var(channel.name + "_parity");
+  const Stmt bind_phase = make_stmt(loc, Let{phase, load(channel.phase, {})});
+  if (channel.depth == 1) return {0, phase, seq({bind_phase, store(loc, channel.phase, {}, phase ^ 1)})};
   const Expr slot = make_var(channel.name + "_slot");
   const Expr wraps = eq(slot, channel.depth - 1);
-  return {slot, seq({make_stmt(loc, Let{slot, load(channel.slot, {})}),
-                     eval(loc, Op::Assume, {le(0, slot) && lt(slot, channel.depth)}), wait(slot, phase),
-                     store(loc, channel.slot, {}, select(wraps, 0, slot + 1)),
-                     store(loc, channel.phase, {}, select(wraps, phase ^ 1, phase))})};
+  return {slot, phase,
+          seq({make_stmt(loc, Let{slot, load(channel.slot, {})}), bind_phase,
+               eval(loc, Op::Assume, {le(0, slot) && lt(slot, channel.depth)}),
+               store(loc, channel.slot, {}, select(wraps, 0, slot + 1)),
+               store(loc, channel.phase, {}, select(wraps, phase ^ 1, phase))})};
+}
+
+Stmt wait_until_full(SourceLoc loc, const Channel& channel, const Claim& claim) {
+  return eval(loc, Op::MbarWait, {barrier(channel.full, claim.slot), claim.phase});
+}
+
+/// Is `members[at]` a wait for products, with work before it that they are meant to hide?
+bool ends_overlap(const Stmts& members, size_t at) {
+  return as_call(members[at], Op::WgmmaWait) && at > 0 && as<Parallel>(members[at - 1]) != nullptr;
 }
 
 class Specializer {
@@ -147,11 +158,11 @@ class Specializer {
       const Channel& channel = channel_of(tile);
       Filling& filling = fillings[&channel];
       if (filling.bytes_left == 0) {
-        const Claim next = claim(loc, channel, [&](const Expr& slot, const Expr& phase) {
-          return channel.empty ? eval(loc, Op::MbarWait, {barrier(channel.empty, slot), phase ^ 1}) : nothing();
-        });
+        const Claim next = claim(loc, channel);
         filling = {next.slot, channel.bytes};
         members.push_back(next.code);
+        if (channel.empty)
+          members.push_back(eval(loc, Op::MbarWait, {barrier(channel.empty, next.slot), next.phase ^ 1}));
         members.push_back(eval(loc, Op::MbarArriveExpect, {barrier(channel.full, next.slot), channel.bytes}));
       }
       filling.bytes_left -= element_count(tile) * tile->type.bytes();
@@ -175,11 +186,14 @@ class Specializer {
       const SourceLoc loc = original[visit.load]->loc;
       Expr& slot = slots[{&channel, visit.first_use}];
       if (!slot) {
-        const Claim next = claim(loc, channel, [&](const Expr& at, const Expr& phase) {
-          return eval(loc, Op::MbarWait, {barrier(channel.full, at), phase});
-        });
+        const Claim next = claim(loc, channel);
         slot = next.slot;
-        before[visit.first_use].push_back(next.code);
+        before[visit.first_use].push_back(seq({next.code, wait_until_full(loc, channel, next)}));
+        // ptxas lifts a wait for products to the top of its basic block, over the work that was to hide them. Waiting
+        // again for a slot that is still held costs nothing, and starts a new block.
+        for (size_t at = visit.first_use + 1; at <= visit.last_use; ++at) {
+          if (ends_overlap(original, at) && before[at].empty()) before[at] = {wait_until_full(loc, channel, next)};
+        }
         if (held != nullptr) {
           const Buffer cell = make_buffer(channel.name + "_held", kInt32, Space::Local, {}, loc);
           held->emplace_back(&channel, cell);
