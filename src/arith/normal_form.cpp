@@ -250,14 +250,31 @@ Expr Normalizer::simplify_comparison(const Expr& e) const {
   }
   Sum lower, upper;
   for (const Term& term : room.terms()) (term.factor < 0 ? lower : upper).add(Term{term.atom, std::abs(term.factor)});
-  const bool fits = std::abs(room.constant()) < kInt32Max;
-  const auto side = [&](const Sum& value) { return operand(value, fits ? type : kInt64); };
-  if (lower.is_constant()) return le(side(Sum(-room.constant())), side(upper));
-  // The lower side moves in steps of `step`, so the bound may be rounded up to one.
+  // The sides move in steps of `step`, so the bound may be rounded up to one.
   const int64_t step = std::gcd(multiple(lower), multiple(upper));
-  const int64_t bound = round_up(room.constant() + 1, step);
-  return upper.is_constant() || bound >= 0 ? lt(side(lower), side(upper + Sum(bound)))
-                                           : lt(side(lower - Sum(bound)), side(upper));
+  const int64_t bound = round_up(room.constant() + 1, std::max<int64_t>(step, 1));
+  const bool strict = !lower.is_constant() && (upper.is_constant() || room.constant() != 0);
+  if (!strict) {
+    lower.add(Sum(-room.constant()));
+  } else if (upper.is_constant() || bound >= 0) {
+    upper.add(Sum(bound));
+  } else {
+    lower.add(Sum(-bound));
+  }
+  // Moving a term across must not make a side overflow where the author's did not.
+  const auto stays_in_type = [&](const Sum& side) {
+    const Range values = range(side);
+    if (type == kInt32 ? values.inside(kInt32Min, kInt32Max) : values.bounded()) return true;
+    return std::any_of(e->args.begin(), e->args.end(), [&](const Expr& written) {
+      const Range dropped = range(sum(written) - side);
+      return dropped.bounded() && dropped.inside(0, kInt32Max) && (dropped.max == 0 || range(side).min >= 0);
+    });
+  };
+  const Op op = strict ? Op::Lt : Op::Le;
+  if (stays_in_type(lower) && stays_in_type(upper)) return call(op, {operand(lower, type), operand(upper, type)});
+  const bool worth_widening = type == kInt32 && room.terms().size() < difference.terms().size();
+  if (worth_widening) return call(op, {lower.to_expr(kInt64), upper.to_expr(kInt64)});
+  return map_args(e, [&](const Expr& arg) { return simplify(arg); });
 }
 
 Expr Normalizer::simplify(const Expr& e) const {
