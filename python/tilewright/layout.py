@@ -199,8 +199,8 @@ class Fragment(Layout):
         def locate(indices: Sequence[Any], replica: Any) -> tuple[Sequence[Any], Any, Any, Any]:
             pairs = list(zip(indices, self._shape, strict=True))
             copy = flatten([index // extent for index, extent in pairs][order], repeats[order])
-            offsets = (copy * self.get_thread_size(), 0) if repeat_on_thread else (0, copy * self._table.columns)
-            return [index % extent for index, extent in pairs], replica, *offsets
+            threads, slots = (self.get_thread_size(), 0) if repeat_on_thread else (0, self._table.columns)
+            return [index % extent for index, extent in pairs], replica, copy * threads, copy * slots
 
         shape = [extent * count for extent, count in zip(self._shape, repeats, strict=True)]
         return self._derived(shape, self.replicate_size, locate)
