@@ -131,7 +131,9 @@ Code math_function(std::string_view name, Type type, const Codes& args) {
   if (name.starts_with("fast_")) name.remove_prefix(std::string_view("fast_").size());
   const Code one = float_literal(1, type);
   if (type == kFloat32 && (name == "exp" || name == "exp2")) return invoke(format("tw_{}", name), args);
-  if (name == "fmul") return infix(args[0], "*", args[1], Binding::Product);
+  if (name.ends_with("_rn")) name.remove_suffix(std::string_view("_rn").size());
+  if (name == "add") return infix(args[0], "+", args[1], Binding::Sum);
+  if (name == "mul" || name == "div") return infix(args[0], name == "mul" ? "*" : "/", args[1], Binding::Product);
   if (name == "rcp") return infix(one, "/", args[0], Binding::Product);
   if (name == "rsqrt") return infix(one, "/", builtin("sqrt", type, args), Binding::Product);
   if (name == "exp10") return builtin("pow", type, {float_literal(10, type), args[0]});

@@ -67,7 +67,7 @@ Code count_bits(Op op, Type result, const Code& value) {
 
 Code math_function(std::string_view name, Type result, const Codes& operands) {
   const bool is_double = result == kFloat64;
-  if (name == "fmul") return invoke(result, is_double ? "__dmul_rn" : "__fmul_rn", operands);
+  if (name.ends_with("_rn")) return invoke(result, format("__{}{}", is_double ? "d" : "f", name), operands);
   const MathFunction* function = find_math_function(name);
   TW_CHECK(function != nullptr);
   if (function->approximate) {

@@ -39,7 +39,11 @@ constexpr auto kFunctions = std::to_array<MathFunction>({
     {"fmod", 2, [](double x, double y) { return std::fmod(x, y); }},
     {"copysign", 2, [](double x, double y) { return std::copysign(x, y); }},
     {"atan2", 2, [](double x, double y) { return std::atan2(x, y); }},
-    {"fmul", 2, [](double x, double y) { return x * y; }},  // Never fused with a sum.
+    // Rounded to nearest, each on its own: never fused, nor approximated under fast math.
+    {"add_rn", 2, [](double x, double y) { return x + y; }},
+    {"mul_rn", 2, [](double x, double y) { return x * y; }},
+    {"div_rn", 2, [](double x, double y) { return x / y; }},
+    {"sqrt_rn", 1, [](double x, double) { return std::sqrt(x); }},
     {"hypot", 2, [](double x, double y) { return std::hypot(x, y); }},
     {"fast_exp", 1, [](double x, double) { return std::exp(x); }, true},
     {"fast_log", 1, [](double x, double) { return std::log(x); }, true},

@@ -52,7 +52,11 @@ def test_dtypes_pair_with_those_of_torch():
         (lambda: np.float32(2) * T.int64(), "float32"),
         (lambda: T.float16() + T.bfloat16(), "float16"),
         (lambda: T.uint8() + 1, "int32"),
-        (lambda: T.uint32() & 0xFFFFFFFF, "int64"),
+        (lambda: T.uint32() + 0xFFFFFFFF, "int64"),
+        (lambda: T.uint32() & 0xFFFFFFFF, "uint32"),
+        (lambda: T.uint8() >> 4 & ~3, "uint8"),
+        (lambda: T.uint8() & 0x100, "int32"),
+        (lambda: (T.uint8() << 4) | T.uint16(), "uint16"),
         (lambda: T.uint32() / 2, "uint32"),
         (lambda: T.int64() | 2**63, "uint64"),
         (lambda: T.if_then_else(T.bool(), T.float16(), 0), "float16"),
@@ -94,6 +98,27 @@ def test_a_python_float_keeps_its_digits_beside_a_float64(apply):
 )
 def test_special_values(apply, function, reference):
     np.testing.assert_array_equal(apply(function, SPECIAL), reference(SPECIAL))
+
+
+def test_a_narrow_shift_keeps_its_high_bits_until_it_is_named(apply):
+    @T.macro
+    def named(x):
+        shifted = x << 4
+        return shifted
+
+    values = np.array([0x12, 0xFE], np.uint8)
+    assert apply(lambda x: (x << 8) | x, values, T.int32).tolist() == [0x1212, 0xFEFE]
+    assert apply(named, values, T.int32).tolist() == [0x20, 0xE0]
+    assert apply(lambda x: T.reinterpret(x << 4, T.int8), values, T.int32).tolist() == [0x20, -0x20]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_correctly_rounded_operations_round_each_step(apply, dtype):
+    def steps(x):
+        return T.ieee_sub(T.ieee_fsqrt(x) * T.ieee_frcp(x), T.ieee_fdiv(T.ieee_add(x * x, x), T.fmul(x, x)))
+
+    x = np.random.default_rng(0).uniform(0.5, 9, 64).astype(dtype)
+    np.testing.assert_array_equal(apply(steps, x), np.sqrt(x) * (1 / x) - (x * x + x) / (x * x))
 
 
 def test_sigmoid(apply):

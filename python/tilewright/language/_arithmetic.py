@@ -19,8 +19,10 @@ from tilewright.tracing.expressions import (
     as_condition,
     as_dtype,
     as_expr,
+    bitwise,
     call,
     convert,
+    exact,
     is_scalar,
     power,
     require_int,
@@ -87,6 +89,13 @@ def _function(op: str) -> Callable[..., Expr]:
     return function
 
 
+def _bitwise(op: str) -> Callable[..., Expr]:
+    def function(x: Any, y: Any, dtype: Any = None) -> Expr:
+        return bitwise(op, x, y)
+
+    return function
+
+
 def _folding(op: str) -> Callable[..., Expr]:
     def function(a: Any, b: Any, *more: Any, dtype: Any = None) -> Expr:
         return functools.reduce(functools.partial(call, op), more, call(op, a, b))
@@ -95,7 +104,7 @@ def _folding(op: str) -> Callable[..., Expr]:
 
 
 floordiv, floormod, truncdiv, truncmod = map(_function, ("//", "%", "trunc_div", "trunc_mod"))
-bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = map(_function, ("&", "|", "^", "<<", ">>"))
+bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = map(_bitwise, ("&", "|", "^", "<<", ">>"))
 popcount, add2, sub2, mul2 = map(_function, ("popcount", "+", "-", "*"))
 abs = fabs = abs2 = _function("abs")
 fma = fma2 = _function("fma")
@@ -190,7 +199,7 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
     """The same bits as another dtype of the same width. The two arguments may come in either order."""
     if is_scalar(dtype):
         value, dtype = dtype, value
-    return wrap(ir.bitcast(as_dtype(dtype).type, as_expr(value).node))
+    return wrap(ir.bitcast(as_dtype(dtype).type, exact(as_expr(value)).node))
 
 
 def extract_lane(vector: Expr, lane: int) -> Expr:

@@ -105,6 +105,7 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "fminf": _typed(FLOAT32, _op("min")),
     "fmaf": _typed(FLOAT32, _op("fma")),
     "__fmaf_rn": _typed(FLOAT32, _op("fma")),
+    **{f"__f{name}_rn": _math(f"{name}_rn") for name in ("add", "mul", "div", "sqrt")},
     "rintf": _math("nearbyint"),
     **{f"{name}f": _math(name) for name in "exp exp2 log log2 sqrt rsqrt tanh erf sin cos floor ceil pow".split()},
     **{f"__{name}f": _math(f"fast_{name}") for name in "exp exp10 log log2 log10 sin cos tan".split()},

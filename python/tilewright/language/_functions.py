@@ -76,12 +76,14 @@ def isfinite(x: Any) -> Expr:
 
 
 def _rounded(name: str, values: tuple[Any, ...], mode: str) -> Expr:
-    """CUDA's intrinsic for one correctly rounded operation, which is never fused or approximated."""
+    """One correctly rounded operation, which is never fused or approximated."""
     if mode not in ("rn", "rz", "ru", "rd"):
         raise KernelValueError(f"Invalid rounding mode {mode!r}", "use rn, rz, ru or rd")
-    kind = call("+", *values[:2]).dtype if len(values) > 1 else as_expr(values[0]).dtype
+    if mode == "rn":
+        return call("fma", *values) if name == "fma" else apply(f"{name}_rn", *values)
+    kind = call("+", values[0], values[-1]).dtype
     if kind not in (FLOAT32, FLOAT64):
-        raise KernelTypeError(f"correctly rounded operations take float32 or float64, not {kind}")
+        raise KernelTypeError(f"rounding_mode={mode!r} needs float32 or float64, not {kind}")
     prefix = {("fma", FLOAT32): "fmaf", ("fma", FLOAT64): "fma"}.get((name, kind), "fd"[kind is FLOAT64] + name)
     return wrap(ir.extern_call(kind.type, f"__{prefix}_{mode}", [convert(v, kind).node for v in values], True))
 
@@ -91,7 +93,7 @@ def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
 
 
 def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
-    return _rounded("sub", (x, y), rounding_mode)
+    return _rounded("add", (x, -y), rounding_mode)
 
 
 def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
@@ -103,11 +105,11 @@ def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
 
 
 def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Expr:
-    return call("fma", x, y, z) if rounding_mode == "rn" else _rounded("fma", (x, y, z), rounding_mode)
+    return _rounded("fma", (x, y, z), rounding_mode)
 
 
 def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Expr:
-    return _rounded("rcp", (x,), rounding_mode)
+    return _rounded("div", (convert(1, as_expr(x).dtype), x), rounding_mode)
 
 
 def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
@@ -115,13 +117,12 @@ def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
 
 
 def ieee_frsqrt(x: Any) -> Expr:
-    return _rounded("rsqrt", (convert(x, FLOAT32),), "rn")
+    return wrap(ir.extern_call(FLOAT32.type, "__frsqrt_rn", [convert(x, FLOAT32).node], True))
 
 
 def fmul(x: Any, y: Any) -> Expr:
     """A product that is rounded even if it is then added to something."""
-    product = call("*", x, y)
-    return apply("fmul", x, y) if product.dtype in (FLOAT32, FLOAT64) else product
+    return ieee_mul(x, y)
 
 
 _GENERATED = {

@@ -19,10 +19,13 @@ as_dtype = dtype  # For functions that have a parameter of that name.
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Any], Any]:
+    is_bitwise = op in ("&", "|", "^", "<<", ">>")
+
     def method(self: Expr, other: Any) -> Any:
         if not is_scalar(other):
             return NotImplemented
-        return call(op, other, self) if swapped else call(op, self, other)
+        apply = bitwise if is_bitwise else call
+        return apply(op, other, self) if swapped else apply(op, self, other)
 
     return method
 
@@ -132,6 +135,20 @@ class Equality(Expr):
 
     def __bool__(self) -> bool:
         return self._truth
+
+
+class Unwrapped(Expr):
+    """An 8- or 16-bit integer shifted left. As in C, it keeps its high bits until it is named or reinterpreted."""
+
+    __slots__ = ("_dtype",)
+
+    def __init__(self, wide: ir.Expr, narrow: dtype) -> None:
+        self.node = wide
+        self._dtype = narrow
+
+    @property
+    def dtype(self) -> dtype:
+        return self._dtype
 
 
 class Literal(Expr):
@@ -269,6 +286,29 @@ def operands(values: Sequence[Any]) -> list[ir.Expr]:
 def call(op: str, *values: Any) -> Expr:
     """The operation that the IR's text form calls `op`."""
     return wrap(ir.call(op, operands(values)))
+
+
+def bitwise(op: str, a: Any, b: Any) -> Expr:
+    """`&`, `|`, `^` or a shift. Here alone, a Python int takes the other operand's dtype, if it fits."""
+    typed = [_like(a, b), _like(b, a)]
+    if Unwrapped in (type(a), type(b)) or (op == "<<" and int in (type(a), type(b))):
+        narrow = call(op, *(exact(as_expr(value)) for value in typed))
+        if narrow.dtype.bits < 32 and narrow.dtype.lanes == 1 and not isinstance(narrow, Literal):
+            return Unwrapped(call(op, *(convert(value, INT32) for value in typed)).node, narrow.dtype)
+    return call(op, *typed)
+
+
+def _like(value: Any, other: Any) -> Any:
+    if not (isinstance(value, int) and isinstance(other, Expr) and other.dtype.is_integer):
+        return value
+    kind = other.dtype
+    fits = -(2 ** (kind.bits - 1)) <= value < 2 ** (kind.bits - (not kind.is_unsigned))
+    return convert(value, kind) if fits else value
+
+
+def exact(value: Expr) -> Expr:
+    """`value` with just the bits of its dtype."""
+    return convert(value, value.dtype) if isinstance(value, Unwrapped) else value
 
 
 def convert(value: Any, to: Any) -> Expr:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelWarning, NotTracingError
-from tilewright.tracing.expressions import Expr, Index, Literal, Var, as_condition, as_expr, nodes_of
+from tilewright.tracing.expressions import Expr, Index, Literal, Var, as_condition, as_expr, exact, nodes_of
 
 if TYPE_CHECKING:
     from tilewright.tracing.buffers import Buffer, Element
@@ -156,14 +156,14 @@ class Trace:
         """Emits what `value` does, if anything."""
         if isinstance(value, Operation):
             value.emit(self)
-        elif type(value) is Expr and not value.node.is_pure:
+        elif isinstance(value, Expr) and not value.node.is_pure:
             self.emit(ir.evaluate(self.loc(), value.node))
 
     def snapshot(self, name: str, value: Expr, element: Element | None = None) -> Expr:
         """`value` as it is here and now."""
         if isinstance(value, (Var, Literal)) or (self.launch is None and value.node.is_timeless):
             return value
-        var = Var(name, value.dtype)
+        var, value = Var(name, value.dtype), exact(value)
         var.element = element
         self.emit(ir.let(self.loc(), var.node, value.node))
         self.facts.define(var.node, value.node)
