@@ -89,6 +89,11 @@ def test_bad_configurations(configs, message):
         tuned(configs)(100)
 
 
+def test_inputs_that_cannot_be_invented_are_no_candidates_fault():
+    with pytest.raises(ValueError, match="set_autotune_inputs"):
+        tuned()(T.dynamic("n"))
+
+
 def test_an_eager_kernel_that_works_in_place_runs_once(timed):
     def bump_in_torch(a, step):
         a += step

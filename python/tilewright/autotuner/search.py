@@ -184,8 +184,10 @@ class Search:
 
     def _try_all(self, kernels: Mapping[int, JITKernel], record: Record) -> None:
         for index, kernel in _progress(kernels.items(), len(kernels), f"Timing {self._name}"):
+            profiler = kernel.get_profiler(self._trial.supply_type)
+            inputs = self._inputs_for(profiler)
             try:
-                record.latencies[index] = self._try(kernel, record)
+                record.latencies[index] = self._try(profiler, inputs, record)
             except _GpuLost as error:
                 raise RuntimeError(f"the search stops at {self.candidates[index].config}: {error}") from error
             except Exception as error:
@@ -206,9 +208,8 @@ class Search:
             self._supplied = {repr(params): supply(params) if supply else profiler._get_inputs()}
         return self._supplied[repr(params)]
 
-    def _try(self, kernel: JITKernel, record: Record) -> float:
-        trial, profiler = self._trial, kernel.get_profiler(self._trial.supply_type)
-        inputs = self._inputs_for(profiler)
+    def _try(self, profiler: Profiler, inputs: Sequence[Any], record: Record) -> float:
+        trial, kernel = self._trial, profiler.func
         with restored(kernel, inputs):
             first = self._run_once(kernel, inputs)
         if trial.ref_prog is not None and not trial.skip_check:

@@ -10,6 +10,8 @@ from typing import Any
 from tilewright.compilation import KernelParam
 from tilewright.utils import get_current_device
 
+_GIVE_INPUTS = "give a profiler input_tensors, or the autotuner supply_prog or `with set_autotune_inputs(...)`"
+
 
 class TensorSupplyType(enum.Enum):
     Integer = 1  #: Whole numbers from -2 to 2, or from 0 if unsigned.
@@ -29,11 +31,11 @@ def invent(kind: TensorSupplyType, param: KernelParam, device: Any = None) -> An
     import torch
 
     if param.is_scalar():
-        raise ValueError(f"no value can be invented for the scalar or pointer `{param.name}`: pass the inputs")
+        raise ValueError(f"no value can be invented for the scalar or pointer `{param.name}`: {_GIVE_INPUTS}")
     if not all(isinstance(extent, int) for extent in param.shape):
         raise ValueError(
-            f"no tensor can be invented for `{param.name}`, whose shape {param.shape} is dynamic: pass the inputs, or "
-            "dynamic_symbolic_constraints"
+            f"no tensor can be invented for `{param.name}`, whose shape {param.shape} is dynamic: {_GIVE_INPUTS}. "
+            "A profiler also takes dynamic_symbolic_constraints"
         )
     device = get_current_device() if device is None else device
     shape, dtype = list(param.shape), param.torch_dtype()
