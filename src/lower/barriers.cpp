@@ -197,7 +197,7 @@ class Writer {
 
 /// Makes a statement of its own of each load that a barrier may have to part from the rest of its statement: in
 /// `S[c] = S[c] + v`, and in the test of a `while`.
-Stmt separate_loads(const Body& root, Hazards& hazards) {
+Stmt separate_loads(const Body& root, Hazards&& hazards) {
   return rebuild(root, [&](const Step& step, const Stmt& s) {
     Stmts loads;
     const auto loaded = [&](const Expr& e) {
@@ -223,16 +223,22 @@ Stmt separate_loads(const Body& root, Hazards& hazards) {
 
 void place_barriers(Kernel& kernel, const Context& context) {
   if (!any_expr(kernel.body, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; })) return;
-  {
-    const Body root = outline(kernel, context);
-    Hazards hazards(kernel, context, root);
-    kernel.body = separate_loads(root, hazards);
-  }
-  const Body root = outline(kernel, context);
+  Body root = outline(kernel, context);
+  const auto adopt = [&](const Stmt& body) {
+    if (body == kernel.body) return;
+    kernel.body = body;
+    root = outline(kernel, context);
+  };
+  adopt(separate_loads(root, Hazards(kernel, context, root)));
   Hazards hazards(kernel, context, root);
   Chooser(hazards, context.report).choose(root);
-  kernel.body = Writer(hazards.barriers).write(root);
-  place_proxy_fences(kernel, context);
+  const Stmt with_barriers = Writer(hazards.barriers).write(root);
+  if (!hazards.uses_async_proxy()) {
+    kernel.body = with_barriers;
+    return;
+  }
+  adopt(with_barriers);
+  kernel.body = with_proxy_fences(kernel, root);
 }
 
 }  // namespace tw

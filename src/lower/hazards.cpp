@@ -98,6 +98,10 @@ bool Hazards::races_with_itself(const Step& step) {
 
 bool Hazards::has_accesses(const Step& step) const { return !accesses_of(step.index, step.last).empty(); }
 
+bool Hazards::uses_async_proxy() const {
+  return std::any_of(accesses_.begin(), accesses_.end(), [](const SharedAccess& one) { return one.by_async_proxy; });
+}
+
 void Hazards::flow(const Body& body, Pending& pending) {
   for (const Step& step : body.steps) flow(step, pending);
 }

@@ -45,6 +45,7 @@ class Hazards {
   /// Does a store of `step` collide with what the same statement loads?
   bool races_with_itself(const Step& step);
   bool has_accesses(const Step& step) const;
+  bool uses_async_proxy() const;
   bool is_certain(const Hazard& hazard) { return collisions_.is_exact(*hazard.earlier, *hazard.later); }
 
  private:

@@ -60,7 +60,7 @@ class Builder {
 
   /// `threads` becomes those that may reach the end.
   Body build(const Stmt& s, Scope scope, Threads& threads, Threads alive) {
-    Body body{.threads = threads};
+    Body body{.stmt = s, .threads = threads};
     for (const Stmt& member : statements_of(s)) {
       Step step{.stmt = member, .scope = scope, .threads = threads, .alive = alive, .index = next_++};
       if (const If* branch = as<If>(member)) {
@@ -273,7 +273,7 @@ Stmt rebuild(const Body& body, Callback<Stmt(const Step&, const Stmt&)> rewriter
     const auto next_body = [&](const Stmt&) { return rebuild(*inner++, rewriter); };
     stmts.push_back(rewriter(step, step.bodies.empty() ? step.stmt : map_bodies(step.stmt, next_body)));
   }
-  return seq(std::move(stmts));
+  return stmts == statements_of(body.stmt) ? body.stmt : seq(std::move(stmts));
 }
 
 bool is_speculable(const Expr& e) {

@@ -25,6 +25,7 @@ struct Body {
     Unordered,  ///< In a loop that threads may run different numbers of times, where no barrier can stand.
   };
 
+  Stmt stmt;
   std::vector<Step> steps;
   Threads threads;  ///< Those that may enter.
   Lockstep lockstep = Lockstep::Together;

@@ -87,10 +87,6 @@ class Fences {
 
 }  // namespace
 
-void place_proxy_fences(Kernel& kernel, const Context& context) {
-  if (!context.target.has_tma()) return;
-  const Body root = outline(kernel, context);
-  kernel.body = Fences(kernel, root).place(root);
-}
+Stmt with_proxy_fences(const Kernel& kernel, const Body& root) { return Fences(kernel, root).place(root); }
 
 }  // namespace tw

@@ -92,11 +92,7 @@ void widen_to_loops(Tenant& tenant, const Body& body) {
     if (step.is_loop()) {
       const Body& inner = step.bodies[0];
       const bool within = step.index < tenant.first && tenant.last <= step.last;
-      bool carries = !within || step.is_unordered_loop();
-      for_bodies(step.stmt, [&](const Stmt& s) {
-        carries = carries || find_unset_read(s, tenant.buffer, inner.steps.front().scope);
-      });
-      if (carries) {
+      if (!within || step.is_unordered_loop() || find_unset_read(inner.stmt, tenant.buffer, inner.steps[0].scope)) {
         tenant.live_at(step.index);
         tenant.live_at(step.last);
         continue;
