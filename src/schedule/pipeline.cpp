@@ -73,6 +73,13 @@ class Pipeliner {
     return depth;
   }
 
+  bool is_repeated(const For& loop) const {
+    const auto is_it = [&](const Stmt& s) { return as<For>(s) != nullptr && as<For>(s)->var == loop.var; };
+    return any_stmt(kernel_.body, [&](const Stmt& s) {
+      return (as<For>(s) != nullptr || as<While>(s) != nullptr) && !is_it(s) && any_stmt(s, is_it);
+    });
+  }
+
   Stmt build(SourceLoc loc, For loop, const BufferSet& tiles, int depth) {
     Stmts members = bind_bounds(loc, loop);
     std::vector<Ring> rings;
@@ -103,7 +110,9 @@ class Pipeliner {
     // One barrier both publishes this trip's tiles and frees the slot of the trip before.
     loop.body = seq({wait(depth - 2), any_stmt(work, &is_wgmma) ? eval(loc, Op::FenceProxyAsync) : nothing(),
                      eval(loc, Op::SyncTeam), start_loads(trip + (depth - 1)), in_slot(trip, work)});
-    members.insert(members.end(), {make_stmt(loc, std::move(loop)), wait(0), eval(loc, Op::SyncTeam)});
+    // The groups still in flight are empty. If the loop runs again, it refills slots that others may be reading.
+    const Stmt release = is_repeated(loop) ? eval(loc, Op::SyncTeam) : nothing();
+    members.insert(members.end(), {make_stmt(loc, std::move(loop)), release});
     return seq(std::move(members));
   }
 
