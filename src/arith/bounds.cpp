@@ -48,8 +48,8 @@ Range divided(const Range& n, const Range& d) {
   return {divide(n.min, n.min < 0 ? d.min : d.max), divide(n.max, n.max < 0 ? d.max : d.min)};
 }
 
-/// Reads back an atom's operand, which is in normal form already. Normalising it again would start proofs within
-/// proofs.
+}  // namespace
+
 Sum as_sum(const Expr& e) {
   if (e->op == Op::Int) return Sum() + Sum(e->integer);
   if (!is_index(e->type)) return Sum(e);
@@ -59,8 +59,6 @@ Sum as_sum(const Expr& e) {
   if (e->op == Op::Mul && as_int(e->args[1])) return as_sum(e->args[0]) * e->args[1]->integer;
   return e->op == Op::Cast && e->args[0]->type == kInt32 ? as_sum(e->args[0]) : Sum(e);
 }
-
-}  // namespace
 
 Range Normalizer::range(const Sum& sum) const {
   Range total{sum.constant(), sum.constant()};

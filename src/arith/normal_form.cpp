@@ -173,13 +173,13 @@ Sum Normalizer::quotient(const Sum& n, int64_t divisor, Type type) const {
   if (const Expr atom = lone_atom(rest)) {
     // (x / a + k) / c == (x + k*a) / (a*c)
     if (const int64_t inner = literal_divisor(atom, Op::FloorDiv)) {
-      return result +
-             quotient(sum(atom->args[0]) + Sum(rest.constant()) * inner, (Sum(inner) * divisor).constant(), atom->type);
+      return result + quotient(as_sum(atom->args[0]) + Sum(rest.constant()) * inner, (Sum(inner) * divisor).constant(),
+                               atom->type);
     }
     // x % (c*m) / c == x / c % m
     const int64_t modulus = literal_divisor(atom, Op::FloorMod);
     if (modulus != 0 && modulus % divisor == 0 && rest.constant() == 0) {
-      return result + remainder(quotient(sum(atom->args[0]), divisor, atom->type), modulus / divisor, atom->type);
+      return result + remainder(quotient(as_sum(atom->args[0]), divisor, atom->type), modulus / divisor, atom->type);
     }
   }
   // (u*x + y) / (u*c) == x / c, for 0 <= y < u. Of a lone atom, the first rule above would undo this one.
@@ -200,7 +200,7 @@ Sum Normalizer::remainder(const Sum& n, int64_t divisor, Type type) const {
   if (const Expr atom = lone_atom(rest)) {
     const int64_t modulus = literal_divisor(atom, Op::FloorMod);
     if (modulus != 0 && modulus % divisor == 0 && rest.constant() == 0)
-      return remainder(sum(atom->args[0]), divisor, atom->type);
+      return remainder(as_sum(atom->args[0]), divisor, atom->type);
   }
   // (u*x + y) % (u*c) == u * (x % c) + y, for 0 <= y < u
   if (const std::optional<Split> parts = split(rest, divisor)) {
@@ -218,7 +218,7 @@ Sum Normalizer::recombine(Sum total) const {
       const int64_t modulus = literal_divisor(high.atom, Op::FloorMod);
       const Expr& upper = modulus != 0 ? high.atom->args[0] : high.atom;
       if (upper->op != Op::FloorDiv) continue;
-      const Sum x = sum(low.atom->args[0]), above = quotient(x, radix, low.atom->type);
+      const Sum x = as_sum(low.atom->args[0]), above = quotient(x, radix, low.atom->type);
       if (!equal(lone_atom(above), upper) || above.constant() != 0) continue;
       Sum merged = total - Sum().add(low).add(high);
       merged.add(modulus != 0 ? remainder(x, (Sum(radix) * modulus).constant(), low.atom->type) : x, low.factor);

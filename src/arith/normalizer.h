@@ -24,6 +24,10 @@ inline int64_t literal_divisor(const Expr& e, Op op) {
   return e->op == op && is_index(e->type) ? std::max<int64_t>(as_int(e->args[1]).value_or(0), 0) : 0;
 }
 
+/// Reads back an atom's operand, which is in normal form already. Normalising it again would start proofs within
+/// proofs.
+Sum as_sum(const Expr& e);
+
 /// Takes variables as they stand: callers expand definitions first where they want them seen.
 class Normalizer {
  public:

@@ -4,6 +4,7 @@
 #include "infer/exchange.h"
 #include "infer/infer.h"
 #include "ir/effects.h"
+#include "ir/number.h"
 #include "ir/tile_ops.h"
 #include "layout/indices.h"
 #include "layout/reduction.h"
@@ -32,6 +33,20 @@ struct Reduction {
   std::optional<ReductionPlan> plan;
 };
 
+/// The largest loop comes first, counting the elements that serial loops take each iteration through. Of equals, one
+/// that needs several elements in a thread goes before a copy, which can follow any layout.
+std::tuple<int64_t, int64_t, int> precedence(const Loop& loop) {
+  int64_t steps = 1;
+  for (const FragmentAccess& access : loop.accesses) {
+    const VarSet dealt(loop.domain.vars.begin(), loop.domain.vars.end());
+    const int64_t share = ceil_div(element_count(access.storage), product(loop.domain.shape));
+    if (!access.serial.empty() && access.element && uses_any(access.element, dealt)) steps = std::max(steps, share);
+  }
+  // With too few iterations to go round, an exchange costs less than the idle threads would.
+  if (product(loop.domain.shape) * 4 < loop.team.count) steps = 1;
+  return {product(loop.domain.shape) * steps, steps, loop.fast.priority};
+}
+
 bool holds_tile_operation(const Stmt& s) {
   return any_stmt(s, [](const Stmt& member) { return is_collective(member) || as<Gemm>(member) || as<Copy>(member); });
 }
@@ -47,9 +62,9 @@ class Inference {
     }
     gather();
     anchor_thread_level_fragments();
-    std::stable_sort(loops_.begin(), loops_.end(), [](const Loop& a, const Loop& b) {
-      return std::pair(product(a.domain.shape), a.fast.priority) > std::pair(product(b.domain.shape), b.fast.priority);
-    });
+    borrow_vector_lengths();
+    std::stable_sort(loops_.begin(), loops_.end(),
+                     [](const Loop& a, const Loop& b) { return precedence(a) > precedence(b); });
     while (spread() || seed()) {
     }
     const Stmt body = rewrite(kernel_.body, top_, [&](const Stmt& s, const Scope& scope) { return check(s, scope); });
@@ -103,6 +118,21 @@ class Inference {
       }
       return s;
     });
+  }
+
+  /// A loop that touches no memory takes its vectors from the loops that move its fragments.
+  void borrow_vector_lengths() {
+    std::map<Buffer, int, ByAge> lengths;
+    for (const Loop& loop : loops_) {
+      for (const FragmentAccess& access : loop.accesses) {
+        if (loop.fast.priority > 0) lengths[access.storage] = std::max(lengths[access.storage], loop.fast.vector);
+      }
+    }
+    for (Loop& loop : loops_) {
+      for (const FragmentAccess& access : loop.accesses) {
+        if (loop.fast.priority == 0) loop.fast.vector = std::max(loop.fast.vector, lengths[access.storage]);
+      }
+    }
   }
 
   void anchor_thread_level_fragments() {

@@ -1,5 +1,6 @@
 #include "layout/swizzle.h"
 
+#include "arith/facts.h"
 #include "ir/tile_ops.h"
 #include "layout/indices.h"
 
@@ -56,6 +57,8 @@ std::optional<int> recognize_swizzle(const Buffer& buffer, const Placement& plac
   const std::vector<int64_t> shape = static_shape(buffer);
   const Exprs vars = index_vars(buffer->shape);
   const Expr actual = physical_offset(buffer, vars, placement.map);
+  Facts facts;
+  for (size_t d = 0; d < vars.size(); ++d) facts.bind_range(vars[d], 0, shape[d]);
   std::vector<std::pair<int, Expr>> candidates;
   for (const int width : {128, 64, 32, 0}) {
     if (width != 0 && !fits(shape, buffer->type, width)) continue;
@@ -63,8 +66,9 @@ std::optional<int> recognize_swizzle(const Buffer& buffer, const Placement& plac
     Bindings bindings;
     for (size_t d = 0; d < vars.size(); ++d) bindings[standard.vars[d]] = vars[d];
     candidates.emplace_back(width, substitute(standard.offset, bindings));
-    if (equal(candidates.back().second, actual)) return width;
+    if (facts.constant(candidates.back().second - actual) == 0) return width;
   }
+  // An author may have written the same layout another way.
   const Points points = all_points(vars, shape);
   const std::optional<Column> offsets = evaluate(actual, points, product(shape));
   for (const auto& [width, offset] : candidates) {

@@ -1,0 +1,219 @@
+"""Layout inference refuses no shape, and moves data only where it must."""
+
+import numpy as np
+import pytest
+
+import tilelang.language as T
+from tilewright.compilation.build import Variant
+
+
+def integers(*shape, dtype="float32"):
+    """Small whole numbers, whose sums and products are exact in any order."""
+    return np.random.default_rng(0).integers(-4, 5, shape).astype(dtype)
+
+
+def exchanges(kernel, device):
+    return [r.text for r in kernel._build.compiled(Variant(device.arch)).remarks if r.topic == "exchange"]
+
+
+@pytest.mark.parametrize("threads", [32, 48, 96, 128, 384])
+@pytest.mark.parametrize(("shape", "dim"), [((32, 3), 0), ((3, 229), 1), ((1, 8), 1), ((16, 192), 1), ((5, 6, 7), 1)])
+def test_a_reduction_counts_each_term_once(device, shape, dim, threads):
+    kept = shape[:dim] + shape[dim + 1 :]
+
+    @T.prim_func
+    def total(X: T.Tensor(shape), Y: T.Tensor(kept)):
+        with T.Kernel(1, threads=threads):
+            x, y = T.alloc_fragment(shape, "float32"), T.alloc_fragment(kept, "float32")
+            T.copy(X, x)
+            T.fill(y, 100)
+            T.reduce_sum(x, y, dim=dim, clear=False)
+            T.copy(y, Y)
+
+    x = integers(*shape)
+    np.testing.assert_array_equal(device.compile(total, out_idx=-1)(x), x.sum(dim) + 100)
+
+
+def test_a_rotated_read_is_exchanged(device):
+    @T.prim_func
+    def rotate(X: T.Tensor((229,)), Y: T.Tensor((229,))):
+        with T.Kernel(1, threads=128):
+            x, y = T.alloc_fragment((229,), "float32"), T.alloc_fragment((229,), "float32")
+            T.copy(X, x)
+            for i in T.Parallel(229):
+                y[i] = x[i] - x[(i + 7) % 229]
+            T.copy(y, Y)
+
+    kernel, x = device.kernel(rotate, out_idx=-1), integers(229)
+    np.testing.assert_array_equal(device.run(kernel, x), x - np.roll(x, -7))
+    assert len(exchanges(kernel, device)) == 1
+
+
+def test_an_index_from_memory_reads_and_updates_the_right_element(device):
+    @T.prim_func
+    def histogram(X: T.Tensor((300,), "int32"), Y: T.Tensor((300,), "int32")):
+        with T.Kernel(1, threads=64):
+            counts = T.alloc_fragment((9,), "int32")
+            T.clear(counts)
+            for i in T.Parallel(300):
+                counts[X[i]] += 1
+            for i in T.Parallel(300):
+                Y[i] = counts[X[i]]
+
+    x = integers(300, dtype="int32") + 4
+    np.testing.assert_array_equal(device.compile(histogram, out_idx=-1)(x), np.bincount(x)[x])
+
+
+def test_updates_of_one_element_run_in_order(device):
+    @T.prim_func
+    def horner(X: T.Tensor((24, 12)), Y: T.Tensor((24,))):
+        with T.Kernel(1, threads=96):
+            x, y = T.alloc_fragment((24, 12), "float32"), T.alloc_fragment((24,), "float32")
+            T.copy(X, x)
+            T.clear(y)
+            for i, j in T.Parallel(24, 12):
+                y[i] = y[i] * 2 + x[i, j]
+            T.copy(y, Y)
+
+    x = integers(24, 12)
+    np.testing.assert_array_equal(device.compile(horner, out_idx=-1)(x), x @ 2.0 ** np.arange(11, -1, -1))
+
+
+def test_a_replicated_iteration_acts_on_memory_once(device):
+    @T.prim_func
+    def tally(X: T.Tensor((16, 64)), Y: T.Tensor((16,)), Z: T.Tensor((16,)), W: T.Tensor((16, 64))):
+        with T.Kernel(1, threads=128):
+            x, y = T.alloc_fragment((16, 64), "float32"), T.alloc_fragment((16,), "float32")
+            T.copy(X, x)
+            T.reduce_sum(x, y)
+            for i in T.Parallel(16):
+                T.atomic_add(Y[i], y[i])
+            for i in T.Parallel(16):
+                Z[i] += y[i]
+                y[i] = Z[i]
+            for i, j in T.Parallel(16, 64):
+                W[i, j] = x[i, j] + y[i]
+
+    x, y, z = integers(16, 64), np.ones(16, "float32"), np.ones(16, "float32")
+    w = device.compile(tally, out_idx=-1)(x, y, z)
+    for once in (y, z):
+        np.testing.assert_array_equal(once, x.sum(1) + 1)
+    np.testing.assert_array_equal(w, x + z[:, None])
+
+
+def test_a_serial_walk_shapes_the_layout_of_its_copy(device):
+    @T.prim_func
+    def mix(X: T.Tensor((4, 1024)), Y: T.Tensor((1024,))):
+        with T.Kernel(1, threads=128):
+            x, y = T.alloc_fragment((4, 1024), "float32"), T.alloc_fragment((1024,), "float32")
+            T.copy(X, x)
+            T.clear(y)
+            for k in T.serial(4):
+                for j in T.Parallel(1024):
+                    y[j] += x[k, j]
+            T.copy(y, Y)
+
+    kernel, x = device.kernel(mix, out_idx=-1), integers(4, 1024)
+    np.testing.assert_array_equal(device.run(kernel, x), x.sum(0))
+    assert not exchanges(kernel, device)
+
+
+@pytest.mark.parametrize("in_registers", ["", "A", "B", "AB"])
+@pytest.mark.parametrize("transposes", ["", "A", "B", "AB"])
+def test_every_placement_and_transpose_of_a_product(device, in_registers, transposes):
+    m, n, k = 64, 48, 32
+    a_shape, b_shape = ((k, m) if "A" in transposes else (m, k)), ((n, k) if "B" in transposes else (k, n))
+    alloc_a, alloc_b = (T.alloc_fragment if side in in_registers else T.alloc_shared for side in "AB")
+
+    @T.prim_func
+    def product(A: T.Tensor(a_shape, "float16"), B: T.Tensor(b_shape, "float16"), C: T.Tensor((m, n))):
+        with T.Kernel(1, threads=128):
+            a, b, c = alloc_a(a_shape, "float16"), alloc_b(b_shape, "float16"), T.alloc_fragment((m, n), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, "A" in transposes, "B" in transposes, clear_accum=True)
+            T.copy(c, C)
+
+    a, b = integers(*a_shape, dtype="float16"), integers(*b_shape, dtype="float16")
+    expected = (a.T if "A" in transposes else a).astype("float32") @ (b.T if "B" in transposes else b)
+    np.testing.assert_array_equal(device.compile(product, out_idx=-1)(a, b), expected)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "threads"),
+    [(8, 16, 16, 128), (64, 64, 24, 128), (48, 104, 32, 384), (64, 24, 16, 256), (16, 8, 16, 128)],
+)
+def test_a_product_covers_all_of_an_odd_tile(device, m, n, k, threads):
+    @T.prim_func
+    def product(A: T.Tensor((m, k), "float16"), B: T.Tensor((k, n), "float16"), C: T.Tensor((m, n)), S: T.Tensor((n,))):
+        with T.Kernel(1, threads=threads):
+            a, b = T.alloc_shared((m, k), "float16"), T.alloc_shared((k, n), "float16")
+            c, s = T.alloc_fragment((m, n), "float32"), T.alloc_fragment((n,), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.fill(c, 1)
+            T.gemm(a, b, c)
+            T.reduce_sum(c, s, dim=0)
+            T.copy(c, C)
+            T.copy(s, S)
+
+    a, b = integers(m, k, dtype="float16"), integers(k, n, dtype="float16")
+    c, s = device.compile(product, out_idx=[2, 3])(a, b)
+    np.testing.assert_array_equal(c, a.astype("float32") @ b + 1)
+    np.testing.assert_array_equal(s, c.sum(0))
+
+
+def test_chained_products_stay_in_registers(device):
+    @T.prim_func
+    def chain(A: T.Tensor((128, 32), "float16"), B: T.Tensor((32, 32), "float16"), C: T.Tensor((128, 32))):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            first, second = T.alloc_fragment((128, 32), "float32"), T.alloc_fragment((128, 32), "float32")
+            operand = T.alloc_fragment((128, 32), "float16")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, first, clear_accum=True)
+            T.copy(first, operand)
+            T.gemm(operand, b, second, clear_accum=True)
+            T.copy(second, C)
+
+    kernel = device.kernel(chain, out_idx=-1)
+    a, b = integers(128, 32, dtype="float16"), integers(32, 32, dtype="float16")
+    np.testing.assert_array_equal(device.run(kernel, a, b), a.astype("float32") @ b @ b)
+    assert not exchanges(kernel, device)
+
+
+def test_teams_each_have_their_own_copy_of_a_fragment(device):
+    @T.prim_func
+    def halves(X: T.Tensor((2, 8, 40)), Y: T.Tensor((2, 8))):
+        with T.Kernel(1, threads=192):
+            x, y = T.alloc_fragment((8, 40), "float32"), T.alloc_fragment((8,), "float32")
+            if T.get_thread_binding() < 64:
+                T.copy(X[0, :, :], x)
+                T.reduce_max(x, y)
+                T.copy(y, Y[0, :])
+            else:
+                T.copy(X[1, :, :], x)
+                T.reduce_sum(x, y)
+                T.copy(y, Y[1, :])
+
+    x = integers(2, 8, 40)
+    np.testing.assert_array_equal(device.compile(halves, out_idx=-1)(x), [x[0].max(1), x[1].sum(1)])
+
+
+def test_a_pinned_layout_that_no_formula_fits(device):
+    scrambled = T.Fragment(
+        (64, 4), forward_thread_fn=lambda i, j: (i ^ (i >> 2) ^ j) % 64, forward_index_fn=lambda i, j: j
+    )
+
+    @T.prim_func
+    def total(X: T.Tensor((64, 4)), Y: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            x, y = T.alloc_fragment((64, 4), "float32"), T.alloc_fragment((64,), "float32")
+            T.annotate_layout({x: scrambled})
+            T.copy(X, x)
+            T.reduce_sum(x, y)
+            T.copy(y, Y)
+
+    x = integers(64, 4)
+    np.testing.assert_array_equal(device.compile(total, out_idx=-1)(x), x.sum(1))
