@@ -138,8 +138,8 @@ Stmt emit_transfer(SourceLoc loc, const Transfer& transfer, const Expr& element,
   return each_chunk(loc, transfer, lanes, when(loc, guard.all, move(0, transfer.width), edge));
 }
 
-Stmt emit_async_copy(SourceLoc loc, const Expr& from, const Expr& to, const Lanes& lanes, const Scope& scope,
-                     Memory& memory) {
+Stmt emit_async_copy(SourceLoc loc, const Expr& from, const Expr& to, const Expr& wanted, const Lanes& lanes,
+                     const Scope& scope, Memory& memory) {
   if (!is_zero(memory.safe_value(from->buffer))) return {};
   const int bits = from->type.bits();
   for (int width = memory.context().alignment(from->buffer) * 8 / bits; width * bits >= 32 && width >= 1; width /= 2) {
@@ -148,7 +148,7 @@ Stmt emit_async_copy(SourceLoc loc, const Expr& from, const Expr& to, const Lane
     const std::optional<Transfer> target = source ? as_vectors(to, width, lanes, scope, memory) : std::nullopt;
     if (!target) continue;
     const Guard valid(lanes.valid, *source, lanes, scope),
-        inside(memory.in_bounds(from, scope.facts), *source, lanes, scope);
+        inside(wanted && memory.in_bounds(from, scope.facts), *source, lanes, scope);
     if (!valid.is_uniform() || !inside.is_uniform()) continue;
     const Expr destination =
         address(memory.flat(to->buffer), {substitute(target->offset, {{target->chunk, source->chunk}})}, Access::Write);

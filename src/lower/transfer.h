@@ -38,8 +38,9 @@ struct Registers {
 /// Moves every lane of `element` that is valid and in bounds; the others load the safe value.
 Stmt emit_transfer(SourceLoc loc, const Transfer& transfer, const Expr& element, bool is_store,
                    const Registers& registers, const Lanes& lanes, const Scope& scope, Memory& memory);
-/// The same from global straight to shared memory, by cp.async; null if that cannot be done.
-Stmt emit_async_copy(SourceLoc loc, const Expr& from, const Expr& to, const Lanes& lanes, const Scope& scope,
-                     Memory& memory);
+/// The same from global straight to shared memory, by cp.async, with zeros unless `wanted`; null if that cannot be
+/// done.
+Stmt emit_async_copy(SourceLoc loc, const Expr& from, const Expr& to, const Expr& wanted, const Lanes& lanes,
+                     const Scope& scope, Memory& memory);
 
 }  // namespace tw

@@ -199,9 +199,15 @@ class Vectorizer {
   Stmt stage(const Stmts& body, const Lanes& lanes, const Scope& scope) {
     std::vector<Stream> streams = find_streams(body, lanes);
     const Store* move = body.size() == 1 ? as<Store>(body[0]) : nullptr;
-    if (lanes.asynchronous && move != nullptr && streams.size() >= 2 && equal(streams[1].element, move->value)) {
-      if (Stmt copy = emit_async_copy(loc_, move->value, streams[0].element, lanes, scope, memory_)) {
-        note_width(move->value, lanes.count);
+    if (lanes.asynchronous && move != nullptr) {
+      const bool or_zero = move->value->op == Op::Select && is_zero(move->value->args[2]);
+      const Expr from = or_zero ? move->value->args[1] : move->value,
+                 wanted = or_zero ? move->value->args[0] : make_bool(true);
+      const bool is_move =
+          from->op == Op::Load && from->buffer->space == Space::Global && from->type == move->target->buffer->type;
+      if (Stmt copy =
+              is_move ? emit_async_copy(loc_, from, streams[0].element, wanted, lanes, scope, memory_) : Stmt()) {
+        note_width(from, lanes.count);
         return copy;
       }
     }

@@ -10,11 +10,71 @@
 namespace tw {
 namespace {
 
+/// The store that ends the body, if `s` is a Parallel loop with one.
+const Store* last_store(const Stmt& s) {
+  const Parallel* loop = as<Parallel>(s);
+  if (loop == nullptr) return nullptr;
+  const Seq* members = as<Seq>(loop->body);
+  return as<Store>(members != nullptr ? members->stmts.back() : loop->body);
+}
+
+Buffer destination_of(const Stmt& s) {
+  if (const Copy* copy = as<Copy>(s)) return copy->to.buffer();
+  const Store* store = last_store(s);
+  return store != nullptr ? store->target->buffer : Buffer();
+}
+
+/// Does the loop give each element of a buffer one of global memory, or zero, in a way that cp.async is likely to take?
+bool is_gather(const Stmt& s, const Survey& survey) {
+  const Parallel& loop = *as<Parallel>(s);
+  const Store& store = *last_store(s);
+  const Region tile = whole(store.target->buffer);
+  const Expr& value = store.value;
+  const Expr& element = value->op == Op::Select && is_zero(value->args[2]) ? value->args[1] : value;
+  if (loop.asynchronous || loop.vars.empty() || !equal(loop.extents, varying_extents(tile)) ||
+      !equal(store.target->args, element_at(tile, loop.vars)) || element->op != Op::Load || element->args.empty() ||
+      element->type != tile.buffer()->type ||
+      (element->type.bits() < 32 && !uses(element->args.back(), loop.vars.back()))) {
+    return false;
+  }
+  const Stmts members = statements_of(loop.body);
+  return std::all_of(members.begin(), members.end() - 1, [](const Stmt& member) { return as<Let>(member); }) &&
+         !any_expr(loop.body, [&](const Expr& e) {
+           return e->purity != Purity::Pure || (e->op == Op::Load && !survey.is_read_only(e->buffer));
+         });
+}
+
 bool is_whole_load(const Stmt& s, const Survey& survey) {
+  const Buffer tile = destination_of(s);
+  if (!tile || tile->space != Space::Shared || tile->rank() == 0) return false;
   const Copy* copy = as<Copy>(s);
-  return copy != nullptr && copy->mode == Copy::Mode::Plain && survey.is_read_only(copy->from.buffer()) &&
-         copy->to.buffer()->space == Space::Shared && copy->to.buffer()->rank() > 0 && is_whole(copy->to) &&
-         copy->from.buffer()->type == copy->to.buffer()->type;
+  if (copy == nullptr) return is_gather(s, survey);
+  return copy->mode == Copy::Mode::Plain && survey.is_read_only(copy->from.buffer()) && is_whole(copy->to) &&
+         copy->from.buffer()->type == tile->type;
+}
+
+/// `if c { S[i] = a } else { S[i] = b }` at the end of a Parallel loop becomes one store.
+Stmt merge_stores(const Stmt& s) {
+  Parallel loop = *as<Parallel>(s);
+  Stmts members = statements_of(loop.body);
+  const If* branch = as<If>(members.back());
+  if (branch == nullptr) return s;
+  const Store *first = as<Store>(branch->then_body), *second = as<Store>(branch->else_body);
+  if (first == nullptr || second == nullptr || !equal(first->target, second->target) ||
+      first->value->type != second->value->type)
+    return s;
+  members.back() =
+      make_stmt(members.back()->loc, Store{first->target, select(branch->condition, first->value, second->value)});
+  loop.body = seq(std::move(members));
+  return make_stmt(s->loc, std::move(loop));
+}
+
+/// The Copy that does what a gather does, if it reads a box; else null.
+Stmt as_copy(const Stmt& gather, const Scope& scope) {
+  const Store& store = *last_store(gather);
+  if (store.value->op != Op::Load) return {};
+  const std::optional<Region> box = box_of(store.value, gather, scope);
+  return box ? make_stmt(gather->loc, Copy{*box, whole(store.target->buffer)}) : Stmt();
 }
 
 /// Does every mention of `tile` in `body` belong to a visit?
@@ -44,10 +104,47 @@ bool is_only_visited(const Stmt& body, const Buffer& tile, const Survey& survey)
 
 }  // namespace
 
+std::optional<Region> box_of(const Expr& element, const Stmt& parallel, const Scope& scope) {
+  const Parallel& loop = *as<Parallel>(parallel);
+  Scope inner = scope.inside(parallel);
+  for (const Stmt& member : statements_of(loop.body)) {
+    if (as<Let>(member) != nullptr) inner.pass(member);
+  }
+  VarSet inside = effects_of(loop.body).binds;
+  inside.insert(loop.vars.begin(), loop.vars.end());
+  inside.insert(scope.thread);
+
+  Exprs start, extents;
+  size_t next = 0;
+  for (const Expr& written : element->args) {
+    const Expr index = inner.facts.expand(written);
+    const bool moves = next < loop.vars.size() && uses(index, loop.vars[next]);
+    start.push_back(inner.facts.simplify(moves ? index - loop.vars[next] : index));
+    extents.push_back(moves ? loop.extents[next++] : 1);
+    if (!is_timeless(start.back()) || uses_any(start.back(), inside)) return std::nullopt;
+  }
+  if (next != loop.vars.size()) return std::nullopt;
+  return Region{address(element->buffer, std::move(start), Access::ReadWrite), std::move(extents)};
+}
+
+void recognize_loads(Kernel& kernel, const Context& context, const Survey& survey) {
+  const auto in_loop = [&](const Stmt& s, const Scope& scope) -> Stmt {
+    const Parallel* loop = as<Parallel>(s);
+    if (loop == nullptr) return {};
+    const Stmt merged = loop->table ? s : merge_stores(s);
+    if (loop->table || !is_whole_load(merged, survey)) return s;
+    const Stmt copy = as_copy(merged, scope);
+    return copy ? copy : merged;
+  };
+  kernel.body = rewrite(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {
+    return is_pipelined(s) ? rewrite(s, scope, in_loop) : Stmt();
+  });
+}
+
 BufferSet pick_loads(const Stmt& body, const Survey& survey) {
   BufferSet picked;
   walk(body, [&](const Stmt& s) {
-    if (is_whole_load(s, survey)) picked.insert(storage_of(as<Copy>(s)->to.buffer()));
+    if (is_whole_load(s, survey)) picked.insert(storage_of(destination_of(s)));
   });
   walk_exprs(body, [&](const Expr& e) {
     if (is_access(e) && e->buffer->base) picked.erase(e->buffer->base);
@@ -59,8 +156,8 @@ BufferSet pick_loads(const Stmt& body, const Survey& survey) {
 }
 
 Buffer loaded_by(const Stmt& s, const BufferSet& picked) {
-  const Copy* copy = as<Copy>(s);
-  return copy != nullptr && picked.contains(copy->to.buffer()) ? copy->to.buffer() : Buffer();
+  const Buffer tile = destination_of(s);
+  return tile && picked.contains(tile) ? tile : Buffer();
 }
 
 std::vector<Visit> visits_in(const Stmts& members, const BufferSet& picked) {

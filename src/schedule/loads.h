@@ -5,11 +5,18 @@
 
 namespace tw {
 
-/// The shared buffers that only ever hold a tile just loaded: every write is a plain Copy that fills the buffer from
-/// memory that the kernel never changes, and every read follows one in the same sequence, with no jump between.
+/// The box that `element`, an access at the top of a Parallel loop's body, covers with one axis for each variable.
+std::optional<Region> box_of(const Expr& element, const Stmt& parallel, const Scope& scope);
+
+/// In pipelined loops, a Parallel loop that only loads a tile becomes a Copy, or else a gather with a single store.
+void recognize_loads(Kernel& kernel, const Context& context, const Survey& survey);
+
+/// The shared buffers that only ever hold a tile just loaded: every write is a plain Copy or a gather that fills the
+/// buffer from memory that the kernel never changes, and every read follows one in the same sequence, with no jump
+/// between.
 BufferSet pick_loads(const Stmt& body, const Survey& survey);
 
-/// The buffer that `s` fills, if `s` is a Copy to one of `picked`; else null.
+/// The buffer that `s` fills, if `s` is a load of one of `picked`; else null.
 Buffer loaded_by(const Stmt& s, const BufferSet& picked);
 
 /// The life of one tile, as positions in a sequence of statements.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "ir/tile_ops.h"
 #include "layout/fit.h"
 #include "layout/swizzle.h"
 #include "schedule/steps.h"
@@ -52,31 +53,15 @@ std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
     return std::nullopt;
   }
   prelude.pop_back();
-  Scope inner = scope.inside(s);
-  for (const Stmt& member : prelude) inner.pass(member);
-
-  VarSet inside = effects_of(loop.body).binds;
-  inside.insert({loop.vars[0], loop.vars[1], scope.thread});
-  const size_t rank = target->args.size();
-  Exprs start, extents(rank, 1);
-  std::optional<size_t> row_axis;
-  for (size_t axis = 0; axis < rank; ++axis) {
-    Expr index = inner.facts.expand(target->args[axis]);
-    const bool is_column = axis + 1 == rank, is_row = !is_column && !row_axis && uses(index, loop.vars[0]);
-    if (is_row) row_axis = axis;
-    if (is_row || is_column) {
-      extents[axis] = loop.extents[is_column ? 1 : 0];
-      index = index - loop.vars[is_column ? 1 : 0];
-    }
-    start.push_back(inner.facts.simplify(index));
-    // TMA clips a store at the tensor's far edges only.
-    if (!is_timeless(start.back()) || uses_any(start.back(), inside) || !scope.facts.proves(le(0, start.back()))) {
-      return std::nullopt;
-    }
+  const std::optional<Region> tile = box_of(target, s, scope);
+  if (!tile || is_int(tile->extents.back(), 1) || varying_extents(*tile).size() != 2) return std::nullopt;
+  // TMA clips a store at the tensor's far edges only.
+  for (const Expr& first : tile->start()) {
+    if (!scope.facts.proves(le(0, first))) return std::nullopt;
   }
-  if (!row_axis) return std::nullopt;
-  return Output{
-      {address(target->buffer, start, Access::Write), extents}, *row_axis, std::move(prelude), value, store == nullptr};
+  size_t row_axis = 0;
+  while (is_int(tile->extents[row_axis], 1)) ++row_axis;
+  return Output{*tile, row_axis, std::move(prelude), value, store == nullptr};
 }
 
 /// Empty unless every box lies in one warp, and the warps hold their boxes in the same columns.

@@ -91,9 +91,10 @@ class Pipeliner {
     };
     const Stmt loads = slice(loop.body, [&](const Stmt& s) {
       if (!loaded_by(s, tiles)) return Stmt();
-      Copy copy = *as<Copy>(s);
-      copy.mode = Copy::Mode::Async;
-      return make_stmt(s->loc, std::move(copy));
+      StmtOp load = s->op;
+      if (Copy* copy = std::get_if<Copy>(&load)) copy->mode = Copy::Mode::Async;
+      if (Parallel* gather = std::get_if<Parallel>(&load)) gather->asynchronous = true;
+      return make_stmt(s->loc, std::move(load));
     });
     // A trip past the end still commits its empty group, which keeps the count to wait for constant.
     const auto start_loads = [&](const Expr& trip) {

@@ -50,14 +50,15 @@ Candidates find_candidates(const Kernel& kernel, const Context& context, const S
   std::map<Buffer, std::string, ByAge> refusals;
   walk(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {
     if (const Buffer tile = loaded_by(s, picked)) {
-      const Copy& copy = *as<Copy>(s);
-      std::string why = !copy.allow_bulk          ? "TMA is turned off for it"
+      const Copy* copy = as<Copy>(s);
+      std::string why = copy == nullptr           ? "it is gathered, not a box"
+                        : !copy->allow_bulk       ? "TMA is turned off for it"
                         : on_consumers.reaches(s) ? "it depends on what the block's threads compute"
-                                                  : plan_bulk_copy(copy, scope.facts, kernel, context).refusal;
+                                                  : plan_bulk_copy(*copy, scope.facts, kernel, context).refusal;
       if (!why.empty()) refusals.try_emplace(tile, format("TMA cannot load `{}` ahead, as {}", tile->name, why));
     }
     const bool has_loads = any_stmt(s, [&](const Stmt& node) { return static_cast<bool>(loaded_by(node, picked)); });
-    if (!has_loads || as<Copy>(s) != nullptr) return;
+    if (!has_loads || loaded_by(s, picked)) return;
     for (size_t axis = 0; axis < on_block.size(); ++axis) found.varies[axis] |= on_block[axis].reaches(s);
     if (!is_pipelined(s)) return;
     const For& loop = *as<For>(s);

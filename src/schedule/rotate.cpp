@@ -17,6 +17,15 @@ struct Parts {
   Stmts tail;
 };
 
+/// `members`, with the last product last if nothing after it minds.
+Stmts sink_last_product(Stmts members) {
+  const auto last = std::find_if(members.rbegin(), members.rend(), has_product);
+  if (last != members.rend() && !conflict(effects_of(*last), effects_of(seq({last.base(), members.end()})))) {
+    std::rotate(last.base() - 1, last.base(), members.end());
+  }
+  return members;
+}
+
 /// Empty unless the body is a run of products, other work, and a last product.
 std::optional<Parts> split(const Stmts& members, const BufferSet& picked) {
   if (!is_wgmma(members.back())) return std::nullopt;
@@ -81,7 +90,7 @@ class Rotator {
   Stmt rotate(const Stmt& s) const {
     For loop = *as<For>(s);
     const SourceLoc loc = s->loc;
-    const std::optional<Parts> parts = split(statements_of(loop.body), picked_);
+    const std::optional<Parts> parts = split(sink_last_product(statements_of(loop.body)), picked_);
     if (!parts) return s;
     const auto refuse = [&](const std::string& why) {
       context_.report.refused(loc, "rotation", "the last product is not overlapped with the next iteration: " + why);

@@ -57,6 +57,7 @@ void settle_loop_kinds(Kernel& kernel) {
 void schedule(Kernel& kernel, const Context& context) {
   BufferSet declared = undeclare(kernel);
   const Survey survey = Survey::of(kernel, context);
+  recognize_loads(kernel, context, survey);
   const std::optional<Roles> roles = plan_roles(kernel, context, survey);
 
   const bool may_stage = roles ? roles->stages_outputs : context.restraint < kNoStaging;

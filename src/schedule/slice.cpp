@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/effects.h"
+
 namespace tw {
 namespace {
 
@@ -90,7 +92,14 @@ void Dependence::spread(const Stmt& s, bool controlled, const StmtNode* loop) {
       });
     });
   }
-  reached |= as<Parallel>(s) != nullptr;
+  const bool is_parallel = as<Parallel>(s) != nullptr;
+  if (is_parallel && !reached) {
+    const Effects effects = effects_of(s);
+    reached =
+        std::any_of(effects.uses.begin(), effects.uses.end(), [&](const Expr& var) { return vars_.contains(var); }) ||
+        std::any_of(effects.reads.begin(), effects.reads.end(),
+                    [&](const Buffer& read) { return buffers_.contains(read); });
+  }
   if (reached) {
     reached_.insert(s.get());
     if (const Let* let = as<Let>(s)) vars_.insert(let->var);
@@ -99,8 +108,8 @@ void Dependence::spread(const Stmt& s, bool controlled, const StmtNode* loop) {
       if (loop != nullptr) reached_.insert(loop);
     }
   }
-  const bool repeats = as<For>(s) != nullptr || as<While>(s) != nullptr || as<Parallel>(s) != nullptr;
-  for_bodies(s, [&](const Stmt& body) { spread(body, reached, repeats ? s.get() : loop); });
+  const bool repeats = as<For>(s) != nullptr || as<While>(s) != nullptr || is_parallel;
+  for_bodies(s, [&](const Stmt& body) { spread(body, reached || is_parallel, repeats ? s.get() : loop); });
 }
 
 Stmt slice(const Stmt& body, SliceTarget target) { return Slicer(target).run(body); }

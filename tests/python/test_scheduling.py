@@ -392,3 +392,44 @@ def test_tiles_are_added_atomically_from_a_loop(device, dtype, columns):
     device.run(kernel, a, b, c)
     np.testing.assert_array_equal(c, 1 + product(a, b).sum(0))
     assert ("cp.reduce.async.bulk" in kernel.get_kernel_source()) == (device.arch == "sm_90a")
+
+
+@pytest.mark.parametrize("rows", ["in_order", "gathered", "cut_short"])
+def test_a_parallel_loop_that_only_loads_runs_ahead(device, rows):
+    @T.prim_func
+    def main(
+        A: T.Tensor((TILE, TILE), T.float16),
+        B: T.Tensor((5 * TILE, TILE), T.float16),
+        order: T.Tensor((5 * TILE,), T.int32),
+        length: T.int32,
+        C: T.Tensor((TILE, TILE), T.float32),
+    ):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((TILE, TILE), T.float16)
+            b = T.alloc_shared((TILE, TILE), T.float16)
+            total = T.alloc_fragment((TILE, TILE), T.float32)
+            T.copy(A, a)
+            T.clear(total)
+            for k in T.Pipelined(5, num_stages=3):
+                for i, j in T.Parallel(TILE, TILE):
+                    row = k * TILE + i
+                    if rows == "gathered":
+                        b[i, j] = B[order[row], j]
+                    elif rows == "in_order":
+                        b[i, j] = B[row, j]
+                    elif row < length:
+                        b[i, j] = B[row, j]
+                    else:
+                        b[i, j] = 0
+                T.gemm(a, b, total)
+            T.copy(total, C)
+
+    a, b = integers(TILE, TILE), integers(5 * TILE, TILE)
+    order = np.random.default_rng(0).integers(0, len(b), len(b), np.int32)
+    loaded = {"in_order": b, "gathered": b[order], "cut_short": b * (np.arange(len(b)) < 200)[:, None]}[rows]
+    kernel = device.kernel(main, out_idx=-1)
+    np.testing.assert_array_equal(
+        device.run(kernel, a, b, order, 200), product(a, loaded.reshape(5, TILE, TILE)).sum(0)
+    )
+    by_tma = device.arch == "sm_90a" and rows == "in_order"
+    assert ("mbarrier.try_wait" if by_tma else "cp.async.cg") in kernel.get_kernel_source()
