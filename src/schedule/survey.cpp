@@ -86,7 +86,9 @@ class Lifetimes {
 Survey Survey::of(const Kernel& kernel, const Context& context) {
   const Stmt& body = kernel.body;
   const Effects effects = effects_of(body);
-  Survey survey{.escaping = escaping_buffers(body), .opaque = effects.opaque, .exits = effects.jumps};
+  // ldmatrix reads one row at its address, which it can as well do in a ring's slot.
+const Stmt unseen = rewrite(body, [](const Stmt& s) { return as_call(s, Op::LoadMatrix) ? nothing() : s; });
+Survey survey{.escaping = escaping_buffers(unseen), .opaque = effects.opaque, .exits = effects.jumps};
   for (const Buffer& buffer : effects.reads) {
     const auto overlaps = [&](const Buffer& written) { return context.may_overlap(buffer, written); };
     if (buffer->space == Space::Global && std::none_of(effects.writes.begin(), effects.writes.end(), overlaps)) {
