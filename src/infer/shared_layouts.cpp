@@ -6,6 +6,31 @@
 #include "layout/swizzle.h"
 
 namespace tw {
+namespace {
+
+/// The tiles that a loop with no fragment walks down their columns, but for those that TMA may copy.
+BufferSet transposed_tiles(const Stmt& body) {
+  BufferSet tiles;
+  walk_each<Parallel>(body, [&](const Stmt& s, const Parallel& loop) {
+    if (any_expr(s, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Fragment; })) return;
+    walk_exprs(s, [&](const Expr& e) {
+      if (!is_access(e) || e->args.size() < 2 || loop.vars.empty()) return;
+      if (uses(e->args.end()[-2], loop.vars.back()) && !uses(e->args.back(), loop.vars.back())) tiles.insert(e->buffer);
+    });
+  });
+  const auto spare = [&](const Stmt&, const Copy& copy) {
+    for (const Region& side : {copy.from, copy.to}) tiles.erase(side.buffer());
+  };
+  walk(body, [&](const Stmt& s) {
+    const For* loop = as<For>(s);
+    const Copy* copy = as<Copy>(s);
+    if ((loop && loop->kind == For::Kind::Pipelined) || (copy && copy->mode == Copy::Mode::Bulk))
+      walk_each<Copy>(s, spare);
+  });
+  return tiles;
+}
+
+}  // namespace
 
 void swizzle_if_free(Kernel& kernel, const Buffer& buffer, int width) {
   const Buffer& storage = storage_of(buffer);
@@ -37,9 +62,15 @@ void choose_shared_layouts(Kernel& kernel, const Context& /*context*/) {
     for_bodies(s, [&](const Stmt& body) { self(self, body); });
   };
   visit(visit, kernel.body);
+  const BufferSet transposed = transposed_tiles(kernel.body);
   for (const Buffer& buffer : walked_by_loops) {
-    if (!keep_plain.contains(buffer))
-      swizzle_if_free(kernel, buffer, widest_swizzle(static_shape(buffer), buffer->type));
+    if (keep_plain.contains(buffer) || kernel.placement(buffer).map) continue;
+    const int width = widest_swizzle(static_shape(buffer), buffer->type);
+    if (width == 128 && transposed.contains(buffer)) {
+      kernel.placements[buffer].map = column_swizzled_map(static_shape(buffer), buffer->type);
+    } else {
+      swizzle_if_free(kernel, buffer, width);
+    }
   }
 }
 

@@ -48,6 +48,15 @@ IndexMap swizzled_map(const std::vector<int64_t>& shape, Type type, int width) {
   return {vars, extents, offset, product(shape)};
 }
 
+IndexMap column_swizzled_map(const std::vector<int64_t>& shape, Type type) {
+  const Exprs extents = as_exprs(shape), vars = index_vars(extents);
+  const Expr offset = offset_in_panels(shape, type, 128, vars, [&](const Expr& row, const Expr& column) {
+    const int chunk = kChunkBits / type.bits();
+    return ((column / chunk) ^ (row % kAtomRows) ^ (row / chunk % kAtomRows)) * chunk + column % chunk;
+  });
+  return {vars, extents, offset, product(shape)};
+}
+
 Expr panel_offset(const std::vector<int64_t>& shape, Type type, int width, const Exprs& indices) {
   return offset_in_panels(shape, type, width, indices, [](const Expr&, const Expr& column) { return column; });
 }

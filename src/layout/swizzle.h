@@ -14,6 +14,10 @@ int widest_swizzle(const std::vector<int64_t>& shape, Type type);
 
 IndexMap swizzled_map(const std::vector<int64_t>& shape, Type type, int width);
 
+/// A 128-byte swizzle for a tile that is read down its columns, by lanes a vector's length of rows apart. The standard
+/// one would put them all in one bank. Neither TMA nor wgmma knows this one.
+IndexMap column_swizzled_map(const std::vector<int64_t>& shape, Type type);
+
 /// The offset of an element before its chunk moves: what the hardware is given, as it applies the exchange itself.
 Expr panel_offset(const std::vector<int64_t>& shape, Type type, int width, const Exprs& indices);
 
