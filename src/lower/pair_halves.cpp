@@ -68,10 +68,23 @@ bool is_elementwise(const For& loop) {
   });
 }
 
+/// The registers that products read as whole words. Storing half of one would keep its old value alive.
+BufferSet product_operands(const Stmt& body) {
+  BufferSet operands;
+  walk_exprs(body, [&](const Expr& e) {
+    if (e->op != Op::Mma && e->op != Op::Wgmma) return;
+    for (const Expr& arg : e->args) {
+      if (arg->op == Op::Address) operands.insert(storage_of(arg->buffer));
+    }
+  });
+  return operands;
+}
+
 }  // namespace
 
 void pair_halves(Kernel& kernel, const Context& context) {
-  kernel.body = rewrite(kernel.body, context.scope(kernel), [](const Stmt& s, const Scope& scope) -> Stmt {
+  const BufferSet operands = product_operands(kernel.body);
+  kernel.body = rewrite(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) -> Stmt {
     const For* serial = as<For>(s);
     if (serial == nullptr || serial->kind != For::Kind::Unrolled || !is_int(serial->start, 0) ||
         as_int(serial->stop).value_or(1) % 2 != 0 || !is_elementwise(*serial))
@@ -81,6 +94,7 @@ void pair_halves(Kernel& kernel, const Context& context) {
     for (Stmt& member : body) {
       member = pairing.paired(member);
       if (!member) return s;
+      pairing.gains |= operands.contains(storage_of(as<Store>(member)->target->buffer));
     }
     return pairing.gains ? loop(s->loc, pairing.pair, serial->stop / 2, seq(body), For::Kind::Unrolled) : s;
   });
