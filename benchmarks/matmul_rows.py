@@ -93,9 +93,9 @@ def scaled_fp8_product(size: int) -> Workload:
 
 def w4a16_product(M: int, N: int, K: int) -> Workload:
     a, c, scale = (normal(*shape, dtype="float16") for shape in [(M, K), (M, N), (K // gemm_w4a16.GROUP, N)])
-    packed = torch.randint(256, (N, K // 2), dtype=torch.uint8, device="cuda")
-    levels = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1).float() - gemm_w4a16.ZERO_POINT
-    weights = levels * scale.repeat_interleave(gemm_w4a16.GROUP, dim=0).T
+    levels = torch.randint(16, (N, K), dtype=torch.uint8, device="cuda")
+    packed = torch.from_numpy(gemm_w4a16.pack(levels.cpu().numpy())).to(a.device)
+    weights = (levels.float() - gemm_w4a16.ZERO_POINT) * scale.repeat_interleave(gemm_w4a16.GROUP, dim=0).T
     expected, halves = a.float() @ weights.T, weights.half().contiguous()
     peer = {"cuBLAS on float16": lambda: torch.matmul(a, halves.T, out=c)}
     return Workload([a, packed, scale], [c], lambda: assert_close(c, expected, 2**-9), peer, 2 * M * N * K)

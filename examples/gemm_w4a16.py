@@ -11,24 +11,42 @@ import tilelang
 import tilelang.language as T
 
 GROUP = 128
+WORDS = GROUP // 8
 ZERO_POINT = 8
 
 
+def place_of(k):
+    """The word of its group that holds weight `k`, and the nibble of that word.
+
+    Weights are stored in the order that the tensor cores take them: a thread's 32 are adjacent, and each of its pairs
+    lies half a word apart, so that one mask separates both.
+    """
+    return k % 8 // 2 * 4 + k // 32, k % 32 // 8 + k % 2 * 4
+
+
+def pack(levels: np.ndarray) -> np.ndarray:
+    """From (N, K) integers in 0..15, where K is a multiple of the group."""
+    word, nibble = place_of(np.arange(GROUP))
+    ordered = levels.reshape(-1, GROUP)[:, np.argsort(word * 8 + nibble)].astype(np.uint8)
+    return np.ascontiguousarray(ordered[:, 0::2] | ordered[:, 1::2] << 4).view(np.uint32).reshape(len(levels), -1)
+
+
 def gemm_w4a16(M: int, N: int, K: int, block_M: int = 16, block_N: int = 64, stages: int = 4, threads: int = 128):
-    """A byte of `Packed` holds two weights, the even one in its low half."""
+    """`Packed` comes from `pack`."""
     groups = T.ceildiv(K, GROUP)
 
     @T.prim_func
     def matmul(
         A: T.Tensor((M, K), T.float16),
-        Packed: T.Tensor((N, K // 2), T.uint8),
+        Packed: T.Tensor((N, groups * WORDS), T.uint32),
         Scale: T.Tensor((groups, N), T.float16),
         C: T.Tensor((M, N), T.float16),
     ):
         with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
             A_tile = T.alloc_shared((block_M, GROUP), T.float16)
-            packed = T.alloc_shared((block_N, GROUP // 2), T.uint8)
+            packed = T.alloc_shared((block_N, WORDS), T.uint32)
             scale = T.alloc_shared((block_N,), T.float16)
+            pairs = T.alloc_fragment((block_N, GROUP // 2), T.uint32)
             weights = T.alloc_fragment((block_N, GROUP), T.float16)
             part = T.alloc_fragment((block_N, block_M), T.float32)
             total = T.alloc_fragment((block_N, block_M), T.float32)
@@ -36,12 +54,16 @@ def gemm_w4a16(M: int, N: int, K: int, block_M: int = 16, block_N: int = 64, sta
             T.clear(total)
             for group in T.Pipelined(groups, num_stages=stages):
                 T.copy(A[by * block_M, group * GROUP], A_tile)
-                T.copy(Packed[bx * block_N, group * GROUP // 2], packed)
+                T.copy(Packed[bx * block_N, group * WORDS], packed)
                 T.copy(Scale[group, bx * block_N : (bx + 1) * block_N], scale)
-                for n, k in T.Parallel(block_N, GROUP):
+                for n, p in T.Parallel(block_N, GROUP // 2):
+                    word, nibble = place_of(2 * p)
                     # The float16 with the bits 0x6400 + q is 1024 + q, which spares a conversion.
-                    bits = T.uint16(packed[n, k // 2] >> (k % 2 * 4) & 15 | 0x6400)
-                    weights[n, k] = T.reinterpret(bits, T.float16) - (1024 + ZERO_POINT)
+                    biased = packed[n, word] >> nibble * 4 & 0x000F000F | 0x64006400
+                    pair = T.reinterpret(biased, T.float16x2) - T.float16(1024 + ZERO_POINT)
+                    pairs[n, p] = T.reinterpret(pair, T.uint32)
+                for n, k in T.Parallel(block_N, GROUP):
+                    weights[n, k] = T.reinterpret(T.uint16(pairs[n, k // 2] >> k % 2 * 16), T.float16)
                 T.gemm(weights, A_tile, part, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=True)
                 for n, m in T.Parallel(block_N, block_M):
                     total[n, m] += part[n, m] * scale[n]
@@ -51,13 +73,13 @@ def gemm_w4a16(M: int, N: int, K: int, block_M: int = 16, block_N: int = 64, sta
     return matmul
 
 
-def reference(a: np.ndarray, packed: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    levels = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1).astype(np.float32) - ZERO_POINT
-    return a.astype(np.float32) @ (levels.T * scale.repeat(GROUP, axis=0)[: a.shape[1]])
+def reference(a: np.ndarray, levels: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    return a.astype(np.float32) @ ((levels.T.astype(np.float32) - ZERO_POINT) * scale.repeat(GROUP, axis=0))
 
 
 if __name__ == "__main__":
     a, scale = normal(5, 512, dtype="float16"), normal(4, 200, dtype="float16")
-    packed = np.random.default_rng(0).integers(256, size=(200, 256), dtype=np.uint8)
+    levels = np.random.default_rng(0).integers(16, size=(200, 512))
     kernel = tilelang.compile(gemm_w4a16(5, 200, 512), out_idx=-1, target="cuda")
-    check("A 5 x 200 x 512 GEMM with 4-bit weights", run(kernel, a, packed, scale), reference(a, packed, scale), 2**-10)
+    result = run(kernel, a, pack(levels), scale)
+    check("A 5 x 200 x 512 GEMM with 4-bit weights", result, reference(a, levels, scale), 2**-10)

@@ -124,9 +124,13 @@ def mla_problem(batch, heads, keys, latent):
 
 
 def w4a16_problem(M, N, K):
-    packed = np.random.default_rng(0).integers(256, size=(N, K // 2), dtype=np.uint8)
-    inputs = [normal(M, K, dtype="float16"), packed, normal(T.ceildiv(K, 128), N, dtype="float16")]
-    return Problem(gemm_w4a16.gemm_w4a16(M, N, K), inputs, gemm_w4a16.reference, 2 * ROUNDING["float16"])
+    levels = np.random.default_rng(0).integers(16, size=(N, K))
+    return Problem(
+        gemm_w4a16.gemm_w4a16(M, N, K),
+        [normal(M, K, dtype="float16"), gemm_w4a16.pack(levels), normal(K // 128, N, dtype="float16")],
+        lambda a, _, scale: gemm_w4a16.reference(a, levels, scale),
+        2 * ROUNDING["float16"],
+    )
 
 
 def scaled_problem(M, N, K):
@@ -163,7 +167,7 @@ PROBLEMS = {
     "mla": lambda: mla_problem(1, 64, 192, 512),
     "mla-ragged": lambda: mla_problem(2, 40, 150, 128),
     "w4a16": lambda: w4a16_problem(16, 128, 768),
-    "w4a16-ragged": lambda: w4a16_problem(1, 200, 320),
+    "w4a16-ragged": lambda: w4a16_problem(1, 203, 384),
     "fp8_scaled": lambda: scaled_problem(128, 256, 512),
     "fp8_scaled-ragged": lambda: scaled_problem(200, 136, 320),
 }
@@ -233,6 +237,15 @@ def test_the_other_path_uses_none_of_hopper():
     source = tilelang.compile(gemm.gemm(4096, 4096, 4096), target=HOPPER, pass_configs=AS_AMPERE).get_kernel_source()
     assert all(f"tw::{helper}" in source for helper in ("cp_async_16", "load_matrix", "mma_m16n8k16"))
     assert not any(f"tw::{helper}" in source for helper in ("tma_", "wgmma", "grow_registers"))
+
+
+def test_a_transpose_has_no_bank_conflicts():
+    source = tilelang.compile(transpose.transpose(64, 64), target=HOPPER).get_kernel_source()
+    (index,) = re.findall(r"= tile\[(.*)\];", source)
+    # The index is Python too. Any values will do for the counters of the loops around it.
+    counters = dict.fromkeys(re.findall(r"[a-z]\w*", index), 1)
+    words = {eval(index, counters | {"tx": lane}) // 2 for lane in range(32)}
+    assert len({word % 32 for word in words}) == len(words) >= 16
 
 
 def kernel_text(size):

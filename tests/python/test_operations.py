@@ -107,6 +107,14 @@ def test_integer_arithmetic(run, dtype):
     check_table(run, table, [a, b], lambda twin: np.array([wrapped(twin(*pair)) for pair in pairs], dtype))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_the_greatest_integer_serves_as_no_limit(run, dtype):
+    a, b = np.random.default_rng(0).integers(0, 99, (2, 100), dtype)
+    limit = np.where(np.arange(100) % 2, np.iinfo(dtype).max, 20).astype(dtype)
+    functions = [lambda a, b, limit: a - b < limit, lambda a, b, limit: a - 5 <= limit]
+    np.testing.assert_array_equal(tabulate(run, functions, [a, b, limit]), [f(a, b, limit) for f in functions])
+
+
 @pytest.mark.parametrize("dtype", [*FP8, *HALVES, "float32", "float64"])
 def test_float_arithmetic(run, dtype):
     edges = np.array([0.0, -0.0, 1, -3, np.inf, -np.inf, np.nan, ml_dtypes.finfo(dtype).smallest_subnormal]).astype(
