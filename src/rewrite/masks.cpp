@@ -21,6 +21,15 @@ Work work_of(const Stmt& arm) {
   return is_empty(arm) ? Work::Nothing : store != nullptr ? work_of(store->value, store->target) : Work::General;
 }
 
+/// As a comparison of two sums without subtractions, like the one that the author wrote.
+Expr is_not_negative(const Sum& sum, Type type) {
+  Sum gains(std::max<int64_t>(sum.constant(), 0));
+  for (const Term& term : sum.terms()) {
+    if (term.factor > 0) gains.add(term);
+  }
+  return le((gains - sum).to_expr(type), gains.to_expr(type));
+}
+
 /// Takes the masks out of one Parallel loop.
 class Unmasker {
  public:
@@ -100,7 +109,7 @@ class Unmasker {
         if (!counted || !is_timeless(term.atom) || !range.bounded()) return make_bool(false);
         worst.add(Sum(term.factor > 0 ? range.min : range.max), term.factor);
       }
-      return le(0, worst.to_expr(args[0]->type));
+      return is_not_negative(worst, args[0]->type);
     } catch (const Sum::Overflow&) {
       return make_bool(false);
     }
