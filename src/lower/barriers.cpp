@@ -41,16 +41,27 @@ class Chooser {
         const Step& first = first_of_roles(body, i);
         if (stays_in_arms(step, found)) {
           for (const Body& arm : step.bodies) protect(arm, pending);
-        } else if (&first != &step && hazards_.barriers.insert(first.index).second) {
+        } else if (&first != &step && add_barrier(first, found)) {
           return protect(body, entry);
         } else {
-          hazards_.barriers.insert(step.index);
+          add_barrier(step, found);
         }
         after = pending;
         hazards_.pass(step, after);
       }
       pending = std::move(after);
     }
+  }
+
+  /// One of each warp's own, if that will do. False if there is such a barrier already.
+  bool add_barrier(const Step& step, const std::vector<Hazard>& found) {
+    const bool warps_suffice =
+        is_whole_warps(step.team) && std::all_of(found.begin(), found.end(), [](const Hazard& hazard) {
+          return hazard.collision == Collision::WithinWarps;
+        });
+    const Collision needed = warps_suffice ? Collision::WithinWarps : Collision::AcrossWarps;
+    Collision& prevented = hazards_.barriers[step.index];
+    return std::exchange(prevented, std::max(prevented, needed)) < needed;
   }
 
   /// Can the few threads that take each arm settle these among themselves?
@@ -78,12 +89,13 @@ class Chooser {
 
   void close_loop(const Step& loop) {
     const Body& body = loop.bodies[0];
-    const std::set<int> own = hazards_.barriers;
+    const Barriers own = hazards_.barriers;
     protect(body, hazards_.carried(loop));
     if (hazards_.barriers == own) return;
     // The new barriers may do the work of earlier ones.
     for (const Step& step : body.steps) {
-      if (hazards_.barriers.erase(step.index) > 0 && !is_safe(loop)) hazards_.barriers.insert(step.index);
+      auto barrier = hazards_.barriers.extract(step.index);
+      if (barrier && !is_safe(loop)) hazards_.barriers.insert(std::move(barrier));
     }
   }
 
@@ -122,7 +134,7 @@ class Chooser {
 /// Writes the chosen barriers, and lifts them out of branches that only part of their team takes.
 class Writer {
  public:
-  explicit Writer(const std::set<int>& barriers) : barriers_(barriers) {}
+  explicit Writer(const Barriers& barriers) : barriers_(barriers) {}
 
   Stmt write(const Body& root) {
     std::set<int> lifted;
@@ -138,7 +150,9 @@ class Writer {
         if (!lifted.contains(step.index)) land(written);
         return written;
       }
-      const Stmt barrier = eval(step.stmt->loc, Op::SyncTeam);
+      const Stmt barrier = barriers_.at(step.index) == Collision::WithinWarps
+                               ? eval(step.stmt->loc, Op::SyncWarp, {make_int(-1, kUInt32)})
+                               : eval(step.stmt->loc, Op::SyncTeam);
       if (lifted.contains(step.index)) {
         rising_.push_back(barrier);
       } else {
@@ -186,12 +200,12 @@ class Writer {
   }
 
   static Expr lazily(const Expr& guard, const Expr& value) {
-    if (is_speculable(value) || value->op == Op::SyncTeam) return value;
+    if (is_speculable(value) || value->type == kVoid) return value;
     const Type type = value->type;
     return select(guard, value, type == kPointer ? bitcast(type, make_int(0, kUInt64)) : make_const(0, type));
   }
 
-  const std::set<int>& barriers_;
+  const Barriers& barriers_;
   Stmts rising_;  ///< Barriers that stand in a body which only part of their team runs.
 };
 

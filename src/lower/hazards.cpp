@@ -14,6 +14,10 @@ void synchronize(const Threads& team, const Threads& alive, Pending& pending) {
   }
 }
 
+void synchronize_warps(const Threads& team, Pending& pending) {
+  for (auto& [access, order] : pending.accesses) order.warps_synced |= includes(team, access->step->threads);
+}
+
 /// The barriers that the program has already.
 void pass_barrier(const Step& step, Pending& pending) {
   const Stmt& s = step.stmt;
@@ -23,7 +27,7 @@ void pass_barrier(const Step& step, Pending& pending) {
   if (as_call(s, Op::SyncTeam) || (named && as_int(named->args[0]) && is_int(named->args[1], present))) {
     synchronize(step.threads, step.alive, pending);
   } else if (warp && as_int(warp->args[0]) && static_cast<uint32_t>(warp->args[0]->integer) == ~uint32_t{0}) {
-    for (auto& [access, order] : pending.accesses) order.warps_synced |= includes(step.threads, access->step->threads);
+    synchronize_warps(step.threads, pending);
   } else if (as<Eval>(s) != nullptr && contains_op(s, {Op::SyncBlock, Op::SyncGrid})) {
     pending.accesses.clear();
   }
@@ -107,7 +111,10 @@ void Hazards::flow(const Body& body, Pending& pending) {
 }
 
 void Hazards::flow(const Step& step, Pending& pending) {
-  if (barriers.contains(step.index)) synchronize(step.team, step.alive, pending);
+  if (const auto added = barriers.find(step.index); added != barriers.end()) {
+    if (added->second == Collision::WithinWarps) synchronize_warps(step.team, pending);
+    if (added->second == Collision::AcrossWarps) synchronize(step.team, step.alive, pending);
+  }
   if (step.is_loop()) {
     // The outermost loop in which no barrier can stand counts as one access.
     const bool unordered = step.is_unordered_loop() && !in_unordered_;
@@ -178,7 +185,8 @@ void Hazards::check(int first, int last, const Pending& pending) {
     for (const auto& [earlier, order] : pending.accesses) {
       if (includes(order.followers, later.step->threads)) continue;
       const Collision tolerated = order.warps_synced ? Collision::WithinWarps : Collision::None;
-      if (collision(*earlier, later) > tolerated) found_.push_back({earlier, &later});
+      const Collision possible = collision(*earlier, later);
+      if (possible > tolerated) found_.push_back({earlier, &later, possible});
     }
   }
 }

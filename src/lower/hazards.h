@@ -26,14 +26,17 @@ struct Pending {
 struct Hazard {
   const SharedAccess* earlier;
   const SharedAccess* later;
+  Collision collision;
 };
+
+/// The steps, by index, before which a barrier is to be added, and the collisions that each must prevent.
+using Barriers = std::map<int, Collision>;
 
 class Hazards {
  public:
   Hazards(const Kernel& kernel, const Context& context, const Body& root);
 
-  /// The steps before which a barrier is to be added, by index.
-  std::set<int> barriers;
+  Barriers barriers;
 
   /// Moves `pending` past `step`, and gives the hazards met on the way.
   std::vector<Hazard> pass(const Step& step, Pending& pending);

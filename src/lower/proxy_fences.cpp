@@ -27,10 +27,15 @@ class Fences {
     }
     if (copied.empty()) return;
     // Copies that signal an mbarrier are never awaited by their writers, so the readers fence instead.
-    const bool signalled = contains_op(kernel.body, {Op::CpAsyncArrive});
+    BufferSet signalled;
+    walk_exprs(root.stmt, [&](const Expr& e) {
+      if (e->op == Op::CpAsyncArrive) signalled.insert(storage_of(e->args[0]->buffer));
+    });
     walk(root, [&](const Step& step) {
-      if (as_call(step.stmt, Op::CpAsyncWait) || (signalled && as_call(step.stmt, Op::MbarWait)))
-        writers_.insert(step.index);
+      const Expr wait = as_call(step.stmt, Op::MbarWait);
+      const bool lands =
+          wait ? signalled.contains(storage_of(wait->args[0]->buffer)) : awaited_engine(step.stmt) == Engine::CpAsync;
+      if (lands) writers_.insert(step.index);
     });
   }
 

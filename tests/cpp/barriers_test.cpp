@@ -58,7 +58,8 @@ TEST(Barriers, NoneWhereThreadsCannotMeet) {
 TEST(Barriers, AWarpBarrierOrdersItsLanesOnly) {
   expect_barriers("S[tid] = 1.0; sync_warp(uint32(4294967295)); B[tid] = S[tid ^ 1]");
   expect_barriers("S[tid] = 1.0; sync_warp(uint32(4294967295)); SYNC; B[tid] = S[tid ^ 32]");
-  expect_barriers("S[tid] = 1.0; SYNC; B[tid] = S[tid ^ 1]");
+  EXPECT_EQ(with_barriers("S[tid] = 1.0; B[tid] = S[tid ^ 1]"),
+            spelled(kTiles + "S[tid] = 1.0; sync_warp(uint32(4294967295)); B[tid] = S[tid ^ 1]"));
 }
 
 TEST(Barriers, ViewsMeetAtTheirBytes) {
@@ -89,6 +90,12 @@ TEST(Barriers, ABulkLoadWaitsForEarlierReadsAndIsOrderedByItsMbarrier) {
 TEST(Barriers, OneFenceFollowsTheWritesThatWgmmaReads) {
   expect_barriers("copy A[:, 0 +: 64] -> a; copy A[:, 0 +: 64] -> b; FENCE; SYNC; gemm a, b -> acc wgmma");
   expect_barriers("copy A[:, 0 +: 64] -> a async; cp_async_wait(0); FENCE; SYNC; gemm a, a -> acc wgmma");
+}
+
+TEST(Barriers, ReadersFenceCopiesThatSignalAnMbarrier) {
+  expect_barriers(
+      "if tid < 64 { copy A[:, 0 +: 64] -> a async; cp_async_arrive(&full[0]) } "
+      "else { mbar_wait(&full[0], 0); FENCE; gemm a, a -> acc wgmma }");
 }
 
 TEST(Barriers, TurnedOffTheyRemainOnlyForOurScratch) {
@@ -131,8 +138,7 @@ TEST(Barriers, OneThatCannotBePlacedIsAnError) {
     EXPECT_EQ(error.loc.line, 3);
     EXPECT_EQ(error.notes.size(), 2);
   }
-  EXPECT_THROW(with_barriers("for k in 0..tid % 3 { for i in 0..tid % 2 { S[tid] = 1.0; B[0] = S[1] } }"),
-               KernelError);
+  EXPECT_THROW(with_barriers("for k in 0..tid % 3 { for i in 0..tid % 2 { S[tid] = 1.0; B[0] = S[1] } }"), KernelError);
   const std::string unknown = kTiles + "for k in 0..tid { S[I[k]] = 1.0; B[tid] = S[tid] }";
   EXPECT_EQ(Passed(unknown, {plan_shared_memory, place_barriers}).warnings(), 1);
   expect_barriers("for k in 0..(227 - tid) // 128 { S[k * 128 + tid] = S[k * 128 + tid] + 1.0 }; SYNC; B[tid] = S[0]");
