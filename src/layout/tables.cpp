@@ -147,16 +147,16 @@ std::optional<Table> merge_columns(const Table& table, const Table& more, int mo
       for (int row = 0; row < team.count; ++row) column[row] = held_by(*source, team.first + row, index);
       const auto twin =
           std::find_if(columns.begin(), columns.end(), [&](const auto& other) { return repeats(other, column); });
-      if (twin != columns.end()) {
-        std::transform(twin->begin(), twin->end(), column.begin(), twin->begin(),
-                       [](int32_t a, int32_t b) { return std::max(a, b); });
-        continue;
-      }
       // A thread that held one element in two registers would write only one of them.
       for (const std::vector<int32_t>& other : columns) {
         for (int row = 0; row < team.count; ++row) column[row] = column[row] == other[row] ? Table::kHole : column[row];
       }
-      if (*std::max_element(column.begin(), column.end()) != Table::kHole) columns.push_back(column);
+      if (twin != columns.end()) {
+        std::transform(twin->begin(), twin->end(), column.begin(), twin->begin(),
+                       [](int32_t a, int32_t b) { return std::max(a, b); });
+      } else if (*std::max_element(column.begin(), column.end()) != Table::kHole) {
+        columns.push_back(column);
+      }
       if (std::ssize(columns) > most_columns) return std::nullopt;
     }
   }

@@ -1,7 +1,7 @@
 """Writes random programs, a step at a time. A step is kept if the model finds that the program still has one answer.
 
-Races that the model cannot see are avoided by construction: no tensor is both read and written, each block and
-iteration has its own part of an output, and a loop reads the tile that it writes only at the element being written.
+Races that the model cannot see are avoided by construction: each block and iteration has its own part of any
+tensor that is written, a barrier follows a write that is read back, and a loop reads the tile that it writes only at the element being written.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ ACCUMULATORS = {
     "bfloat16": ("float32",),
     "float32": ("float32",),
     "int8": ("int32",),
+    "float8_e4m3fn": ("float32",),
 }
 
 
@@ -70,7 +71,7 @@ def load(p, shape=None, dtype=None, space=None):
     starts, sizes = [], []
     for (index, count), extent in zip(movers, tile.shape, strict=False):
         shift = p.pick(0, 0, 0, 0, 8) if p.tidy else p.pick(0, 0, 1, 3)
-        if not p.loops and count > 1 and p.chance(0.1):
+        if count > 1 and p.chance(0.08):
             index = f"{p.tensor('table', (count,), 'int32')}[{index}]"
         starts.append(plus(f"{index} * {extent}", shift))
         if p.chance(0.06):
@@ -99,7 +100,13 @@ def store(p, tile):
     sizes = [ragged(p, count * extent) for count, extent in zip(p.grid, tile.shape, strict=False)]
     leading = p.loops + ["by"] * (len(tile.shape) == 1)
     sizes = [MOST_TRIPS] * len(p.loops) + [p.grid[1]] * (len(tile.shape) == 1) + sizes
-    tensor = p.tensor("Out", sizes, tile.dtype if p.chance(0.7) else p.pick(*WIDE))
+    dtype = tile.dtype if p.chance(0.7) else p.pick(*WIDE)
+    tensor = p.tensor("Out", sizes, dtype)
+    if tile.space == "fragment" and p.chance(0.25):
+        with contextlib.suppress(NoRoomError):
+            staged = p.alloc("shared", tile.shape, dtype)
+            p.say(f"T.copy({tile}, {staged})")
+            tile = staged
     if p.chance(0.8):
         p.say(f"T.copy({tile}, {window(p, tensor, leading, starts, tile.shape)})")
     else:
@@ -290,7 +297,7 @@ def accumulator(p, dtype, shape):
 
 
 def product_type(p):
-    return p.pick(*(t for t in p.dtypes if t in ACCUMULATORS), "float16")
+    return p.pick(*(t for t in p.dtypes if t in ACCUMULATORS), "float16", "bfloat16")
 
 
 def product_operand(p, shape, dtype, space, staged):
@@ -302,6 +309,9 @@ def product_operand(p, shape, dtype, space, staged):
         pair, slot = new_tile(p, (2, *shape), dtype, space), p.pick(1, "bx % 2")
         p.say(f"T.copy({some_tile(p, shape)}, {pair}[{slot}, :, :])")
         return f"{pair}[{slot}, :, :]"
+    if p.chance(0.12):
+        wide = some_tile(p, p.pick((shape[0] * 2, shape[1]), (shape[0], shape[1] + 16)), dtype, space)
+        return slice_of(p, wide, shape)
     return some_tile(p, shape, dtype, space)
 
 
@@ -437,7 +447,11 @@ def attention(p):
     with scope(p, f"for {k} in T.Pipelined({p.pick(3, 'bx % 4 + 1', 'bx % 3 * 2')}, num_stages={p.pick(1, 2, 3)})"):
         p.loops.append(k)
         keys, scores = load(p, (n, d), dtype, "shared"), new_tile(p, (m, n), "float32", "fragment")
-        p.say(f"T.gemm({q}, {keys}, {scores}, transpose_B=True, clear_accum=True{policy})")
+        mask = p.pick(None, f"bx * {m} + i >= {k} * {n} + j", f"{k} * {n} + j < {p.scalar(n + 5)}")
+        if mask:
+            with each_element(p, (m, n)):
+                p.say(f"{scores}[i, j] = T.if_then_else({mask}, 0, -50)")
+        p.say(f"T.gemm({q}, {keys}, {scores}, transpose_B=True{', clear_accum=True' * (not mask)}{policy})")
         p.say(f"T.reduce_max({scores}, {top}, dim=1, clear=False)")
         weights = new_tile(p, (m, n), dtype, "fragment")
         with each_element(p, (m, n)):
@@ -446,6 +460,48 @@ def attention(p):
             p.say(f"{out}[i, j] *= T.if_then_else({top}[i] > 30, -1, 1)")
         p.say(f"T.gemm({weights}, {load(p, (n, d), dtype, 'shared')}, {out}{policy})")
     p.loops.pop()
+
+
+def nested_pipelines(p):
+    outer = p.name("k")
+    with scope(p, f"for {outer} in T.{p.pick('serial', 'Pipelined')}({p.pick(2, 'bx % 3')})"):
+        p.loops.append(outer)
+        pipeline(p)
+        store(p, p.tiles[-1])
+    p.loops.pop()
+
+
+def recurrence(p):
+    """A pipeline whose loads depend on its own work: through a cursor, or through global memory."""
+    acc, k = some_tile(p, dtype=p.pick(*WIDE), rank=2), p.name("k")
+    tile, (rows, columns) = new_tile(p, acc.shape, acc.dtype, "shared"), acc.shape
+    state = p.tensor("State", (*p.grid, (MOST_TRIPS + 1) * rows, columns), acc.dtype)
+    cursor = p.alloc("local", (1,), "int32") if p.chance(0.5) else None
+    if cursor:
+        p.say(f"{cursor}[0] = bx % 2")
+    with p.block(f"for {k} in T.Pipelined({p.pick(2, 4, '(bx + by) % 4')}, num_stages={p.pick(1, 2, 3)})"):
+        p.say(f"T.copy({state}[bx, by, {f'{cursor}[0]' if cursor else k} * {rows}, 0], {tile})")
+        with each_element(p, acc.shape):
+            p.say(f"{acc}[i, j] += {tile}[i, j]")
+        if cursor:
+            p.say(f"{cursor}[0] += " + p.pick("1", f"{k} % 2", f'T.cast({tile}[0, 0], "int32") % 2'))
+        else:
+            p.say(f"T.copy({acc}, {state}[bx, by, ({k} + 1) * {rows}, 0])")
+            p.say("T.sync_threads()")
+
+
+def stream(p):
+    """Straight from tensors to a tensor."""
+    shape = (*some_shape(p, 2)[: p.pick(0, 1)], p.pick(*p.extents, 256, 1000))
+    starts = [f"bx * {shape[0]}", *[f"by * {shape[-1]}"] * (len(shape) - 1)]
+    sizes = [ragged(p, count * extent) for count, extent in zip(p.grid, shape, strict=False)]
+    dtype, leading = p.pick(*p.dtypes), ["by"] * (len(shape) == 1)
+    source, out = p.tensor("A", sizes, dtype), p.tensor("Out", [p.grid[1]] * len(leading) + sizes, dtype)
+    with each_element(p, shape) as at:
+        where = [f"{start} + {i}" for start, i in zip(starts, at, strict=True)]
+        result, given = f"{out}[{listed(leading + where)}]", f"{source}[{listed(where)}]"
+        other = p.pick(result, given, f'T.cast(T.clamp({value(p, at, shape, [], "int32")}, -2, 2), "{dtype}")')
+        p.say(f"{result} = " + p.pick("{} + {}", "{} * {}", "T.max({}, {})").format(given, other))
 
 
 def thread_loop(p):
@@ -510,6 +566,9 @@ STEPS = {
     branch: 2,
     pipeline: 4,
     attention: 1,
+    nested_pipelines: 1,
+    recurrence: 1,
+    stream: 1,
     thread_loop: 1,
     warp_code: 2,
     team: 1,
@@ -517,11 +576,11 @@ STEPS = {
 
 
 def start(rng):
-    tidy = rng.random() < 0.45
+    tidy = rng.random() < 0.5
     if tidy:
         threads = rng.choice([128, 128, 128, 256, 256, 384, 512])
-        extents = [64, rng.choice([64, 128, 192 if threads == 384 else 128]), rng.choice([16, 32, 48, 64])]
-        dtypes = [rng.choice(["float16", "float16", "bfloat16"]), "float32"]
+        extents = [64, rng.choice([64, 128, 128, 192 if threads == 384 else 256]), rng.choice([16, 32, 48, 64])]
+        dtypes = [rng.choice(["float16", "float16", "bfloat16", "bfloat16", "int8", "float8_e4m3fn"]), "float32"]
     else:
         threads = rng.choice([32, 64, 96, 128, 128, 160, 256, 384, 512])
         extents = [rng.choice([3, 8, 16, 32, 48]), *rng.sample([1, 3, 7, 14, 16, 24, 32, 40, 48, 64, 104, 229], 2)]
@@ -550,8 +609,10 @@ def generate(seed):
     """The source of a valid program, the same for the same seed."""
     rng = random.Random(seed)
     p = start(rng)
-    if p.tidy and p.chance(0.75):
-        p = extended(p, rng.choice([pipeline, pipeline, attention]))
+    if p.chance(0.04):
+        return extended(p, stream).source()
+    if p.tidy and p.chance(0.8):
+        p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention, attention, nested_pipelines]))
     length = max(len(p.lines) + rng.choice([0, 1, 4, 8, 12, 16]), 2)
     while len(p.lines) < length:
         p = extended(p, rng.choices(list(STEPS), list(STEPS.values()))[0])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import linecache
+import math
 import multiprocessing
 import os
 import re
@@ -20,6 +21,7 @@ from . import model
 from .generate import generate
 
 SIMULATED = ("sm_80", "sm_90a")
+SIMULATED_SMS = 2  # So few that persistent blocks come round again.
 SECONDS_ALLOWED = 120
 PADDING = 1  # What lies between the rows of a strided tensor, and must stay there.
 
@@ -43,16 +45,15 @@ def targets_for(source, wanted):
     return [target for target in wanted if target != "c" or "get_thread_binding" not in source]
 
 
-def as_array(argument):
+def as_array(argument, is_misaligned):
     """The array to pass, and the storage of which it is part."""
     dtype = getattr(ml_dtypes, argument.dtype, argument.dtype)
-    if argument.strides is None:
-        storage = argument.before.astype(np.float32).astype(dtype)
-        return storage, storage
-    rows, columns = argument.before.shape
-    storage = np.full((rows, argument.strides[0]), PADDING, np.float32).astype(dtype)
-    storage[:, :columns] = argument.before.astype(np.float32)
-    return storage[:, :columns], storage
+    *rows, columns = argument.before.shape
+    shape = (*rows, argument.strides[0] if argument.strides else columns)
+    memory = np.full(math.prod(shape) + 1, PADDING, np.float32).astype(dtype)
+    storage = (memory[1:] if is_misaligned else memory[:-1]).reshape(shape)
+    storage[..., :columns] = argument.before.astype(np.float32)
+    return storage[..., :columns], storage
 
 
 def trace(source):
@@ -79,11 +80,15 @@ def run_here(source, target):
     import tilewright
 
     arguments = model.evaluate(source)
-    tensors = {name: as_array(a) for name, a in arguments.items() if isinstance(a, model.Argument)}
+    tensors = {name: as_array(a, name.endswith("_odd")) for name, a in arguments.items() if isinstance(a, model.Argument)}
     values = [tensors[name][0] if name in tensors else a for name, a in arguments.items()]
     machine = {"c": "c", "gpu": "cuda"}.get(target, {"kind": "cuda", "arch": target})
     kernel = tilewright.compile(trace(source), target=machine)
-    {"c": kernel, "gpu": kernel.offload}.get(target, kernel.simulate)(*values)
+    if target in ("c", "gpu"):
+        (kernel if target == "c" else kernel.offload)(*values)
+    else:
+        with tilewright.simulate(arch=target, sm_count=SIMULATED_SMS):
+            kernel.simulate(*values)
     report = "".join(mismatch(name, arguments[name].after, *arrays) for name, arrays in tensors.items())
     code = kernel.get_kernel_source()
     marks = {"TMA": "cp.async.bulk.tensor", "wgmma": "wgmma.mma_async", "mma.sync": "mma.sync"}

@@ -87,7 +87,7 @@ class Buffer:
         combine.at(self.values, at, values)
 
     def __getitem__(self, indices):
-        # What is the same in every iteration stays a scalar, which can start a region.
+        # What is the same in every iteration stays a scalar, which can decide a jump or bound a loop.
         is_uniform = self.space != "local" and not isinstance(indices, tuple) and np.ndim(indices) == 0
         return self.read(indices, is_uniform or self.machine.mask)
 
@@ -104,12 +104,14 @@ class Region:
     def __init__(self, buffer, items=None):
         shape = buffer.values.shape
         items = (slice(None),) * len(shape) if items is None else items if isinstance(items, tuple) else (items,)
-        self.buffer = buffer
-        self.start = [(item.start or 0) if isinstance(item, slice) else item for item in items]
+        self.buffer, self.items = buffer, items
+        self.start = [item.start if isinstance(item, slice) else item for item in items]
+        # A start that is read from a local buffer is the same in every thread.
+        self.start = [0 if start is None else np.ravel(start)[0] for start in self.start]
         self.extents = None
         if any(isinstance(item, slice) for item in items):
             self.extents = [
-                int((extent if item.stop is None else item.stop) - start) if isinstance(item, slice) else 1
+                int(np.ravel(extent if item.stop is None else item.stop)[0] - start) if isinstance(item, slice) else 1
                 for item, start, extent in zip(items, self.start, shape, strict=True)
             ]
 
@@ -301,7 +303,7 @@ class Machine:
         if isinstance(value, Buffer):
             self.copy(value, destination, COMBINERS[kind])
         else:
-            destination.buffer.write(tuple(destination.start), value, self.mask, COMBINERS[kind])
+            destination.buffer.write(destination.items, value, self.mask, COMBINERS[kind])
 
     def bound_sum(self, buffer, at, terms):
         """Atomic additions may come in any order, so their magnitudes must add up exactly too."""

@@ -6,8 +6,8 @@ import math
 import random
 
 BYTES = {"float8_e4m3fn": 1, "int8": 1, "bfloat16": 2, "float16": 2, "int16": 2, "int32": 4, "float32": 4, "int64": 8}
-MOST_SHARED_BYTES = 72 * 1024
-MOST_REGISTERS = 64
+MOST_SHARED_BYTES = 88 * 1024
+MOST_REGISTERS = 128
 MOST_TRIPS = 5
 
 
@@ -96,8 +96,8 @@ class Program:
         return name
 
     def tensor(self, stem, shape, dtype):
-        """A new parameter of that shape, which may be dynamic or have padded rows."""
-        name, declared = self.name(stem), list(shape)
+        """A new parameter of that shape, which may be dynamic, have padded rows or start at an odd address."""
+        name, declared = self.name(stem) + "_odd" * self.chance(0.01), list(shape)
         if self.chance(0.25):
             axis = self.rng.randrange(len(shape))
             declared[axis] = self.symbol(shape[axis])
@@ -110,11 +110,11 @@ class Program:
 
     def alloc(self, space, shape, dtype):
         """A new tile. It joins `tiles` only once the caller has set it."""
-        if space == "shared":
-            self.shared_bytes += math.prod(shape) * BYTES[dtype]
+        shared_bytes = self.shared_bytes + (space == "shared") * math.prod(shape) * BYTES[dtype]
         too_large = space == "fragment" and math.prod(shape) > MOST_REGISTERS * (self.team or self.threads)
-        if too_large or self.shared_bytes > MOST_SHARED_BYTES:
+        if too_large or shared_bytes > MOST_SHARED_BYTES:
             raise NoRoomError
+        self.shared_bytes = shared_bytes
         tile = Tile(self.name(space[0]), space, tuple(shape), dtype)
         line = f'{tile} = T.alloc_{space}({as_tuple(shape)}, "{dtype}")'
         if self.chance(0.7):
