@@ -145,7 +145,7 @@ def cases() -> list[Case]:
         gemm_case("gemm_odd", (128, 8192, 8192), SMALL),
         gemm_case("gemm_odd", (16, 8192, 8192), SKINNY),
         gemm_case(
-            "gemm_odd", (4000, 4104, 4040), [*MEDIUM, tiling(128, 208, 64, 3, 256), tiling(256, 192, 64, 3, 512)]
+            "gemm_odd", (4000, 4104, 4040), [*MEDIUM, tiling(128, 208, 64, 3, 256), tiling(192, 192, 64, 3, 384)]
         ),
         tuned_case(
             "gemm_odd",

@@ -15,7 +15,7 @@ from tuned import Workload, tuned_case
 
 ROW_TILES = {
     4096: [{"threads": 128}, {"threads": 256}, {"threads": 512}],
-    32768: [{"threads": 256}, {"threads": 512}, {"threads": 1024}],
+    32768: [{"threads": 1024}, *({"threads": threads, "in_shared": True} for threads in (256, 512, 1024))],
 }
 TRANSPOSE_TILES = [{"block": 64, "threads": 128}, {"block": 64, "threads": 256}, {"block": 128, "threads": 256}]
 

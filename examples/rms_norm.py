@@ -9,19 +9,23 @@ import tilelang.language as T
 EPSILON = 1e-6
 
 
-def rms_norm(rows: int, columns: int, dtype: str = "bfloat16", block_rows: int = 1, threads: int = 128):
+def rms_norm(
+    rows: int, columns: int, dtype: str = "bfloat16", block_rows: int = 1, threads: int = 128, in_shared: bool = False
+):
+    """Rows too long for several blocks to fit in an SM's registers can wait `in_shared` memory instead."""
+
     @T.prim_func
     def normalize(
         X: T.Tensor((rows, columns), dtype), Weight: T.Tensor((columns,), dtype), Y: T.Tensor((rows, columns), dtype)
     ):
         with T.Kernel(T.ceildiv(rows, block_rows), threads=threads) as bx:
-            x = T.alloc_fragment((block_rows, columns), T.float32)
+            x = (T.alloc_shared if in_shared else T.alloc_fragment)((block_rows, columns), dtype)
             squares = T.alloc_fragment((block_rows, columns), T.float32)
             factor = T.alloc_fragment((block_rows,), T.float32)
 
             T.copy(X[bx * block_rows, 0], x)
             for i, j in T.Parallel(block_rows, columns):
-                squares[i, j] = x[i, j] * x[i, j]
+                squares[i, j] = T.float32(x[i, j]) * x[i, j]
             T.reduce_sum(squares, factor, dim=1)
             for i in T.Parallel(block_rows):
                 factor[i] = T.rsqrt(factor[i] / columns + EPSILON)

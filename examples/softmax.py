@@ -1,4 +1,4 @@
-"""The softmax of each row. A block holds whole rows in registers, so memory is read and written once."""
+"""The softmax of each row. A block holds whole rows, so memory is read and written once."""
 
 import math
 
@@ -9,25 +9,31 @@ import tilelang
 import tilelang.language as T
 
 
-def softmax(rows: int, columns: int, dtype: str = "bfloat16", block_rows: int = 1, threads: int = 128):
-    log2_e = math.log2(math.e)
+def softmax(
+    rows: int, columns: int, dtype: str = "bfloat16", block_rows: int = 1, threads: int = 128, in_shared: bool = False
+):
+    """Rows too long for several blocks to fit in an SM's registers can wait `in_shared` memory instead."""
+
+    def weight(value, peak):
+        return T.exp2((value - peak) * math.log2(math.e))
 
     @T.prim_func
     def softmax_rows(X: T.Tensor((rows, columns), dtype), Y: T.Tensor((rows, columns), dtype)):
         T.annotate_pass_configs({tilelang.PassConfigKey.TL_ENABLE_FAST_MATH: True})
         with T.Kernel(T.ceildiv(rows, block_rows), threads=threads) as bx:
+            row = (T.alloc_shared if in_shared else T.alloc_fragment)((block_rows, columns), dtype)
             x = T.alloc_fragment((block_rows, columns), T.float32)
             peak = T.alloc_fragment((block_rows,), T.float32)
             mass = T.alloc_fragment((block_rows,), T.float32)
 
-            T.copy(X[bx * block_rows, 0], x)
+            T.copy(X[bx * block_rows, 0], row)
+            T.copy(row, x)
             T.reduce_max(x, peak, dim=1)
             for i, j in T.Parallel(block_rows, columns):
-                x[i, j] = T.exp2((x[i, j] - peak[i]) * log2_e)
+                x[i, j] = weight(row[i, j], peak[i])
             T.reduce_sum(x, mass, dim=1)
             for i, j in T.Parallel(block_rows, columns):
-                x[i, j] /= mass[i]
-            T.copy(x, Y[bx * block_rows, 0])
+                Y[bx * block_rows + i, j] = (weight(row[i, j], peak[i]) if in_shared else x[i, j]) / mass[i]
 
     return softmax_rows
 

@@ -107,9 +107,9 @@ def transpose_problem(*shape):
     return Problem(transpose.transpose(*shape), [normal(*shape, dtype="bfloat16")], transpose.reference, 2**-24)
 
 
-def cast_problem(*shape):
+def cast_problem(*shape, **tiles):
     return Problem(
-        cast_fp8.cast_fp8(*shape),
+        cast_fp8.cast_fp8(*shape, **tiles),
         [normal(*shape, dtype="bfloat16")],
         lambda x: x.astype(np.float32),
         ROUNDING["float8_e4m3fn"],
@@ -158,10 +158,13 @@ PROBLEMS = {
     "backward-causal-ragged": lambda: backward_problem((1, 2, 301, 64), True),
     "softmax": lambda: softmax_problem(8, 4096),
     "softmax-ragged": lambda: softmax_problem(13, 1001, block_rows=4),
+    "softmax-shared": lambda: softmax_problem(3, 5000, in_shared=True),
+    "rms_norm-shared": lambda: rms_norm_problem(3, 5000, in_shared=True),
     "rms_norm": lambda: rms_norm_problem(8, 4096),
     "rms_norm-ragged": lambda: rms_norm_problem(13, 1001, block_rows=4),
     "transpose": lambda: transpose_problem(128, 192),
     "transpose-ragged": lambda: transpose_problem(67, 130),
+    "cast_fp8-shared": lambda: cast_problem(3, 5000, in_shared=True),
     "cast_fp8": lambda: cast_problem(8, 4096),
     "cast_fp8-ragged": lambda: cast_problem(5, 1001),
     "mla": lambda: mla_problem(1, 64, 192, 512),
