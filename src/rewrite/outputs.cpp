@@ -21,6 +21,26 @@ Stmt direct_copy(SourceLoc loc, const Copy& in, const Copy& out, const Options& 
   return make_stmt(loc, Parallel{vars, extents, store(loc, out.to.buffer(), element_at(out.to, vars), value)});
 }
 
+/// The element of shared memory that `s` adds, if `s` is a loop that atomically adds all of a tile to global memory.
+Expr added_element(const Stmt& s) {
+  const Parallel* loop = as<Parallel>(s);
+  const Expr add = loop != nullptr && !loop->table ? as_call(loop->body, Op::AtomicAdd) : Expr();
+  if (!add || add->args[0]->op != Op::Address || add->args[0]->buffer->space != Space::Global) return {};
+  const Expr& element = add->args[1];
+  if (element->op != Op::Load || element->buffer->space != Space::Shared) return {};
+  const Region tile = whole(element->buffer);
+  return equal(loop->extents, varying_extents(tile)) && equal(element->args, element_at(tile, loop->vars)) ? element
+                                                                                                           : Expr();
+}
+
+/// What `in` and then `out` do to global memory, if `out` adds the tile that `in` fills; else null.
+Stmt direct_add(const Copy& in, const Stmt& out) {
+  const Expr element = added_element(out);
+  if (!element || element->buffer != in.to.buffer()) return {};
+  const Expr source = cast(element->type, load(in.from.buffer(), element_at(in.from, as<Parallel>(out)->vars)));
+  return rewrite_exprs(out, [&](const Expr& e) { return e == element ? source : e; });
+}
+
 /// Replaces each pair of copies through `tile` among `stmts`.
 Stmt bypass(const Buffer& tile, Stmts stmts, const Options& options) {
   for (size_t first = 0; first < stmts.size(); ++first) {
@@ -37,9 +57,11 @@ Stmt bypass(const Buffer& tile, Stmts stmts, const Options& options) {
     };
     size_t second = first + 1;
     while (second < stmts.size() && !disturbs(stmts[second])) ++second;
-    const Copy* out = second < stmts.size() ? as<Copy>(stmts[second]) : nullptr;
-    if (!goes(out, Space::Shared, Space::Global) || out->from.buffer() != in->to.buffer() || !out->allow_bulk) continue;
-    if (Stmt direct = direct_copy(stmts[second]->loc, *in, *out, options)) {
+    if (second == stmts.size()) continue;
+    const Copy* out = as<Copy>(stmts[second]);
+    const bool copies =
+        goes(out, Space::Shared, Space::Global) && out->from.buffer() == in->to.buffer() && out->allow_bulk;
+    if (Stmt direct = copies ? direct_copy(stmts[second]->loc, *in, *out, options) : direct_add(*in, stmts[second])) {
       stmts[second] = std::move(direct);
       stmts[first] = nothing();
     }
@@ -54,6 +76,9 @@ void forward_outputs(Kernel& kernel, const Context& context) {
   BufferSet tiles;
   walk_each<Copy>(kernel.body, [&](const Stmt&, const Copy& copy) {
     if (goes(&copy, Space::Shared, Space::Global)) tiles.insert(storage_of(copy.from.buffer()));
+  });
+  walk(kernel.body, [&](const Stmt& s) {
+    if (const Expr element = added_element(s)) tiles.insert(storage_of(element->buffer));
   });
   for (const Buffer& tile : tiles) {
     const Stmt bypassed = rewrite_each<Seq>(

@@ -95,7 +95,50 @@ Stmt delay_waits_in(const Stmt& body) {
   return seq(std::move(members));
 }
 
+/// `members`, with the product at `at` right after the product before it, along with the loads and bindings that it
+/// needs. Empty if other work is in its way, or if nothing would be gained.
+Stmts hoisted(const Stmts& members, size_t at, const BufferSet& picked) {
+  size_t after = at;
+  while (after > 0 && !has_product(members[after - 1])) --after;
+  if (after == 0 || !is_wgmma(members[after - 1])) return {};
+  Stmt moved = members[at], passed = nothing();
+  for (size_t i = at; i-- > after;) {
+    const Stmt& s = members[i];
+    const Effects effects = effects_of(s);
+    if (!conflict(effects, effects_of(moved))) {
+      passed = seq({s, passed});
+    } else if ((as<Let>(s) != nullptr && is_timeless(as<Let>(s)->value)) || loaded_by(s, picked)) {
+      moved = seq({s, moved});
+    } else {
+      return {};
+    }
+  }
+  if (!conflict(effects_of(passed), effects_of(members[after - 1]))) return {};
+  const auto position = [&](size_t index) { return members.begin() + static_cast<ptrdiff_t>(index); };
+  return statements_of(
+      seq({seq({members.begin(), position(after)}), moved, passed, seq({position(at + 1), members.end()})}));
+}
+
 }  // namespace
+
+void issue_early(Kernel& kernel, const Context& context, const Roles& roles) {
+  const BufferSet picked = buffers_of(roles.rings);
+  kernel.body = rewrite(kernel.body, [&](const Stmt& s) {
+    if (!is_pipelined(s)) return s;
+    Stmt best = s;
+    Stmts members = statements_of(as<For>(s)->body);
+    for (size_t at = 0; at < members.size(); ++at) {
+      Stmts trial = is_wgmma(members[at]) ? hoisted(members, at, picked) : Stmts();
+      if (trial.empty()) continue;
+      const Stmt loop = map_bodies(s, [&](const Stmt&) { return seq(trial); });
+      if (live_registers_with(s, loop, kernel) + kWorkingRegisters > roles.consumer_registers) continue;
+      context.report.chose(members[at]->loc, "overlap", "this product starts before the work on the previous one");
+      members = std::move(trial);
+      best = loop;
+    }
+    return best;
+  });
+}
 
 void delay_waits(Kernel& kernel) { kernel.body = delay_waits_in(kernel.body); }
 

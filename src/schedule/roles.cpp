@@ -4,6 +4,7 @@
 
 #include "schedule/slice.h"
 #include "schedule/steps.h"
+#include "target/products.h"
 #include "target/tma.h"
 
 namespace tw {
@@ -91,8 +92,26 @@ std::string why_no_producer(const Kernel& kernel, const Context& context, const 
   return {};
 }
 
+/// What the consumers ask of the register file.
+struct Demand {
+  int threads;
+  int live;                ///< The most that a thread's tiles take at once.
+  int widest_product = 0;  ///< The most that one wgmma instruction accumulates into.
+  int products = 0;
+
+  explicit Demand(const Kernel& kernel) : threads(kernel.thread_count()), live(live_registers(kernel.body, kernel)) {
+    walk_each<Gemm>(kernel.body, [&](const Stmt& s, const Gemm& gemm) {
+      if (!is_wgmma(s)) return;
+      const int columns = ProductTiling(gemm, {0, threads}).wgmma_columns();
+      widest_product = std::max(widest_product, columns / 2 * gemm.acc.buffer()->type.bits() / 32);
+      ++products;
+    });
+  }
+};
+
 /// Shares out the registers. Empty if a producer would take those that keep the consumers from spilling.
-std::optional<Roles> budget_registers(int consumers, int blocks, int live, bool may_rotate) {
+std::optional<Roles> budget_registers(const Demand& demand, int blocks) {
+  const int consumers = demand.threads, live = demand.live;
   const auto round_down = [](int registers) { return registers / kRegisterStep * kRegisterStep; };
   const int groups = consumers / kWarpGroupSize;
   const int at_launch = round_down(kRegistersPerSm / blocks / (consumers + kWarpGroupSize));
@@ -100,12 +119,13 @@ std::optional<Roles> budget_registers(int consumers, int blocks, int live, bool 
 
   // A producer is comfortable in 40 registers, and makes do with 24 when the consumers may need all they can get.
   constexpr int kComfortable = 40, kLeast = 24;
-  if (at_launch <= kComfortable) return std::nullopt;
+  // ptxas refuses an instruction that the registers at launch could not hold, whatever the thread has by then.
+  if (at_launch <= kComfortable || demand.widest_product + kWorkingRegisters > at_launch) return std::nullopt;
   const int pool = at_launch * (groups + 1);
   const auto left_by = [&](int producer) {
     return std::min(round_down((pool - producer) / groups), kMostGrownRegisters);
   };
-  const bool roomy = !may_rotate && live + 2 * kWorkingRegisters <= left_by(kComfortable);
+  const bool roomy = demand.products <= 1 && live + 2 * kWorkingRegisters <= left_by(kComfortable);
   const int each = left_by(roomy ? kComfortable : kLeast);
   const int without_producer = std::min(kRegistersPerSm / blocks / consumers, kMostRegisters);
   const int least = live + kWorkingRegisters / 2;
@@ -199,21 +219,18 @@ std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, co
   if (const std::string why = why_no_producer(kernel, context, survey); !why.empty()) return refuse(why);
   if (!loads.refusal.empty()) return refuse(loads.refusal);
 
-  const int consumers = kernel.thread_count(), live = live_registers(kernel.body, kernel);
-  int products = 0;
-  walk(kernel.body, [&](const Stmt& s) { products += is_wgmma(s) ? 1 : 0; });
+  const Demand demand(kernel);
   const RoomPlanner room(loads, kernel, context, survey);
   // With a single consumer warpgroup, only a second block keeps the tensor cores busy between its products.
-  if (consumers == kWarpGroupSize && kernel.min_blocks_per_sm < 2 && context.restraint < kNoExtraStages &&
+  if (demand.threads == kWarpGroupSize && kernel.min_blocks_per_sm < 2 && context.restraint < kNoExtraStages &&
       room.tiles() > kMostSms) {
-    const std::optional<Roles> registers = budget_registers(consumers, 2, live, products > 1);
-    if (registers && live + kWorkingRegisters <= registers->consumer_registers) {
+    const std::optional<Roles> registers = budget_registers(demand, 2);
+    if (registers && demand.live + kWorkingRegisters <= registers->consumer_registers) {
       if (std::optional<Roles> roles = room.fit(*registers, std::min(room.wanted_depth(), 3))) return roles;
     }
   }
-  const std::optional<Roles> registers =
-      budget_registers(consumers, std::max(kernel.min_blocks_per_sm, 1), live, products > 1);
-  if (!registers) return refuse(format("the tiles take {} registers a thread, which leaves too few", live));
+  const std::optional<Roles> registers = budget_registers(demand, std::max(kernel.min_blocks_per_sm, 1));
+  if (!registers) return refuse(format("the tiles take {} registers a thread, which leaves too few", demand.live));
   if (std::optional<Roles> roles = room.fit(*registers, 1)) return roles;
   return refuse("its tiles cannot all be in shared memory at once");
 }

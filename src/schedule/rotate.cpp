@@ -127,8 +127,7 @@ class Rotator {
              when(loc, runs, at(tail, loop.stop - 1))});
     members.push_back(rotated);
 
-    const int live =
-        live_registers(rewrite(kernel_.body, [&](const Stmt& node) { return node == s ? rotated : node; }), kernel_);
+    const int live = live_registers_with(s, rotated, kernel_);
     if (live + kWorkingRegisters > roles_.consumer_registers) {
       return refuse(format("the tiles would take {} of a thread's {} registers", live, roles_.consumer_registers));
     }

@@ -69,6 +69,7 @@ void schedule(Kernel& kernel, const Context& context) {
   if (staged) await_outputs(kernel);
 
   if (roles) {
+    issue_early(kernel, context, *roles);
     rotate_loops(kernel, context, survey, *roles);
   } else {
     pipeline_loops(kernel, context, survey);

@@ -46,6 +46,9 @@ void await_outputs(Kernel& kernel);
 /// Without a producer: the team of a pipelined loop issues its own loads some iterations early.
 void pipeline_loops(Kernel& kernel, const Context& context, const Survey& survey);
 
+/// A product moves ahead of the work on the one before, if it does not need that work and the registers allow.
+void issue_early(Kernel& kernel, const Context& context, const Roles& roles);
+
 /// The last product of a pipelined loop moves into the next iteration, where the work between products hides it.
 void rotate_loops(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles);
 

@@ -87,8 +87,8 @@ Survey Survey::of(const Kernel& kernel, const Context& context) {
   const Stmt& body = kernel.body;
   const Effects effects = effects_of(body);
   // ldmatrix reads one row at its address, which it can as well do in a ring's slot.
-const Stmt unseen = rewrite(body, [](const Stmt& s) { return as_call(s, Op::LoadMatrix) ? nothing() : s; });
-Survey survey{.escaping = escaping_buffers(unseen), .opaque = effects.opaque, .exits = effects.jumps};
+  const Stmt unseen = rewrite(body, [](const Stmt& s) { return as_call(s, Op::LoadMatrix) ? nothing() : s; });
+  Survey survey{.escaping = escaping_buffers(unseen), .opaque = effects.opaque, .exits = effects.jumps};
   for (const Buffer& buffer : effects.reads) {
     const auto overlaps = [&](const Buffer& written) { return context.may_overlap(buffer, written); };
     if (buffer->space == Space::Global && std::none_of(effects.writes.begin(), effects.writes.end(), overlaps)) {
@@ -127,6 +127,10 @@ bool is_pipelined(const Stmt& s) {
 }
 
 int live_registers(const Stmt& body, const Kernel& kernel) { return Lifetimes(body).peak(kernel); }
+
+int live_registers_with(const Stmt& original, const Stmt& replacement, const Kernel& kernel) {
+  return live_registers(rewrite(kernel.body, [&](const Stmt& s) { return s == original ? replacement : s; }), kernel);
+}
 
 int64_t shared_bytes(const Buffer& buffer, const Kernel& kernel) {
   const std::optional<IndexMap>& map = kernel.placement(buffer).map;

@@ -433,3 +433,11 @@ def test_a_parallel_loop_that_only_loads_runs_ahead(device, rows):
     )
     by_tma = device.arch == "sm_90a" and rows == "in_order"
     assert ("mbarrier.try_wait" if by_tma else "cp.async.cg") in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize(("block_M", "block_N", "threads"), [(256, 192, 512), (64, 256, 128), (192, 192, 384)])
+def test_a_producer_leaves_the_widest_instruction_its_registers(block_M, block_N, threads):
+    program = matmul(4096, 3072, 256, 3, block_M, block_N, threads, out=T.float16)
+    log = tilewright.compile(program, target={"kind": "cuda", "arch": "sm_90a"}).compile_log
+    assert " 0 bytes spill stores" in log
+    assert "(C75" not in log
