@@ -18,7 +18,7 @@ bool is_pure_index(const Expr& e) { return is_index(e->type) && e->purity == Pur
 const Facts::Known* Facts::find(const Expr& atom) const {
   if (atom->touches_memory) return nullptr;
   const Known* known = known_.get();
-  while (known != nullptr && !equal(known->atom, atom)) known = known->older.get();
+  while (known != nullptr && (known->atom->hash != atom->hash || !equal(known->atom, atom))) known = known->older.get();
   return known;
 }
 

@@ -97,8 +97,8 @@ Sum Normalizer::raw_sum(const Expr& e) const {
       return opaque(e);
     }
     case Op::Select: {
-      const Expr condition = simplify(e->args[0]);
-      return as_int(condition) ? arg(is_int(condition, 1) ? 1 : 2) : opaque(e);
+      const Expr chosen = simplify(e);
+      return chosen->op == Op::Select ? Sum(chosen) : as_sum(chosen);
     }
     default: return opaque(e);
   }
@@ -230,15 +230,17 @@ Sum Normalizer::recombine(Sum total) const {
 
 Expr Normalizer::simplify_comparison(const Expr& e) const {
   const Type type = e->args[0]->type;
-  const Sum difference = sum(e->args[1]) - sum(e->args[0]);
-  const Expr seen_through = facts_.expand(e->args[1] - e->args[0]);
-  const Sum slack = sum(seen_through);
+  const Sum left = sum(e->args[0]), right = sum(e->args[1]), difference = right - left;
+  const Expr seen_through = facts_.expand(e);
+  const Sum slack =
+      seen_through == e || seen_through->op != e->op ? difference : sum(seen_through->args[1] - seen_through->args[0]);
+  if (seen_through->op == Op::Int) return seen_through;
   const auto at_least = [&](int64_t bound) { return is_nonnegative(slack - Sum(bound)); };
   const auto at_most = [&](int64_t bound) { return is_nonnegative(Sum(bound) - slack); };
   if (e->op == Op::Eq || e->op == Op::Ne) {
     if (at_least(1) || at_most(-1)) return make_bool(e->op == Op::Ne);
     if (at_least(0) && at_most(0)) return make_bool(e->op == Op::Eq);
-    return map_args(e, [&](const Expr& arg) { return simplify(arg); });
+    return with_args(e, {left.to_expr(type), right.to_expr(type)});
   }
   const int64_t least = e->op == Op::Lt ? 1 : 0;
   if (at_least(least)) return make_bool(true);
@@ -265,16 +267,17 @@ Expr Normalizer::simplify_comparison(const Expr& e) const {
   const auto stays_in_type = [&](const Sum& side) {
     const Range values = range(side);
     if (type == kInt32 ? values.inside(kInt32Min, kInt32Max) : values.bounded()) return true;
-    return std::any_of(e->args.begin(), e->args.end(), [&](const Expr& written) {
-      const Range dropped = range(sum(written) - side);
-      return dropped.bounded() && dropped.inside(0, kInt32Max) && (dropped.max == 0 || range(side).min >= 0);
-    });
+    const auto is_within = [&](const Sum& written) {
+      const Range dropped = range(written - side);
+      return dropped.inside(0, kInt32Max) && (dropped.max == 0 || values.min >= 0);
+    };
+    return is_within(left) || is_within(right);
   };
   const Op op = strict ? Op::Lt : Op::Le;
   if (stays_in_type(lower) && stays_in_type(upper)) return call(op, {operand(lower, type), operand(upper, type)});
   const bool worth_widening = type == kInt32 && room.terms().size() < difference.terms().size();
   if (worth_widening) return call(op, {lower.to_expr(kInt64), upper.to_expr(kInt64)});
-  return map_args(e, [&](const Expr& arg) { return simplify(arg); });
+  return with_args(e, {left.to_expr(type), right.to_expr(type)});
 }
 
 Expr Normalizer::simplify(const Expr& e) const {

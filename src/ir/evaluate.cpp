@@ -12,7 +12,10 @@ namespace {
 bool is_integral(Type type) { return type.lanes == 1 && (type.is_integer() || type.is_bool()); }
 
 /// Index arithmetic stays exact; everything else wraps as on the device.
-bool wraps(const Expr& e) { return e->op == Op::Cast ? e->type != kInt64 : e->type != kInt32 && e->type != kInt64; }
+bool wraps(const Expr& e) {
+  if (info(e->op).typing == Typing::Comparison || info(e->op).typing == Typing::Logical) return false;
+  return e->type != kInt64 && (e->op == Op::Cast || e->type != kInt32);
+}
 
 /// `e`'s operation on the values of its operands.
 template <class Operand>
@@ -46,9 +49,30 @@ bool apply_with_literal(Op op, int64_t literal, Column& values) {
   const int shift = std::countr_zero(static_cast<uint64_t>(literal));
   if (op == Op::Add) return each([=](uint64_t x) { return x + literal; });
   if (op == Op::Mul) return each([=](uint64_t x) { return x * literal; });
+  if (op == Op::Lt) return each([=](int64_t x) { return x < literal; });
+  if (op == Op::Eq) return each([=](int64_t x) { return x == literal; });
   if (op == Op::FloorDiv && power_of_two) return each([=](int64_t x) { return x >> shift; });
   if (op == Op::FloorMod && power_of_two) return each([=](int64_t x) { return x & (literal - 1); });
   return false;
+}
+
+/// Likewise, leaving the result in the first operand.
+bool apply_to_columns(Op op, std::vector<Column>& operands) {
+  Column& first = operands.front();
+  const auto each = [&](const auto& operation) {
+    std::transform(first.begin(), first.end(), operands.back().begin(), first.begin(), operation);
+    return true;
+  };
+  switch (op) {
+    case Op::Add: return each(std::plus<uint64_t>());
+    case Op::BitXor: return each(std::bit_xor<>());
+    case Op::And: return each(std::bit_and<>());
+    case Op::Le: return each(std::less_equal<>());
+    case Op::Select:
+      for (size_t point = 0; point < first.size(); ++point) first[point] = operands[first[point] != 0 ? 1 : 2][point];
+      return true;
+    default: return false;
+  }
 }
 
 }  // namespace
@@ -78,10 +102,7 @@ std::optional<Column> evaluate(const Expr& e, const Points& points, size_t count
     operands.push_back(std::move(*operand));
   }
   Column& result = operands[0];
-  if (e->op == Op::Add && !wraps(e)) {
-    std::transform(result.begin(), result.end(), operands[1].begin(), result.begin(), std::plus<uint64_t>());
-    return std::move(result);
-  }
+  if (!wraps(e) && apply_to_columns(e->op, operands)) return std::move(result);
   for (size_t point = 0; point < count; ++point) {
     const std::optional<int64_t> value = apply(e, [&](size_t index) { return std::optional(operands[index][point]); });
     if (!value) return std::nullopt;
