@@ -25,6 +25,7 @@ class Chooser {
       }
       for (const Body& inner : step.bodies) choose(inner);
       if (step.is_loop()) close_loop(step);
+      if (step.is_branch()) follow_test(step);
     }
     protect(body, {});
   }
@@ -85,6 +86,13 @@ class Chooser {
       if (!step.is_role && hazards_.has_accesses(step)) break;
     }
     return *first;
+  }
+
+  /// No barrier before a branch can part what its test reads from what its arms write.
+  void follow_test(const Step& branch) {
+    const Pending tested = hazards_.tested(branch);
+    if (tested.accesses.empty()) return;
+    for (const Body& arm : branch.bodies) protect(arm, tested);
   }
 
   void close_loop(const Step& loop) {

@@ -92,6 +92,12 @@ Pending Hazards::carried(const Step& loop) {
   return flow_loop(loop, pending);
 }
 
+Pending Hazards::tested(const Step& branch) {
+  Pending pending;
+  make_accesses(branch, pending);
+  return pending;
+}
+
 bool Hazards::races_with_itself(const Step& step) {
   const Store* store = as<Store>(step.stmt);
   const std::span<const SharedAccess> own = accesses_of(step.index, step.index);

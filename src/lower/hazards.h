@@ -44,6 +44,8 @@ class Hazards {
   std::vector<Hazard> repeat(const Step& loop, Pending& pending);
   /// What is pending when `loop` starts over, having been entered with nothing.
   Pending carried(const Step& loop);
+  /// What is pending when an arm of `branch` starts, likewise.
+  Pending tested(const Step& branch);
 
   /// Does a store of `step` collide with what the same statement loads?
   bool races_with_itself(const Step& step);
