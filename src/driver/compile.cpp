@@ -25,6 +25,7 @@ struct Pass {
 
 // What is computed, and where.
 constexpr auto kPlanning = std::to_array<Pass>({
+    {"check-overruns", check_overruns},
     {"forward-outputs", forward_outputs},  // while the copies are still whole
     {"expand-tile-ops", expand_tile_ops},
     {"zero-unset-registers", zero_unset_registers},

@@ -9,6 +9,10 @@ namespace tw {
 /// Parallel loop declares are declared at the top of the kernel. Refuses what the language forbids.
 void normalize(Kernel& kernel, const Context& context);
 
+/// Refuses an access that certainly lies outside a buffer on the chip. A fragment that a Parallel loop merely sweeps
+/// past the end of grows instead, with a warning: real kernels rely on its size following from its loops.
+void check_overruns(Kernel& kernel, const Context& context);
+
 /// Afterwards the only Copy is between global and shared memory, and there is no Scan. A Reduce clears, and takes all
 /// of a fragment to all of a new one that nothing else writes.
 void expand_tile_ops(Kernel& kernel, const Context& context);

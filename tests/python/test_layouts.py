@@ -217,3 +217,32 @@ def test_a_pinned_layout_that_no_formula_fits(device):
 
     x = integers(64, 4)
     np.testing.assert_array_equal(device.compile(total, out_idx=-1)(x), x.sum(1))
+
+
+def test_a_fragment_that_its_loops_overrun_grows(device):
+    @T.prim_func
+    def spread(X: T.Tensor((64,)), Y: T.Tensor((64, 8))):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((2,), "float32")
+            for i in T.Parallel(64):
+                x[i] = X[i]
+            for i, j in T.Parallel(64, 8):
+                Y[i, j] = x[i]
+
+    with pytest.warns(match="index 0 of `x` reaches 63"):
+        kernel = device.kernel(spread, out_idx=-1)
+    x = integers(64)
+    np.testing.assert_array_equal(device.run(kernel, x), np.repeat(x[:, None], 8, 1))
+
+
+def test_an_access_that_is_always_outside_is_refused(device):
+    @T.prim_func
+    def beyond(Y: T.Tensor((8,))):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8,), "float32")
+            for i in T.Parallel(8):
+                tile[i + 8] = 1
+            T.copy(tile, Y)
+
+    with pytest.raises(RuntimeError, match=r"index 0 of `tile` reaches 15, but its shape is \(8\)"):
+        device.kernel(beyond)
