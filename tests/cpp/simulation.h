@@ -8,21 +8,26 @@
 #include <string>
 #include <vector>
 
-#include "ir/evaluate.h"
 #include "ir/number.h"
 #include "ir/text.h"
+#include "ir/visit.h"
 #include "sim/simulator.h"
 
 namespace tw::sim {
 
-/// A function whose tensors have literal extents, with memory for them. Element `i` starts as `i % 251`.
+/// A function with memory for its tensors. Element `i` starts as `i % 251`.
 class Simulation {
  public:
   explicit Simulation(const std::string& text) : Simulation(parse_function(text)) {}
-  explicit Simulation(Function function) : function_(std::move(function)) {
+  explicit Simulation(Function function, int symbol_value = 0) : function_(std::move(function)) {
+    Bindings symbols;
+    for (const Expr& symbol : symbols_of(function_)) {
+      symbols[symbol] = symbol_value;
+      arguments_.scalars[symbol] = symbol_value;
+    }
     for (const Param& param : function_.params) {
       if (!param.tensor) continue;
-      const int64_t count = as_int(product(param.tensor->shape)).value_or(0);
+      const int64_t count = as_int(substitute(product(param.tensor->shape), symbols)).value_or(0);
       const auto bytes = static_cast<size_t>(ceil_div(count * param.tensor->type.bits(), 8));
       Tensor& tensor = tensors_[param.name()] = {param.tensor->type, count, std::vector<uint8_t>(bytes)};
       arguments_.tensors[param.tensor] = {tensor.bytes.data(), bytes};
