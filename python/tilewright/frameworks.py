@@ -85,8 +85,11 @@ def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Siz
         )
     import torch
 
-    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-    return functools.partial(torch.empty_strided, dtype=torch_dtype(dtype), device=device)
+    element = torch_dtype(dtype)
+    if gpu is None:
+        # Not a partial: under `simulate`, a kernel's outputs are known by the frame that asks for them.
+        return lambda shape, strides: torch.empty_strided(shape, strides, dtype=element, device="cpu")
+    return functools.partial(torch.empty_strided, dtype=element, device=torch.device("cuda", gpu))
 
 
 def _numpy_dtype(name: str) -> Any:

@@ -1,0 +1,169 @@
+"""`tilewright.simulate`: programs written for a GPU, run without one."""
+
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+
+torch = pytest.importorskip("torch")
+
+NO_BARRIERS = {"tl.disable_thread_storage_sync": True}
+
+
+def reversal(synchronized):
+    @T.prim_func
+    def reverse(x: T.Tensor((64,), "float32"), y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((64,), "float32")
+            i = T.get_thread_binding()
+            tile[i] = x[i]
+            if synchronized:
+                T.sync_threads()
+            y[i] = tile[63 - i]
+
+    return tilewright.compile(reverse, out_idx=-1, target="cuda", pass_configs=NO_BARRIERS)
+
+
+@pytest.fixture
+def simulated():
+    with tilewright.simulate():
+        yield
+
+
+def test_a_race_cites_both_lines():
+    x = np.arange(64, dtype=np.float32)
+    assert reversal(True).simulate(x).tolist() == x[::-1].tolist()
+    with pytest.raises(tilewright.SimulationError) as raised:
+        reversal(False).simulate(x)
+    assert raised.value.kind == "race"
+    for part in (__file__, "y[i] = tile[63 - i]", "tile[i] = x[i]", "`tile[63]`", "thread 0", "thread 63"):
+        assert part in str(raised.value)
+
+
+def test_races_can_be_warnings_or_ignored(recwarn):
+    x = np.arange(64, dtype=np.float32)
+    with tilewright.simulate(checks="off"):
+        reversal(False)(x)
+    assert not recwarn
+    with tilewright.simulate(checks="warn"):
+        reversal(False)(x)
+    assert any("in a race with" in str(warning.message) for warning in recwarn)
+
+
+def test_print_and_assert(capsys):
+    @T.prim_func
+    def check(x: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            T.print(x[0], msg="value")
+            T.device_assert(x[0] < 5, "too big")
+
+    kernel = tilewright.compile(check, target="cuda")
+    kernel.simulate(np.array([-42], np.int32))
+    assert "-42" in capsys.readouterr().out
+    with pytest.raises(tilewright.SimulationError, match="too big"):
+        kernel.simulate(np.array([7], np.int32))
+
+
+def test_settings_are_checked():
+    for settings in ({"checks": "loud"}, {"sm_count": 0}, {"arch": "sm_70"}):
+        with pytest.raises((ValueError, tilewright.KernelError)), tilewright.simulate(**settings):
+            pass
+
+
+def test_torch_describes_the_simulated_gpu_and_then_stops():
+    before = torch.cuda.is_available, torch.Generator, torch.compile
+    with tilewright.simulate("sm_80", sm_count=4):
+        assert torch.cuda.is_available()
+        assert torch.cuda.get_device_capability() == (8, 0)
+        assert torch.cuda.get_device_properties(0).multi_processor_count == 4
+        with tilewright.simulate():
+            assert torch.cuda.get_device_properties(0).shared_memory_per_block_optin == 232448
+        assert torch.ones(1, device="cuda").is_cuda
+    assert (torch.cuda.is_available, torch.Generator, torch.compile) == before
+    assert torch.ones(1).device.type == "cpu"
+
+
+def test_tensors_say_where_they_would_be(simulated):
+    host = torch.arange(4.0)
+    on_gpu = [
+        host.cuda(),
+        host.to("cuda:0", torch.float16),
+        host.to(device=torch.device("cuda")),
+        torch.randn(4, device="cuda", generator=torch.Generator(device="cuda")),
+        torch.zeros_like(host, device=0),
+        torch.cat([host.cuda() + 1, host.cuda()])[1:],
+        torch.tensor(2.0) * host.cuda(),
+    ]
+    with torch.device("cuda"):
+        on_gpu.append(torch.ones(4))
+    assert [tensor.device for tensor in on_gpu] == [torch.device("cuda", 0)] * len(on_gpu)
+    for tensor in (host, host * 2, on_gpu[0].cpu(), torch.from_numpy(np.ones(2)), on_gpu[0].to(host)):
+        assert not tensor.is_cuda
+
+
+def test_only_crossing_devices_copies(simulated):
+    host = torch.zeros(2)
+    gpu = host.cuda()
+    snapshot = gpu.cpu()
+    gpu.cuda().to(gpu.device).add_(1)
+    assert (host.tolist(), gpu.tolist(), snapshot.tolist()) == ([0, 0], [1, 1], [0, 0])
+
+
+def test_half_products_sum_in_float32(simulated):
+    a = torch.randn(8, 512, device="cuda", dtype=torch.bfloat16)
+    expected = (a.float() @ a.float().T).bfloat16()
+    assert torch.equal(a @ a.T, expected)
+    assert torch.einsum("ik,jk->ij", a, a).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError):
+        a @ a.float().T
+
+
+def test_backward_passes_see_the_gpu(simulated):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert gradient.is_cuda
+            return gradient * torch.full((1,), 2.0, device="cuda")
+
+    x = torch.ones(3, device="cuda", requires_grad=True)
+    Double.apply(x).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
+def test_kernels_take_and_give_gpu_tensors(simulated):
+    x = torch.randn(64, device="cuda")
+    y = reversal(True)(x)
+    assert y.is_cuda
+    torch.testing.assert_close(y, x.flip(0))
+
+
+def test_the_command_reaches_pytest_workers(tmp_path):
+    pytest.importorskip("xdist")
+    test = """
+        import torch
+        assert torch.cuda.get_device_capability() == (8, 0)
+        import tilelang, tilelang.language as T
+
+        def test_fill():
+            @T.prim_func
+            def fill(x: T.Tensor((32,), "int32")):
+                with T.Kernel(1, threads=32):
+                    x[T.get_thread_binding()] = T.get_thread_binding()
+
+            x = torch.zeros(32, dtype=torch.int32, device="cuda")
+            tilelang.compile(fill)(x)
+            assert x.tolist() == list(range(32))
+    """
+    (tmp_path / "test_gpu_program.py").write_text(textwrap.dedent(test))
+    command = [sys.executable, "-m", "tilewright", "run", "--simulate", "--arch", "sm_80", "-m", "pytest", "-n", "2"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 passed" in finished.stdout, finished.stdout + finished.stderr
