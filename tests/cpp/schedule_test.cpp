@@ -155,9 +155,9 @@ TEST(Schedule, RestraintGivesUpOneLibertyAtATime) {
 TEST(Schedule, OneTeamRunsItsCopiesAhead) {
   const Scheduled gemm = run(replaced(kGemm, "wgmma", "mma"), "sm_80");
   EXPECT_EQ(gemm.kernel.thread_count(), 256);
-  EXPECT_TRUE(in_order(
-      gemm.text, {"a: float16[3, 128, 64]", "0..2 unrolled", "async", "cp_async_commit", "rolled", "cp_async_wait(1)",
-                  "sync_team", "async", "cp_async_commit", "gemm", "cp_async_wait(0)", "sync_team"}));
+  EXPECT_TRUE(in_order(gemm.text, {"a: float16[3, 128, 64]", "0..2 unrolled", "async", "cp_async_commit", "rolled",
+                                   "cp_async_wait(1)", "sync_team", "async", "cp_async_commit", "gemm"}));
+  EXPECT_FALSE(in_order(gemm.text, {"gemm", "sync_team"}));
 }
 
 TEST(Schedule, ALoadFromWrittenMemoryStaysInPlace) {
