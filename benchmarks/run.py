@@ -65,8 +65,8 @@ def is_gpu_sound() -> bool:
 def serve(connection: Connection, settings: Settings) -> None:
     """Answers each key with a row or a traceback, and with whether this process can go on."""
     cases = all_cases()
-    while True:
-        case = cases[connection.recv()]
+    for key in iter(connection.recv, None):
+        case = cases[key]
         try:
             connection.send((measure(case, settings), True))
         except Exception:
@@ -88,6 +88,9 @@ class Worker:
         theirs.close()
 
     def close(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            self.connection.send(None)
+        self.process.join(timeout=3)
         self.process.kill()
         self.process.join()
 
