@@ -9,6 +9,7 @@
 #include "bindings.h"
 #include "ir/text.h"
 #include "ir/tile_ops.h"
+#include "ir/visit.h"
 #include "layout/annotations.h"
 #include "layout/fit.h"
 #include "layout/indices.h"
@@ -193,6 +194,12 @@ void bind_functions(nb::module_& m) {
            [](Function function, const std::string& name) {
              for (Kernel& kernel : function.kernels) kernel.name.replace(0, function.name.size(), name);
              function.name = name;
+             return function;
+           })
+      .def("with_one_thread",
+           [](Function function, size_t index) {
+             Kernel& kernel = function.kernels.at(index);
+             if (!any_expr(kernel.body, [&](const Expr& e) { return e == kernel.thread; })) kernel.threads = {1, 1, 1};
              return function;
            })
       .def(

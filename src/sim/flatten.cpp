@@ -1,5 +1,6 @@
 // Thread IR to instructions. Vectors become scalars, and narrow floats are computed in wider ones.
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ir/number.h"
@@ -294,7 +295,11 @@ class Flattener {
     const Exprs& args = e->args;
     switch (e->op) {
       case Op::Int: return Regs(e->type.lanes, constant(e->integer));
-      case Op::Float: return Regs(e->type.lanes, constant(encode_float(plain(e->type).scalar, e->real)));
+      case Op::Float: {
+        // Conversion saturates to e5m2, but a literal may be its infinity.
+        const bool is_infinite = e->type.scalar == Scalar::Float8E5M2 && std::isinf(e->real);
+        return Regs(e->type.lanes, constant(encode_float(plain(e->type).scalar, e->real) + (is_infinite ? 1 : 0)));
+      }
       case Op::Var: TW_CHECK(variables_.contains(e)); return variables_.at(e);
       case Op::SmCount: return {constant(options_.sm_count)};
       case Op::GridSize: return {constant(program_.grid.at(args[0]->integer))};

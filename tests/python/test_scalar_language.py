@@ -121,6 +121,19 @@ def test_correctly_rounded_operations_round_each_step(apply, dtype):
     np.testing.assert_array_equal(apply(steps, x), np.sqrt(x) * (1 / x) - (x * x + x) / (x * x))
 
 
+def test_e5m2_has_an_infinity_though_conversions_saturate(device):
+    @T.prim_func
+    def main(Bits: T.Tensor((3,), T.uint8)):
+        with T.Kernel(1, threads=1):
+            Values = T.view(Bits, dtype=T.float8_e5m2)
+            Values[0], Values[1] = T.infinity(T.float8_e5m2), -T.infinity(T.float8_e5m2)
+            Values[2] = T.infinity(T.float32)
+
+    kernel = device.kernel(main, out_idx=0)
+    assert device.run(kernel).tolist() == [0x7C, 0xFC, 0x7B]
+    assert "0x7c" in kernel.get_kernel_source()
+
+
 def test_sigmoid(apply):
     np.testing.assert_allclose(apply(T.sigmoid, SPECIAL), 0.5 + 0.5 * np.tanh(np.float64(SPECIAL) / 2), rtol=1e-6)
 

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import tilewright
 import tilewright.language as T
 from tilewright.cuda.intrinsics import TensorCoreIntrinEmitter, get_swizzle_layout
 from tilewright.layout import make_swizzled_layout
@@ -91,6 +92,20 @@ def test_a_tile_wide_atomic_applies_each_element_once(device):
     y = np.zeros((3, 4), np.float32)
     device.compile(main)(numbered(5), y)
     assert y.tolist() == [[3, 6, 9, 12], [6] * 4, [3 * 128, 0, 0, 0]]
+
+
+def test_threads_default_to_one_only_where_the_c_target_is_named():
+    @T.prim_func
+    def main(Counts: T.Tensor((2,), T.int32)):
+        with T.Kernel(1):
+            T.atomic_add(Counts[0], 1)
+        with T.Kernel(1, threads=32):
+            T.atomic_add(Counts[1], 1)
+
+    for target, expected in (("c", [1, 32]), (None, [128, 32])):
+        counts = np.zeros(2, np.int32)
+        tilewright.compile(main, target=target)(counts)
+        assert counts.tolist() == expected
 
 
 def test_reducers(device):

@@ -84,5 +84,6 @@ def generate_source(func: PrimFunc, target: targets.TargetLike, pass_configs: Ma
     if not isinstance(func, PrimFunc):
         raise TypeError(f"source is generated from a PrimFunc, which a jit function's get_tir gives, not from {func!r}")
     arch = targets.named_arch(targets.requested(target)) or targets.default_arch()
-    lowering = lower_afresh(func, Settings.of(func, pass_configs, None), Variant(arch))
+    program = func.for_cpu() if arch == "c" else func
+    lowering = lower_afresh(program, Settings.of(func, pass_configs, None), Variant(arch))
     return edited(lowering.source, arch, callbacks.registered(arch))

@@ -53,7 +53,8 @@ class JITKernel(_core.Launcher):
         named = targets.requested(target)
         self._follows_arguments = named is None
         self._named_arch = targets.named_arch(named)
-        self._build = Build(func, Settings.of(func, pass_configs, compile_flags), self.out_idx, self.verbose)
+        program = func.for_cpu() if self._named_arch == "c" else func
+        self._build = Build(program, Settings.of(func, pass_configs, compile_flags), self.out_idx, self.verbose)
         self._build.prepare(Variant(self._arch()), self._machine_at_hand())
 
     def simulate(self, *arrays: Any) -> Any:

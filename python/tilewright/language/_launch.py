@@ -52,6 +52,7 @@ class Kernel(Frame):
         self._grid = [simplified(extent) for extent in as_shape(blocks)]
         counts = as_shape((1 if is_cpu else WARP_GROUP_SIZE) if threads is None else threads)
         self._threads = [require_int(count, "`threads`") for count in counts]
+        self._is_sized = threads is not None
         self._prelude = prelude
         if len(self._grid) > 3 or len(self._threads) > 3:
             raise KernelValueError("a grid and a block have at most three dimensions each")
@@ -81,6 +82,8 @@ class Kernel(Frame):
             trace.launch = None
             for condition in conditions:
                 launch.grid[0] = select(condition, launch.grid[0], 0)
+            if not self._is_sized:
+                trace.unsized_kernels.append(len(trace.kernels))
             trace.add_kernel(launch, loc, body)
 
         trace.launch = launch

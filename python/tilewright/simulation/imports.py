@@ -49,4 +49,5 @@ def when_imported(name: str, action: Callable[[], object]) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.meta_path.remove(watcher)
+        if sys.meta_path is not None:  # It is None once the interpreter is shutting down.
+            sys.meta_path.remove(watcher)

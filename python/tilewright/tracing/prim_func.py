@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 from tilewright._core import ir
@@ -22,6 +23,7 @@ class PrimFunc:
     params: list[Var]  #: The outputs of T.empty come last.
     buffer_map: dict[Var, Buffer]
     attrs: dict[str, Any]
+    unsized_kernels: tuple[int, ...] = ()  #: Those whose author gave no `threads`.
 
     @property
     def name(self) -> str:
@@ -44,6 +46,11 @@ class PrimFunc:
         """A copy with one more attribute, or with a dict of them. `global_symbol` is the program's name."""
         attrs = {**self.attrs, **(key if isinstance(key, dict) else {key: value})}
         return dataclasses.replace(self, function=self.function.renamed(str(attrs[NAME])), attrs=attrs)
+
+    def for_cpu(self) -> PrimFunc:
+        """The program as written for the `c` target, where `threads` defaults to 1 rather than 128."""
+        function = functools.reduce(ir.Function.with_one_thread, self.unsized_kernels, self.function)
+        return dataclasses.replace(self, function=function)
 
     def script(self, **options: Any) -> str:
         """The program in the IR's text form."""

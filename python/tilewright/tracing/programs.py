@@ -244,7 +244,7 @@ def _finish(trace: Trace, source: SourceFunction, result: Any) -> PrimFunc:
     scratch = [buffer.node for buffer in trace.scratch]
     function = ir.Function(trace.name, loc, nodes, scratch, trace.requirements, trace.kernels)
     attrs = {**trace.attrs, OUT_IDX: out_idx} if out_idx else trace.attrs
-    return PrimFunc(function, params, buffer_map, {NAME: trace.name}).with_attr(attrs)
+    return PrimFunc(function, params, buffer_map, {NAME: trace.name}, tuple(trace.unsized_kernels)).with_attr(attrs)
 
 
 def _place_host_statements(trace: Trace, loc: ir.SourceLoc) -> None:

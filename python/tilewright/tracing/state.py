@@ -86,6 +86,7 @@ class Trace:
         self.scratch: list[Buffer] = []
         self.requirements: list[ir.Requirement] = []
         self.kernels: list[ir.Kernel] = []
+        self.unsized_kernels: list[int] = []
         self.launch: Launch | None = None
         self.attrs: dict[str, Any] = {}
 
