@@ -305,7 +305,7 @@ def test_names_and_messages_stay_text(capfd):
 def test_thread_code_is_sent_to_the_simulator(value):
     @T.prim_func
     def main(A: T.Tensor((2,), "int32")):
-        with T.Kernel(1):
+        with T.Kernel(1, threads=128):
             A[0] = value(A)
 
     with pytest.raises(KernelError, match="simulator") as error:
