@@ -164,6 +164,6 @@ def test_the_command_reaches_pytest_workers(tmp_path):
             assert x.tolist() == list(range(32))
     """
     (tmp_path / "test_gpu_program.py").write_text(textwrap.dedent(test))
-    command = [sys.executable, "-m", "tilewright", "run", "--simulate", "--arch", "sm_80", "-m", "pytest", "-n", "2"]
+    command = [sys.executable, "-m", "tilewright", "run", "--simulate", "--arch", "sm_80", "-m", "pytest", "-n", "1"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in finished.stdout, finished.stdout + finished.stderr

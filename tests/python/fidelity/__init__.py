@@ -1,1 +1,1 @@
-"""Kernels that exercise every instruction, and what a real GPU made of them. See docs/simulator.md."""
+"""Kernels that exercise every instruction, to compare the simulator with a real GPU. See docs/simulator.md."""
