@@ -56,8 +56,12 @@ Stmt detach_tail(const Parts& parts, const Survey& survey) {
   earlier.insert(earlier.end(), parts.middle.begin(), parts.middle.end());
   Stmt tail = seq(parts.tail);
   for (auto at = earlier.rbegin(); at != earlier.rend(); ++at) {
+    const VarSet needed = effects_of(tail).uses;
+    if (const Expr assumption = as_call(*at, Op::Assume);
+        assumption && is_timeless(assumption->args[0]) && uses_any(assumption, needed))
+      tail = seq({*at, tail});
     const Let* let = as<Let>(*at);
-    if (let == nullptr || !effects_of(tail).uses.contains(let->var)) continue;
+    if (let == nullptr || !needed.contains(let->var)) continue;
     const auto may_change = [&](const Expr& e) { return is_access(e) && !survey.is_read_only(e->buffer); };
     if (let->value->purity != Purity::Pure || any_node(let->value, may_change)) return {};
     tail = seq({*at, tail});

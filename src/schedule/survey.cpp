@@ -95,6 +95,17 @@ Survey Survey::of(const Kernel& kernel, const Context& context) {
       survey.read_only.insert(buffer);
     }
   }
+  // A view whose shape the kernel computes can be read only where those values are bound.
+  VarSet bound;
+  walk_each<Let>(body, [&](const Stmt&, const Let& let) { bound.insert(let.var); });
+  walk_each<For>(body, [&](const Stmt&, const For& serial) { bound.insert(serial.var); });
+  walk_exprs(body, [&](const Expr& e) {
+    if (!is_access(e) || !e->buffer->base) return;
+    const auto is_computed = [&](const Expr& part) { return uses_any(part, bound) || !is_timeless(part); };
+    if (std::any_of(e->buffer->shape.begin(), e->buffer->shape.end(), is_computed) ||
+        std::any_of(e->buffer->strides.begin(), e->buffer->strides.end(), is_computed))
+      survey.read_only.erase(e->buffer->base);
+  });
   survey.communicates = waits_for_blocks(body, survey.read_only);
   survey.own_barriers = contains_op(
       body, {Op::SyncCount, Op::NamedSync, Op::NamedArrive, Op::MbarInit, Op::MbarArrive, Op::MbarExpect,
