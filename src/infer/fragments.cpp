@@ -191,6 +191,10 @@ class Inference {
       reduction.regular = share(deal(reduction.team, shape, shape.size() - 1, 1));
       reduction.plan = plan_reduction(*reduction.regular, shape, reduction.reduce->axis);
     }
+    if (!reduction.plan) {
+      reduction.regular = share(line_by_line(reduction.team, shape, reduction.reduce->axis));
+      reduction.plan = plan_reduction(*reduction.regular, shape, reduction.reduce->axis);
+    }
     TW_CHECK(reduction.plan.has_value());
     fix(reduction.reduce->to.buffer(), reduction.plan->result);
   }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
+#include "ir/number.h"
 #include "layout/fit.h"
 #include "layout/indices.h"
 #include "layout/tables.h"
@@ -102,6 +104,17 @@ std::optional<ReductionPlan> plan_reduction(const Table& source, const std::vect
   plan.parts = static_cast<int>(distinct.size());
   if (!counts_each_term_once(plan, source, product(shape), product(kept_shape))) return std::nullopt;
   return plan;
+}
+
+Table line_by_line(Team team, const std::vector<int64_t>& shape, int axis) {
+  const int64_t length = shape[axis], lines = product(shape) / length;
+  const int64_t stride = product(std::vector(shape.begin() + axis + 1, shape.end()));
+  const int64_t lanes = std::gcd(length, std::gcd(team.count, kWarpSize));
+  const int64_t groups = team.count / lanes, terms = length / lanes;
+  return tabulate(team, static_cast<int>(ceil_div(lines, groups) * terms), [&](int row, int column) {
+    const int64_t line = (column / terms * groups + row / lanes) % lines, term = column % terms * lanes + row % lanes;
+    return (line / stride * length + term) * stride + line % stride;
+  });
 }
 
 }  // namespace tw

@@ -18,4 +18,7 @@ struct ReductionPlan {
 /// Empty unless the steps count every term exactly once.
 std::optional<ReductionPlan> plan_reduction(const Table& source, const std::vector<int64_t>& shape, int axis);
 
+/// A layout for which there always is a plan: a few lanes to each line, and copies in place of holes.
+Table line_by_line(Team team, const std::vector<int64_t>& shape, int axis);
+
 }  // namespace tw
