@@ -4,6 +4,8 @@ JOBS ?= $(shell nproc)
 VENV := $(CURDIR)/.venv
 BUILD := build/venv
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
+# Installing compiles no bytecode, as little of torch is ever imported. What is imported has to be kept.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
