@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from number_formats import FLOATS, INTEGERS, assert_same, every_value, exactly, hard_cases, rounded
 
+import tilelang
 import tilelang.language as T
 
 THREADS = 128
@@ -20,12 +21,16 @@ FP8 = ["float8_e4m3fn", "float8_e5m2"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request, device):
-    if request.param == "gpu" and not device.is_gpu:
-        pytest.skip(f"this GPU cannot run {device.arch}")
-    method = "offload" if request.param == "gpu" else "simulate"
-    return lambda program, *arrays, out_idx=None: getattr(device.kernel(program, out_idx=out_idx), method)(*arrays)
+# The architectures differ in the instructions that the emitter picks, which the simulator never sees.
+@pytest.fixture(params=["simulator", *(pytest.param(arch, marks=pytest.mark.gpu) for arch in ("sm_80", "this_gpu"))])
+def run(request):
+    target = {"kind": "cuda", "arch": "sm_80"} if request.param == "sm_80" else "cuda"
+
+    def compile_and_run(program, *arrays, out_idx=None):
+        kernel = tilelang.compile(program, out_idx, target=target)
+        return kernel.simulate(*arrays) if request.param == "simulator" else kernel.offload(*arrays)
+
+    return compile_and_run
 
 
 def random_bits(dtype, count, seed=0):

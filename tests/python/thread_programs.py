@@ -182,11 +182,14 @@ def hopper():
 
 
 def programs(arch):
+    """For sm_90a all of them; for the others, those that print differently there."""
     sm = int(arch[3:5])
-    return {
-        **{f"arithmetic x{lanes}": arithmetic(lanes) for lanes in (1, 2, 4)},
-        **{f"conversions x{lanes}": conversions(lanes) for lanes in (1, 2)},
-        **{make.__name__: make() for make in (literals_and_bitcasts, atomics, warps, control, diagnostics, imported)},
-        "products": products(sm),
-        **({"hopper": hopper()} if sm == 90 else {}),
-    }
+    found = {"conversions x1": conversions(1), "conversions x2": conversions(2), "products": products(sm)}
+    if sm != 89:
+        found |= {"arithmetic x1": arithmetic(1), "arithmetic x2": arithmetic(2), "atomics": atomics()}
+    if sm == 90:
+        found["arithmetic x4"] = arithmetic(4)
+        found |= {
+            make.__name__: make() for make in (literals_and_bitcasts, warps, control, diagnostics, imported, hopper)
+        }
+    return found
