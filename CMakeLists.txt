@@ -37,6 +37,7 @@ if(TILEWRIGHT_TESTS)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(tilewright_tests ${test_sources})
   target_include_directories(tilewright_tests PRIVATE tests/cpp)
+  target_compile_options(tilewright_tests PRIVATE $<$<CONFIG:Release>:-O1>)  # They take longer to build than to run.
   target_link_libraries(tilewright_tests PRIVATE tilewright_core GTest::gtest_main)
 endif()
 
