@@ -36,8 +36,8 @@ void Report::chose(SourceLoc loc, std::string topic, std::string text) {
   remarks.push_back({Remark::Kind::Choice, loc, std::move(topic), std::move(text)});
 }
 
-void Report::refused(SourceLoc loc, std::string topic, std::string text) {
-  remarks.push_back({Remark::Kind::Refusal, loc, std::move(topic), std::move(text)});
+void Report::refused(SourceLoc loc, std::string topic, std::string text, std::string remedy) {
+  remarks.push_back({Remark::Kind::Refusal, loc, std::move(topic), std::move(text), std::move(remedy)});
 }
 
 void Report::warn(SourceLoc loc, std::string topic, std::string text) {

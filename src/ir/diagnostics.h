@@ -93,13 +93,14 @@ struct Remark {
   SourceLoc loc;
   std::string topic;  ///< A stable word for tools and tests, such as "product", "exchange" or "pipeline".
   std::string text;
+  std::string remedy;  ///< What the author could change to get the faster path. May be empty.
 };
 
 struct Report {
   std::vector<Remark> remarks;
 
   void chose(SourceLoc loc, std::string topic, std::string text);
-  void refused(SourceLoc loc, std::string topic, std::string text);
+  void refused(SourceLoc loc, std::string topic, std::string text, std::string remedy = {});
   void warn(SourceLoc loc, std::string topic, std::string text);
 };
 

@@ -83,6 +83,14 @@ BufferSet escaping_buffers(const Stmt& s) {
   return escaping;
 }
 
+BufferSet remote_buffers(const Stmt& s) {
+  BufferSet remote;
+  walk_each<Copy>(s, [&](const Stmt&, const Copy& copy) {
+    if (copy.block || copy.multicast != 0) remote.insert(storage_of(copy.to.buffer()));
+  });
+  return remote;
+}
+
 bool is_synchronization(Op op) {
   switch (op) {
     case Op::SyncTeam:
@@ -91,6 +99,12 @@ bool is_synchronization(Op op) {
     case Op::SyncGrid:
     case Op::NamedSync:
     case Op::NamedArrive:
+    case Op::FenceMemory:
+    case Op::AwaitEarlierKernel:
+    case Op::AdmitNextKernel:
+    case Op::ClusterArrive:
+    case Op::ClusterWait:
+    case Op::RemoteArrive:
     case Op::CpAsyncArrive:
     case Op::MbarArrive:
     case Op::MbarExpect:

@@ -6,10 +6,10 @@
 namespace tw {
 
 struct Effects {
-  BufferSet reads;   ///< By storage, never by view.
-  BufferSet writes;  ///< Likewise.
-  VarSet uses;       ///< Variables bound outside.
-  VarSet binds;      ///< Variables that stay bound afterwards.
+  BufferSet reads;            ///< By storage, never by view.
+  BufferSet writes;           ///< Likewise.
+  VarSet uses;                ///< Variables bound outside.
+  VarSet binds;               ///< Variables that stay bound afterwards.
   bool opaque = false;        ///< Calls code that may touch anything.
   bool synchronizes = false;  ///< Waits for, or signals, other threads.
   bool jumps = false;         ///< May leave by a Jump whose loop is outside.
@@ -25,6 +25,9 @@ bool conflict(const Effects& a, const Effects& b);
 
 /// The storage whose address reaches code that we cannot see into, so that its layout is observable.
 BufferSet escaping_buffers(const Stmt& s);
+
+/// The shared storage that other blocks of the cluster write, at times that only the author's waits order.
+BufferSet remote_buffers(const Stmt& s);
 
 /// Does `op` wait for, or signal, other warps?
 bool is_synchronization(Op op);

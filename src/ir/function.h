@@ -44,13 +44,16 @@ struct TensorMap {
   int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
 };
 
+inline constexpr int kMaxClusterSize = 16;
+
 struct Kernel {
   std::string name;
   SourceLoc loc;
   std::array<Expr, 3> grid;   ///< Over the function's symbols. If any is not positive, nothing runs.
   std::array<Expr, 3> block;  ///< The variables that hold the block's indices.
   std::array<int, 3> threads = {128, 1, 1};
-  Expr thread;  ///< The variable that holds the thread's flat index, x fastest.
+  std::array<int, 3> cluster = {1, 1, 1};  ///< In blocks. Each extent divides the grid's.
+  Expr thread;                             ///< The variable that holds the thread's flat index, x fastest.
   Stmt body;
   std::map<Buffer, Placement, ByAge> placements;  ///< By storage, never by view.
   std::string imported_source;
@@ -63,8 +66,10 @@ struct Kernel {
   Exprs scalar_args;  ///< Scalar parameters and symbols.
   int64_t shared_bytes = 0;
   bool cooperative = false;
+  bool dependent = false;  ///< May start before the kernel ahead of it in the stream has ended.
 
   int thread_count() const { return threads[0] * threads[1] * threads[2]; }
+  int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
   /// The placement of `buffer`'s storage, or a default one.
   const Placement& placement(const Buffer& buffer) const;
 };
@@ -73,8 +78,8 @@ struct Kernel {
 struct Param {
   Buffer tensor;
   Expr scalar;
-  bool is_pointer = false;           ///< Declared T.ptr: the argument's shape, strides and type are not checked.
-  bool may_alias = false;            ///< The author allows it to overlap another argument.
+  bool is_pointer = false;            ///< Declared T.ptr: the argument's shape, strides and type are not checked.
+  bool may_alias = false;             ///< The author allows it to overlap another argument.
   Access access = Access::ReadWrite;  ///< Lowering narrows it to what the kernels do.
 
   const std::string& name() const { return tensor ? tensor->name : scalar->text; }

@@ -11,9 +11,16 @@ struct MathFunction {
   int operands;
   double (*evaluate)(double, double);  ///< The exact value, as nearly as a double holds it.
   bool approximate = false;            ///< The hardware's quick version of `name` without its "fast_".
+
+  /// One operation, rounded towards zero, up or down, as in "add_rz", "fma_ru" or "sqrt_rd". It has no `evaluate`.
+  bool is_directed() const { return evaluate == nullptr; }
 };
 
 std::span<const MathFunction> math_functions();
 const MathFunction* find_math_function(std::string_view name);
+
+/// The value of a directed function, in float or double.
+template <class Real>
+Real evaluate_directed(const MathFunction& function, Real x, Real y, Real z);
 
 }  // namespace tw

@@ -252,7 +252,8 @@ class Parser {
       return attribute("min_blocks", [&] { k.min_blocks_per_sm = integer(); }) ||
              attribute("panel", [&] { k.block_panel = integer(); }) ||
              attribute("shared_bytes", [&] { k.shared_bytes = tokens_.integer(0, kLargestOffset); }) ||
-             flag("cooperative", k.cooperative);
+             attribute("cluster", [&] { cluster(k); }) || flag("cooperative", k.cooperative) ||
+             flag("dependent", k.dependent);
     });
     k.loc = position(start);
     Stmts stmts;
@@ -279,6 +280,14 @@ class Parser {
     k.threads[0] = integer(1, kMaxThreads);
     if (tokens_.accept(",")) k.threads[1] = integer(1, kMaxThreads / k.threads[0]);
     if (tokens_.accept(",")) k.threads[2] = integer(1, kMaxThreads / k.thread_count());
+    tokens_.expect(")");
+  }
+
+  void cluster(Kernel& k) {
+    for (size_t axis = 0; axis < k.cluster.size(); ++axis) {
+      tokens_.expect(axis == 0 ? "(" : ",");
+      k.cluster[axis] = integer(1, kMaxClusterSize / k.cluster_size());
+    }
     tokens_.expect(")");
   }
 
@@ -466,7 +475,9 @@ class Parser {
     regions(op.from, op.to);
     attributes([&] {
       return choice(syntax::kCopyModes, op.mode) || attribute("barrier", [&] { op.barrier = exprs_.expr(); }) ||
-             flag("no_bulk", op.allow_bulk, false) || flag("adds", op.adds);
+             attribute("block", [&] { op.block = exprs_.expr(); }) ||
+             attribute("multicast", [&] { op.multicast = integer(); }) || flag("no_bulk", op.allow_bulk, false) ||
+             flag("adds", op.adds);
     });
     return op;
   }

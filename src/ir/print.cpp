@@ -366,10 +366,11 @@ class Printer {
     std::string head = format("kernel {}({})", identifier(k.name), grid(k));
     head += format(" threads({} < {})", bind(k.thread),
                    k.threads[1] == 1 && k.threads[2] == 1 ? std::to_string(k.threads[0]) : join(k.threads));
+    head += unless(k.cluster_size() == 1, format("cluster({})", join(k.cluster)));
     open(k.loc, head + unless(k.min_blocks_per_sm == 0, format("min_blocks {}", k.min_blocks_per_sm)) +
                     unless(k.block_panel == 0, format("panel {}", k.block_panel)) +
                     unless(k.shared_bytes == 0, format("shared_bytes {}", k.shared_bytes)) +
-                    flag(k.cooperative, "cooperative"));
+                    flag(k.cooperative, "cooperative") + flag(k.dependent, "dependent"));
     arguments(k);
     if (options_.bodies) {
       kernel_ = &k;
@@ -480,6 +481,8 @@ class Printer {
     std::string text = "copy " + regions(op.from, op.to);
     text += unless(op.mode == Copy::Mode::Plain, word(syntax::kCopyModes, op.mode));
     if (op.barrier) text += " barrier " + expr(op.barrier);
+    if (op.block) text += " block " + expr(op.block);
+    text += unless(op.multicast == 0, format("multicast {}", op.multicast));
     line(loc, text + unless(op.allow_bulk, "no_bulk") + flag(op.adds, "adds"));
   }
 

@@ -108,7 +108,7 @@ struct Copy {
   enum class Mode : uint8_t {
     Plain,  ///< Complete by the next statement.
     Async,  ///< Global to shared; complete once the team has committed and awaited it with Op::CpAsyncWait.
-    Bulk,   ///< By TMA, and not collective: each thread that gets here issues one, and neither announces nor commits it.
+    Bulk,  ///< By TMA, and not collective: each thread that gets here issues one, and neither announces nor commits it.
   };
   Region from;
   Region to;
@@ -116,6 +116,8 @@ struct Copy {
   Expr barrier;            ///< Of a bulk load: the Address of the mbarrier that counts its bytes.
   bool allow_bulk = true;  ///< May the scheduler turn it into a bulk copy?
   bool adds = false;       ///< Of a bulk store: adds to the destination, atomically.
+  int multicast = 0;       ///< Of a bulk load: a bit for each block of the cluster that it fills and signals.
+  Expr block;              ///< Of a plain copy within shared memory: the rank of the block whose `to` it writes.
 };
 
 /// acc += a @ b, over the last two dimensions of each region.

@@ -46,6 +46,7 @@ void for_parts(Kind& s, const OnExpr& on_expr, const OnBody& on_body) {
     on_region(s.to);
     if constexpr (std::is_same_v<Plain, Copy>) {
       if (s.barrier) on_expr(s.barrier);
+      if (s.block) on_expr(s.block);
     }
   }
 }
