@@ -12,15 +12,18 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CXX_FILES := $(shell find src python/bindings tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
 CORE_INPUTS := CMakeLists.txt pyproject.toml $(shell find src python/bindings -type f)
 
-.PHONY: demo test lint format wheel clean
+.PHONY: demo test cpp-tests lint format wheel clean
 
 demo: $(VENV)/core.done
 	$(VENV)/bin/tilewright run examples/demo.py
 
-test: $(BUILD)/tests.done $(VENV)/test.done
-	cmake --build $(BUILD) --target tilewright_tests
+# With a worker on each core, NumPy's and torch's own threads would only spin.
+test: cpp-tests $(VENV)/test.done
 	$(BUILD)/tilewright_tests --gtest_brief=1
-	$(VENV)/bin/tilewright run -m pytest -q -n $(JOBS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/tilewright run -m pytest -q -n $(JOBS)
+
+cpp-tests: $(BUILD)/tests.done
+	cmake --build $(BUILD) --target tilewright_tests
 
 lint: $(BUILD)/tests.done $(VENV)/lint.done
 	ruff check .

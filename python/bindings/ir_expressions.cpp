@@ -16,7 +16,7 @@ using namespace nb::literals;
 Op op_named(std::string_view name) {
   std::optional<Op> op = find_op(name);
   TW_CHECK(op.has_value());
-  return *op;  // NOLINT(bugprone-unchecked-optional-access): checked above
+  return *op;
 }
 
 void bind_types(nb::module_& m) {

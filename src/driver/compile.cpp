@@ -56,7 +56,7 @@ void run(const Pass& pass, Kernel& kernel, const Context& context) {
   } catch (const std::logic_error& error) {
     throw InternalError(format("in pass {} of {}: {}", pass.name, kernel.name, error.what()));
   }
-  const char* wanted = std::getenv("TILEWRIGHT_PRINT_AFTER");  // NOLINT(concurrency-mt-unsafe): nothing here sets it
+  const char* wanted = std::getenv("TILEWRIGHT_PRINT_AFTER");
   if (wanted != nullptr && (pass.name == wanted || std::string_view(wanted) == "all")) {
     std::fputs(format("# after {}\n{}\n", pass.name, print(kernel.body)).c_str(), stderr);
   }

@@ -1,4 +1,4 @@
-// The plain, in-order meaning of each tile operation, as loops. Targets start from these where they have nothing better.
+// The plain, in-order meaning of each tile operation, as loops. A target with nothing better uses these.
 #pragma once
 
 #include "ir/stmt.h"

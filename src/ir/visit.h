@@ -17,12 +17,12 @@ class Callback;
 template <class Result, class... Args>
 class Callback<Result(Args...)> {
  public:
-  template <class Callable>
+  template <class Callable>  // clang-format off
     requires std::is_invocable_r_v<Result, const Callable&, Args...>
   Callback(const Callable& callable)  // NOLINT(google-explicit-constructor): stands in for any lambda
       : callable_(std::addressof(callable)), invoke_([](const void* self, Args... args) -> Result {
           return (*static_cast<const Callable*>(self))(std::forward<Args>(args)...);
-        }) {}
+        }) {}  // clang-format on
 
   Result operator()(Args... args) const { return invoke_(callable_, std::forward<Args>(args)...); }
 

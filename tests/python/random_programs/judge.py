@@ -80,7 +80,9 @@ def run_here(source, target):
     import tilewright
 
     arguments = model.evaluate(source)
-    tensors = {name: as_array(a, name.endswith("_odd")) for name, a in arguments.items() if isinstance(a, model.Argument)}
+    tensors = {
+        name: as_array(a, name.endswith("_odd")) for name, a in arguments.items() if isinstance(a, model.Argument)
+    }
     values = [tensors[name][0] if name in tensors else a for name, a in arguments.items()]
     machine = {"c": "c", "gpu": "cuda"}.get(target, {"kind": "cuda", "arch": target})
     kernel = tilewright.compile(trace(source), target=machine)
