@@ -1,8 +1,8 @@
 """Writes random programs, a step at a time. A step is kept if the model finds that the program still has one answer.
 
 Races that the model cannot see are avoided by construction: each block and iteration has its own part of any
-tensor that is written, a barrier follows a write that is read back, and a loop reads the tile that it writes only at the
-element being written.
+tensor that is written, a barrier follows a write that is read back, and a loop reads the tile that it writes only at
+the element being written.
 """
 
 import contextlib
