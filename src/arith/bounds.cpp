@@ -76,7 +76,7 @@ Range Normalizer::atom_range(const Expr& atom) const {
   Range result = range_by_operation(atom);
   if (is_index(atom->type) && atom->op != Op::Cast && atom->op != Op::Shl) {
     result = {std::max(result.min, limits.min), std::min(result.max, limits.max)};
-  } else if (!result.inside(limits.min, limits.max) ||
+  } else if (!result.inside(limits.min, limits.max) || (atom->op == Op::Shl && !result.bounded()) ||
              (atom->type == kUInt64 && (result.min < 0 || !result.bounded()))) {
     result = limits;
   }

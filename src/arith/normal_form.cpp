@@ -31,6 +31,41 @@ void gather_factors(const Expr& e, Exprs& factors) {
   }
 }
 
+bool fits(const Range& values, Type type) {
+  return type == kInt32 ? values.inside(kInt32Min, kInt32Max) : values.bounded();
+}
+
+// The author's own values do not overflow. The two rules below keep that true of those that a rewrite makes up.
+
+/// Can `part` be computed in `type` wherever `written` can?
+bool fits_like(const Normalizer& bounds, const Sum& part, const Sum& written, Type type) {
+  const Range values = bounds.range(part);
+  if (fits(values, type) || (lone_atom(part) && part.constant() == 0 && lone_atom(part)->type.bits() <= type.bits()))
+    return true;
+  const Range dropped = bounds.range(written - part);
+  return (fits({values.min, 0}, type) || dropped.max <= 0) && (fits({0, values.max}, type) || dropped.min >= 0);
+}
+
+/// Can the product of each atom of `a` with each of `b` be computed in `type` wherever `a * b` can?
+bool partial_products_fit(const Normalizer& bounds, const Sum& a, const Sum& b, Type type) {
+  const auto no_term_cancels = [&](const Sum& sum) {
+    if (sum.terms().size() == 1 && sum.constant() == 0) return true;
+    return sum.constant() >= 0 && std::all_of(sum.terms().begin(), sum.terms().end(), [&](const Term& term) {
+             return term.factor > 0 && bounds.range(term.atom).min >= 0;
+           });
+  };
+  if (no_term_cancels(a) && no_term_cancels(b)) return true;
+  const auto largest_atom = [&](const Sum& sum) {
+    double largest = 0;
+    for (const Term& term : sum.terms()) {
+      const Range values = bounds.range(term.atom);
+      largest = std::max({largest, -static_cast<double>(values.min), static_cast<double>(values.max)});
+    }
+    return largest;
+  };
+  return largest_atom(a) * largest_atom(b) < (type == kInt32 ? 0x1p31 : 0x1p63);
+}
+
 }  // namespace
 
 Sum Normalizer::sum(const Expr& e) const { return recombine(raw_sum(e)); }
@@ -107,7 +142,8 @@ Sum Normalizer::raw_sum(const Expr& e) const {
 Sum Normalizer::multiply(const Sum& a, const Sum& b, Type type) const {
   if (a.is_constant()) return b * a.constant();
   if (b.is_constant()) return a * b.constant();
-  if (a.terms().size() * b.terms().size() > kMostDistributedTerms) return Sum(a.to_expr(type) * b.to_expr(type));
+  if (a.terms().size() * b.terms().size() > kMostDistributedTerms || !partial_products_fit(*this, a, b, type))
+    return Sum(a.to_expr(type) * b.to_expr(type));
   Sum result = a * b.constant() + (b - Sum(b.constant())) * a.constant();
   for (const Term& x : a.terms()) {
     for (const Term& y : b.terms()) {
@@ -170,11 +206,13 @@ Sum Normalizer::quotient(const Sum& n, int64_t divisor, Type type) const {
     }
   }
   if (const std::optional<int64_t> known = common_quotient(range(rest), divisor)) return result + Sum(*known);
+  if (!fits_like(*this, rest, n, type)) return Sum(n.to_expr(type) / divisor);
   if (const Expr atom = lone_atom(rest)) {
     // (x / a + k) / c == (x + k*a) / (a*c)
     if (const int64_t inner = literal_divisor(atom, Op::FloorDiv)) {
-      return result + quotient(as_sum(atom->args[0]) + Sum(rest.constant()) * inner, (Sum(inner) * divisor).constant(),
-                               atom->type);
+      const Sum x = as_sum(atom->args[0]), shifted = x + Sum(rest.constant()) * inner;
+      if (fits_like(*this, shifted, x, atom->type))
+        return result + quotient(shifted, (Sum(inner) * divisor).constant(), atom->type);
     }
     // x % (c*m) / c == x / c % m
     const int64_t modulus = literal_divisor(atom, Op::FloorMod);
@@ -196,6 +234,9 @@ Sum Normalizer::remainder(const Sum& n, int64_t divisor, Type type) const {
     if (multiple(Sum().add(term)) % divisor != 0) rest.add(term);
   }
   if (const std::optional<int64_t> known = common_quotient(range(rest), divisor)) return rest - Sum(*known) * divisor;
+  // Wrapping round changes no remainder by a power of two.
+  if (!std::has_single_bit(static_cast<uint64_t>(divisor)) && !fits_like(*this, rest, n, type))
+    return Sum(n.to_expr(type) % divisor);
   // (x % (c*m) + k) % c == (x + k) % c
   if (const Expr atom = lone_atom(rest)) {
     const int64_t modulus = literal_divisor(atom, Op::FloorMod);
@@ -265,13 +306,7 @@ Expr Normalizer::simplify_comparison(const Expr& e) const {
   }
   // Moving a term across must not make a side overflow where the author's did not.
   const auto stays_in_type = [&](const Sum& side) {
-    const Range values = range(side);
-    if (type == kInt32 ? values.inside(kInt32Min, kInt32Max) : values.bounded()) return true;
-    const auto is_within = [&](const Sum& written) {
-      const Range dropped = range(written - side);
-      return dropped.inside(0, kInt32Max) && (dropped.max == 0 || values.min >= 0);
-    };
-    return is_within(left) || is_within(right);
+    return fits_like(*this, side, left, type) || fits_like(*this, side, right, type);
   };
   const Op op = strict ? Op::Lt : Op::Le;
   if (stays_in_type(lower) && stays_in_type(upper)) return call(op, {operand(lower, type), operand(upper, type)});

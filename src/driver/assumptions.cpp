@@ -37,7 +37,6 @@ void make_assumptions(Function& function, const Target& target, const Options& o
   const Effects effects = effects_of(seq(bodies));
   const Candidates candidates = find_candidates(seq(bodies));
   function.assumes_aligned = options.assume_aligned;
-  function.assumes_disjoint = options.assume_disjoint;
 
   Facts facts;
   const auto assume = [&](const Expr& condition) {

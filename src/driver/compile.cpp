@@ -96,6 +96,7 @@ std::string entry_name(std::string name, const std::vector<Kernel>& earlier) {
 Compiled compile_for_cuda(Function function, const Target& target, const Options& options) {
   Compiled result;
   const Context context{function, target, options, result.report};
+  function.assumes_disjoint = options.assume_disjoint;
   for (Kernel& kernel : function.kernels) {
     if (kernel.thread_count() < 1 || kernel.thread_count() > kMaxThreadsPerBlock) {
       throw KernelError(kernel.loc,
@@ -128,8 +129,12 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
 }  // namespace
 
 Compiled compile(const Function& function, const Target& target, const Options& options) {
-  if (target.kind == Target::Kind::Cuda) return compile_for_cuda(function, target, options);
-  auto [plan, source] = cpu::emit(function, options);
+  Function ordered = function;
+  Report unused;
+  for (Kernel& kernel : ordered.kernels)
+    run({"order-evaluation", order_evaluation}, kernel, {function, target, options, unused});
+  if (target.kind == Target::Kind::Cuda) return compile_for_cuda(std::move(ordered), target, options);
+  auto [plan, source] = cpu::emit(ordered, options);
   return {std::move(plan), std::move(source)};
 }
 

@@ -2,13 +2,17 @@
 
 #include <algorithm>
 
+#include "arith/coverage.h"
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
+#include "layout/access.h"
 #include "layout/indices.h"
 #include "layout/tables.h"
 
 namespace tw {
 namespace {
+
+using Accesses = std::vector<FragmentAccess>;
 
 /// Would running an iteration in several threads, with only one of them storing to memory, go wrong?
 bool must_run_once(const Stmt& body, const Context& context) {
@@ -27,152 +31,292 @@ bool must_run_once(const Stmt& body, const Context& context) {
   return feeds_back || uses_effect;
 }
 
-/// Is every element that the accesses write, written by one thread alone?
-bool has_single_writers(const std::vector<FragmentAccess>& accesses, const Buffer& fragment, const Domain& domain,
-                        const Table& loop) {
-  std::vector<int> writer(element_count(fragment), -1);
+/// Does each thread write each element of `fragment` in the order of the iterations? With `alone`, also: does only one
+/// thread write it?
+bool writes_in_order(const Accesses& accesses, const Buffer& fragment, const Domain& domain, const Table& loop,
+                     bool alone) {
+  std::vector<Table> written;
   for (const FragmentAccess& access : accesses) {
     if (access.storage != fragment || !writes(access.access)) continue;
-    const std::optional<Table> touched = elements_touched(access, domain, loop);
-    if (!touched) return false;
-    for (size_t cell = 0; cell < touched->cells.size(); ++cell) {
-      const auto row = static_cast<int>(cell / touched->columns);
-      if (touched->cells[cell] == Table::kHole) continue;
-      const int earlier = std::exchange(writer[touched->cells[cell]], row);
-      if (earlier >= 0 && earlier != row) return false;
+    std::optional<Table> touched = elements_touched(access, domain, loop);
+    if (!touched) {
+      // Any two iterations may meet, as if all wrote the first element.
+      written = {
+          tabulate(loop.team, loop.columns, [&](int row, int column) { return std::min(loop.at(row, column), 0); })};
+      break;
+    }
+    written.push_back(std::move(*touched));
+  }
+  struct Writer {
+    int row = -1;
+    int32_t iteration = 0;
+  };
+  std::vector<Writer> last(element_count(fragment));
+  for (size_t cell = 0; cell < loop.cells.size(); ++cell) {
+    const Writer now{static_cast<int>(cell / loop.columns), loop.cells[cell]};
+    for (const Table& elements : written) {
+      const size_t steps = elements.columns / loop.columns;
+      for (size_t point = cell * steps; point < (cell + 1) * steps; ++point) {
+        if (elements.cells[point] == Table::kHole) continue;
+        const Writer earlier = std::exchange(last[elements.cells[point]], now);
+        if (earlier.row == now.row ? earlier.iteration > now.iteration : alone && earlier.row >= 0) return false;
+      }
     }
   }
   return true;
 }
+
+bool holds_tile_operation(const Stmt& s) {
+  return any_stmt(s, [](const Stmt& member) { return is_collective(member) || as<Gemm>(member) || as<Copy>(member); });
+}
+
+/// `s` with `code` before each Break or Continue that leaves it.
+Stmt before_jumps(const Stmt& s, const Stmt& code) {
+  if (const Jump* jump = as<Jump>(s)) return jump->kind == Jump::Kind::ExitThread ? s : seq({with_fresh_vars(code), s});
+  if (!as<Seq>(s) && !as<If>(s)) return s;
+  return map_bodies(s, [&](const Stmt& body) { return before_jumps(body, code); });
+}
+
+/// `table` without the copies that threads outside `team` have of what it holds.
+Table preferring(Team team, const Table& table, int64_t elements) {
+  const std::vector<int> holders = count_holders(table, elements, team);
+  return tabulate(table.team, table.columns, [&](int row, int column) {
+    const int32_t cell = table.at(row, column);
+    return cell == Table::kHole || team.contains({table.team.first + row, 1}) || holders[cell] == 0 ? cell
+                                                                                                    : Table::kHole;
+  });
+}
+
+class Reconciler {
+ public:
+  Reconciler(Kernel& kernel, const Context& context) : kernel_(kernel), context_(context) {}
+
+  Stmt run() {
+    const Scope top = context_.scope(kernel_);
+    find_readers(top);
+    const Stmt body = visit(kernel_.body, top);
+    if (!stranded_.empty()) refuse(stranded_.front());
+    return seq({seq(allocations_), body});
+  }
+
+ private:
+  /// A use that needs an exchange, where some of the fragment's threads are absent.
+  struct Stranded {
+    Buffer fragment;
+    SourceLoc loc;
+    Team team;
+  };
+
+  [[noreturn]] static void refuse(const Stranded& use) {
+    throw KernelError(use.loc,
+                      format("threads {} to {} use elements of `{}` that other threads hold", use.team.first,
+                             use.team.end() - 1, use.fragment->name),
+                      "copy the fragment to shared memory where all its threads are present, and use that");
+  }
+
+  const TableRef& table_of(const Buffer& fragment) const { return kernel_.placement(fragment).table; }
+
+  void find_readers(const Scope& top) {
+    walk(kernel_.body, top, [&](const Stmt& s, const Scope& scope) {
+      for_own_exprs(s, [&](const Expr& own) {
+        walk(own, [&](const Expr& e) {
+          if (!is_access(e) || e->buffer->space != Space::Fragment || e->access == Access::Write) return;
+          Team& team = readers_.try_emplace(storage_of(e->buffer), scope.team).first->second;
+          team = hull(team, scope.team);
+        });
+      });
+    });
+  }
+
+  Stmt visit(const Stmt& body, const Scope& outer) {
+    return rewrite(body, outer, [&](const Stmt& s, const Scope& scope) -> Stmt {
+      if (as<Seq>(s)) return {};
+      if (as<Gemm>(s) || as<Reduce>(s)) return s;
+      if (!holds_tile_operation(s)) return thread_code(s, scope);
+      if (const Parallel* parallel = as<Parallel>(s); parallel && parallel->table) return loop(s, *parallel, scope);
+      return around_tile_operations(s, scope);
+    });
+  }
+
+  bool is_served(const FragmentAccess& access, const Domain& domain, const Table& loop, Team team) const {
+    const Table& fragment = *table_of(access.storage);
+    if (in_scratch_.contains(access.storage) || !register_of(access, domain, loop, fragment, make_var("column")))
+      return false;
+    if (!writes(access.access)) return true;
+    // A write must reach every copy, but for those that nobody reads. Every thread that runs the iteration holds the
+    // element, so it does if their numbers are equal.
+    const auto readers = readers_.find(access.storage);
+    const Team concerned = readers == readers_.end() || readers->second == team ? team : fragment.team;
+    const std::vector<int> runners = count_holders(loop, product(domain.shape), team);
+    const std::vector<int> holders = count_holders(fragment, element_count(access.storage), concerned);
+    const std::optional<Table> touched = elements_touched(access, domain, loop);
+    if (!touched)
+      return std::all_of(runners.begin(), runners.end(), [&](int count) { return count == holders.front(); });
+    const size_t steps = touched->columns / loop.columns;
+    for (size_t cell = 0; cell < touched->cells.size(); ++cell) {
+      if (touched->cells[cell] != Table::kHole && runners[loop.cells[cell / steps]] != holders[touched->cells[cell]])
+        return false;
+    }
+    return true;
+  }
+
+  Stmt loop(const Stmt& s, Parallel loop, const Scope& scope) {
+    const Domain domain{loop.vars, as_ints(loop.extents), scope.thread};
+    const Accesses accesses = fragment_accesses(loop.body, domain, scope.inside(s));
+    BufferSet unserved;
+    const auto adopt = [&](TableRef table) {
+      loop.table = std::move(table);
+      unserved.clear();
+      for (const FragmentAccess& access : accesses) {
+        if (!is_served(access, domain, *loop.table, scope.team)) unserved.insert(access.storage);
+      }
+    };
+    const auto writes_scratch = [&](const FragmentAccess& access) {
+      return writes(access.access) && unserved.contains(access.storage);
+    };
+    const auto first_out_of_order = [&] {
+      return std::find_if(accesses.begin(), accesses.end(), [&](const FragmentAccess& access) {
+        if (writes_scratch(access))
+          return !writes_in_order(accesses, access.storage, domain, without_replicas(*loop.table), true);
+        return writes(access.access) && !writes_in_order(accesses, access.storage, domain, *loop.table, false);
+      });
+    };
+
+    adopt(loop.table);
+    const TableRef wanted = loop.table;
+    // Iterations that update one element must run in order, in its owner.
+    const auto disorder = first_out_of_order();
+    if (disorder != accesses.end()) {
+      if (TableRef owners = follow(*disorder, domain, table_of(disorder->storage), scope.team, true)) adopt(owners);
+    }
+    if ((std::any_of(accesses.begin(), accesses.end(), writes_scratch) || must_run_once(loop.body, context_)) &&
+        has_replicas(*loop.table)) {
+      adopt(share(without_replicas(*loop.table)));
+    }
+    if ((loop.table == wanted ? disorder : first_out_of_order()) != accesses.end()) {
+      context_.report.refused(s->loc, "exchange",
+                              "one thread runs this loop, as its iterations may write the same element of a fragment");
+      adopt(share(replicated({scope.team.first, 1}, product(domain.shape))));
+    }
+    return exchange(s->loc, make_stmt(s->loc, loop), unserved, scope, Reach::Whole);
+  }
+
+  /// Adds the fragments of which thread-level code in `s` needs an element that its thread does not hold.
+  Expr note_unserved(const Expr& own, const Stmt& s, const Scope& scope, BufferSet& unserved) const {
+    const Domain domain{{}, {}, scope.thread};
+    return rewrite_fragment_accesses(own, domain, scope, [&](const Expr& e, const FragmentAccess& access) {
+      // An address that escapes names the thread's own registers.
+      const bool escapes = e->op == Op::Address && escaping_buffers(s).contains(access.storage);
+      const Table& table = *table_of(access.storage);
+      if (!escapes && !register_of(access, domain, replicated(scope.team, 1), table, make_var("column")))
+        unserved.insert(access.storage);
+      return e;
+    });
+  }
+
+  Stmt thread_code(const Stmt& s, const Scope& scope) {
+    BufferSet unserved;
+    rewrite_own_exprs(s, scope, [&](const Expr& own, const Scope& at) { return note_unserved(own, s, at, unserved); });
+    return exchange(s->loc, s, unserved, scope, Reach::Whole);
+  }
+
+  Stmt around_tile_operations(const Stmt& s, const Scope& scope) {
+    BufferSet unserved;
+    for_own_exprs(s, [&](const Expr& own) { note_unserved(own, s, scope, unserved); });
+    if (const While* repeat = as<While>(s); repeat != nullptr && !unserved.empty()) {
+      const Stmt leave = when(s->loc, negation(repeat->condition), make_stmt(s->loc, Jump{Jump::Kind::Break}));
+      return visit(make_stmt(s->loc, While{make_bool(true), seq({leave, repeat->body})}), scope);
+    }
+    const auto with_bodies_visited = [&] {
+      const auto each = [&](const Stmt& body, const Scope& inner) { return visit(body, inner); };
+      return exchange(s->loc, as<Parallel>(s) ? s : map_bodies(s, scope, each), unserved, scope, Reach::OwnExprs);
+    };
+    const size_t stranded = stranded_.size(), remarks = context_.report.remarks.size(), scratch = allocations_.size();
+    const Stmt in_place = with_bodies_visited();
+
+    // What only some threads could not exchange stays in shared memory for all of this statement.
+    BufferSet lifted;
+    for (size_t i = stranded; i < stranded_.size(); ++i) {
+      if (can_lift(stranded_[i].fragment, s, scope)) lifted.insert(stranded_[i].fragment);
+    }
+    if (lifted.empty()) return in_place;
+    stranded_.resize(stranded);
+    context_.report.remarks.resize(remarks);
+    allocations_.resize(scratch);
+    in_scratch_.insert(lifted.begin(), lifted.end());
+    const Stmt use = with_bodies_visited();
+    std::erase_if(in_scratch_, [&](const Buffer& fragment) { return lifted.contains(fragment); });
+    return exchange(s->loc, use, lifted, scope, Reach::Whole);
+  }
+
+  bool can_lift(const Buffer& fragment, const Stmt& s, const Scope& scope) const {
+    const bool needs_registers = any_stmt(
+        s, [&](const Stmt& member) { return (as<Gemm>(member) || as<Reduce>(member)) && mentions(member, fragment); });
+    // Teams that wait for each other run side by side, and a barrier of both could leave one waiting for ever.
+    return scope.team.contains(table_of(fragment)->team) && !needs_registers &&
+           !escaping_buffers(s).contains(fragment) && !contains_op(kernel_.body, {Op::MbarWait, Op::NamedSync});
+  }
+
+  enum class Reach : uint8_t { OwnExprs, Whole };
+
+  Stmt exchange(SourceLoc loc, const Stmt& s, const BufferSet& fragments, const Scope& scope, Reach reach) {
+    Stmts before, after;
+    Stmt use = s;
+    for (const Buffer& fragment : fragments) {
+      const TableRef table = table_of(fragment);
+      if (in_scratch_.contains(fragment)) continue;
+      if (!scope.team.contains(table->team)) {
+        stranded_.push_back({fragment, loc, scope.team});
+        continue;
+      }
+      context_.report.chose(
+          loc, "exchange",
+          format("`{}` goes through shared memory, as this line needs it in other threads or registers",
+                 fragment->name));
+      const Buffer scratch =
+          shared_scratch(kernel_, fragment->name + "_exchange", fragment->type, fragment->shape, loc);
+      allocations_.push_back(make_stmt(loc, Alloc{scratch}));
+      const auto move = [&](const Buffer& from, const Buffer& to, const TableRef& movers) {
+        const Exprs vars = index_vars(fragment->shape);
+        return make_stmt(loc, Parallel{vars, fragment->shape, store(loc, to, vars, load(from, vars)), movers});
+      };
+      const auto to_scratch = [&](const Expr& e) {
+        if (!is_access(e) || storage_of(e->buffer) != fragment) return e;
+        const Expr element = redirect(
+            e, scratch, e->buffer->base ? delinearize(linearize(e->args, e->buffer->shape), scratch->shape) : e->args);
+        if (e->buffer->type == scratch->type) return element;
+        return redirect(e, make_view(e->buffer->name, scratch, e->buffer->type, scratch->shape), element->args);
+      };
+      const Team readers = readers_.contains(fragment) ? readers_.at(fragment) : table->team;
+      before.push_back(
+          move(fragment, scratch,
+               readers.contains(table->team) ? table : share(preferring(readers, *table, element_count(fragment)))));
+      if (reach == Reach::OwnExprs) {
+        use = map_own_exprs(use, [&](const Expr& own) { return rewrite(own, to_scratch); });
+        continue;
+      }
+      if (effects_of(s).writes.contains(fragment)) after.push_back(move(scratch, fragment, table));
+      use = rewrite_exprs(use, to_scratch);
+    }
+    return seq({seq(before), after.empty() ? use : before_jumps(use, seq(after)), seq(after)});
+  }
+
+  Kernel& kernel_;
+  const Context& context_;
+  Stmts allocations_;
+  std::map<Buffer, Team, ByAge> readers_;  ///< Of each fragment: a range of threads that holds all who read it.
+  std::vector<Stranded> stranded_;
+  BufferSet in_scratch_;  ///< Exchanged around a statement that holds the one being visited.
+};
 
 }  // namespace
 
-bool Reconciler::is_served(const FragmentAccess& access, const Domain& domain, const Table& loop, Team team) const {
-  const Table& fragment = table_of(access);
-  if (!register_of(access, domain, loop, fragment, make_var("column"))) return false;
-  if (!writes(access.access)) return true;
-  // Every thread that runs the iteration holds the element, so a write reaches all copies if their numbers are equal.
-  const std::vector<int> runners = count_holders(loop, product(domain.shape), team);
-  const std::vector<int> holders = count_holders(fragment, element_count(access.storage), team);
-  const std::optional<Table> touched = elements_touched(access, domain, loop);
-  if (!touched) return std::all_of(runners.begin(), runners.end(), [&](int count) { return count == holders.front(); });
-  const size_t steps = touched->columns / loop.columns;
-  for (size_t cell = 0; cell < touched->cells.size(); ++cell) {
-    if (touched->cells[cell] != Table::kHole && runners[loop.cells[cell / steps]] != holders[touched->cells[cell]])
-      return false;
-  }
-  return true;
-}
-
-BufferSet Reconciler::unserved(const std::vector<FragmentAccess>& accesses, const Domain& domain, const Table& loop,
-                               Team team) const {
-  BufferSet fragments;
-  for (const FragmentAccess& access : accesses) {
-    if (!is_served(access, domain, loop, team)) fragments.insert(access.storage);
-  }
-  return fragments;
-}
-
-Stmt Reconciler::loop(SourceLoc loc, Parallel loop, const Scope& scope) {
-  const Domain domain{loop.vars, as_ints(loop.extents), scope.thread};
-  const std::vector<FragmentAccess> accesses = fragment_accesses(loop.body, domain, scope.inside(make_stmt(loc, loop)));
-  const auto is_write = [](const FragmentAccess& access) { return writes(access.access); };
-  const auto find_unserved = [&] { return unserved(accesses, domain, *loop.table, scope.team); };
-  const auto first_write_to = [&](const BufferSet& fragments) {
-    return std::find_if(accesses.begin(), accesses.end(), [&](const FragmentAccess& access) {
-      return is_write(access) && fragments.contains(access.storage);
-    });
-  };
-
-  BufferSet fragments = find_unserved();
-  // Iterations that update one element must run in order, in its owner.
-  if (const auto write = first_write_to(fragments);
-      write != accesses.end() && !has_single_writers(accesses, write->storage, domain, without_replicas(*loop.table))) {
-    if (TableRef owners = follow(*write, domain, kernel_.placement(write->storage).table, scope.team, true))
-      loop.table = std::move(owners);
-    fragments = find_unserved();
-  }
-  const bool stores_to_scratch = first_write_to(fragments) != accesses.end();
-  if (std::any_of(accesses.begin(), accesses.end(), is_write) && has_replicas(*loop.table) &&
-      (stores_to_scratch || must_run_once(loop.body, context_))) {
-    loop.table = share(without_replicas(*loop.table));
-    fragments = find_unserved();
-  }
-  if (!std::all_of(fragments.begin(), fragments.end(), [&](const Buffer& fragment) {
-        return has_single_writers(accesses, fragment, domain, *loop.table);
-      })) {
-    context_.report.refused(loc, "exchange",
-                            "one thread runs this loop, as its iterations may write the same element of a fragment");
-    loop.table = share(replicated({scope.team.first, 1}, product(domain.shape)));
-    fragments = find_unserved();
-  }
-  return exchange(make_stmt(loc, loop), fragments, scope, false);
-}
-
-Stmt Reconciler::thread_code(const Stmt& s, const Scope& scope, bool own_exprs_only) {
-  const Domain domain{{}, {}, scope.thread};
-  BufferSet fragments;
-  const auto check = [&](const Expr& own, const Scope& inner) {
-    return rewrite_fragment_accesses(own, domain, inner, [&](const Expr& e, const FragmentAccess& access) {
-      // An address that escapes names the thread's own registers.
-      const bool escapes = e->op == Op::Address && escaping_buffers(s).contains(access.storage);
-      if (!escapes && !register_of(access, domain, replicated(inner.team, 1), table_of(access), make_var("column")))
-        fragments.insert(access.storage);
-      return e;
-    });
-  };
-  if (own_exprs_only) {
-    for_own_exprs(s, [&](const Expr& own) { check(own, scope); });
-  } else {
-    rewrite_own_exprs(s, scope, check);
-  }
-  if (own_exprs_only && as<While>(s) && !fragments.empty()) {
-    throw KernelError(s->loc,
-                      format("this condition reads `{}`, which is spread over the threads", (*fragments.begin())->name),
-                      "copy the element to a T.alloc_var in the loop's body, and test that");
-  }
-  return exchange(s, fragments, scope, own_exprs_only);
-}
-
-Buffer Reconciler::shared_scratch(std::string name, Type type, Exprs shape, SourceLoc loc) {
+Buffer shared_scratch(Kernel& kernel, std::string name, Type type, Exprs shape, SourceLoc loc) {
   Buffer scratch = make_buffer(std::move(name), type, Space::Shared, std::move(shape), loc);
-  kernel_.placements[scratch].ordering = Placement::Ordering::Always;
-  allocations.push_back(make_stmt(loc, Alloc{scratch}));
+  kernel.placements[scratch].ordering = Placement::Ordering::Always;
   return scratch;
 }
 
-Stmt Reconciler::exchange(const Stmt& s, const BufferSet& fragments, const Scope& scope, bool own_exprs_only) {
-  Stmts before, after;
-  Stmt use = s;
-  for (const Buffer& fragment : fragments) {
-    const TableRef& table = kernel_.placement(fragment).table;
-    if (!scope.team.contains(table->team)) {
-      throw KernelError(s->loc,
-                        format("threads {} to {} need elements of `{}` that other threads hold", scope.team.first,
-                               scope.team.end() - 1, fragment->name),
-                        "copy the fragment to shared memory where all its threads are present, and use that");
-    }
-    context_.report.chose(
-        s->loc, "exchange",
-        format("`{}` goes through shared memory, as this line needs it in other threads or registers", fragment->name));
-    const Buffer scratch = shared_scratch(fragment->name + "_exchange", fragment->type, fragment->shape, s->loc);
-    const auto move = [&](const Buffer& from, const Buffer& to) {
-      const Exprs vars = index_vars(fragment->shape);
-      return make_stmt(s->loc, Parallel{vars, fragment->shape, store(s->loc, to, vars, load(from, vars)), table});
-    };
-    const auto to_scratch = [&](const Expr& e) {
-      if (!is_access(e) || storage_of(e->buffer) != fragment) return e;
-      const Expr element = redirect(
-          e, scratch, e->buffer->base ? delinearize(linearize(e->args, e->buffer->shape), scratch->shape) : e->args);
-      if (e->buffer->type == scratch->type) return element;
-      return redirect(e, make_view(e->buffer->name, scratch, e->buffer->type, scratch->shape), element->args);
-    };
-    before.push_back(move(fragment, scratch));
-    if (!own_exprs_only && effects_of(s).writes.contains(fragment)) after.push_back(move(scratch, fragment));
-    use = own_exprs_only ? map_own_exprs(use, [&](const Expr& own) { return rewrite(own, to_scratch); })
-                         : rewrite_exprs(use, to_scratch);
-  }
-  return seq({seq(before), use, seq(after)});
-}
+void exchange_where_needed(Kernel& kernel, const Context& context) { kernel.body = Reconciler(kernel, context).run(); }
 
 }  // namespace tw

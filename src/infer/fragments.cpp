@@ -6,6 +6,7 @@
 #include "ir/effects.h"
 #include "ir/number.h"
 #include "ir/tile_ops.h"
+#include "layout/access.h"
 #include "layout/indices.h"
 #include "layout/reduction.h"
 #include "layout/tables.h"
@@ -47,14 +48,9 @@ std::tuple<int64_t, int64_t, int> precedence(const Loop& loop) {
   return {product(loop.domain.shape) * steps, steps, loop.fast.priority};
 }
 
-bool holds_tile_operation(const Stmt& s) {
-  return any_stmt(s, [](const Stmt& member) { return is_collective(member) || as<Gemm>(member) || as<Copy>(member); });
-}
-
 class Inference {
  public:
-  Inference(Kernel& kernel, const Context& context)
-      : kernel_(kernel), top_(context.scope(kernel)), reconciler_(kernel, context) {}
+  Inference(Kernel& kernel, const Context& context) : kernel_(kernel), top_(context.scope(kernel)) {}
 
   void run() {
     for (const auto& [buffer, placement] : kernel_.placements) {
@@ -67,8 +63,9 @@ class Inference {
                      [](const Loop& a, const Loop& b) { return precedence(a) > precedence(b); });
     while (spread() || seed()) {
     }
-    const Stmt body = rewrite(kernel_.body, top_, [&](const Stmt& s, const Scope& scope) { return check(s, scope); });
-    kernel_.body = seq({seq(reconciler_.allocations), body});
+    const Stmt body =
+        rewrite(kernel_.body, top_, [&](const Stmt& s, const Scope& scope) { return laid_out(s, scope); });
+    kernel_.body = seq({seq(allocations_), body});
   }
 
  private:
@@ -81,8 +78,7 @@ class Inference {
 
   void note_user(const Buffer& fragment, const Team& team) {
     Team& users = users_.try_emplace(storage_of(fragment), team).first->second;
-    const int first = std::min(users.first, team.first);
-    users = {first, std::max(users.end(), team.end()) - first};
+    users = hull(users, team);
   }
 
   void gather() {
@@ -94,15 +90,13 @@ class Inference {
         return s;
       }
       for_own_exprs(s, [&](const Expr& own) {
-        // A product's operands are anchored already; only their origins are thread-level code.
-        for (const Expr& e : as<Gemm>(s) && own->op == Op::Address ? own->args : Exprs{own}) {
-          rewrite_fragment_accesses(e, {{}, {}, scope.thread}, scope,
-                                    [&](const Expr& node, const FragmentAccess& access) {
-                                      thread_level_.insert(access.storage);
-                                      note_user(access.storage, scope.team);
-                                      return node;
-                                    });
-        }
+        if (as<Gemm>(s)) return;  // Its fragments are anchored already.
+        rewrite_fragment_accesses(own, {{}, {}, scope.thread}, scope,
+                                  [&](const Expr& node, const FragmentAccess& access) {
+                                    thread_level_.insert(access.storage);
+                                    note_user(access.storage, scope.team);
+                                    return node;
+                                  });
       });
       const Parallel* parallel = as<Parallel>(s);
       if (parallel == nullptr) return {};
@@ -251,35 +245,23 @@ class Inference {
     });
   }
 
-  Stmt check(const Stmt& s, const Scope& scope) {
+  Stmt laid_out(const Stmt& s, const Scope& scope) {
     if (const Reduce* reduce = as<Reduce>(s)) {
       const auto found =
           std::find_if(reductions_.begin(), reductions_.end(), [&](const Reduction& r) { return r.reduce == reduce; });
-      return within_warps(s->loc, *found, scope);
+      return within_warps(s->loc, *found);
     }
-    if (as<Gemm>(s)) return s;
-    if (as<Seq>(s)) return {};
-    if (!holds_tile_operation(s)) return reconciler_.thread_code(s, scope, false);
-    Stmt inner = s;
-    if (const Parallel* parallel = as<Parallel>(s)) {
-      const auto found = std::find_if(loops_.begin(), loops_.end(), [&](const Loop& loop) {
-        return loop.stmt == s.get() && loop.team == scope.team;
-      });
-      if (found != loops_.end()) {
-        Parallel dealt = *parallel;
-        dealt.table = found->table;
-        return reconciler_.loop(s->loc, dealt, scope);
-      }
-    } else {
-      inner = map_bodies(s, scope, [&](const Stmt& body, const Scope& nested) {
-        return rewrite(body, nested, [&](const Stmt& member, const Scope& at) { return check(member, at); });
-      });
-    }
-    return reconciler_.thread_code(inner, scope, true);
+    if (!as<Parallel>(s)) return {};
+    const auto found = std::find_if(loops_.begin(), loops_.end(),
+                                    [&](const Loop& loop) { return loop.stmt == s.get() && loop.team == scope.team; });
+    if (found == loops_.end()) return s;
+    Parallel dealt = *as<Parallel>(s);
+    dealt.table = found->table;
+    return make_stmt(s->loc, dealt);
   }
 
   /// The reduction as far as shuffles take it, then loops that combine its parts through shared memory.
-  Stmt within_warps(SourceLoc loc, const Reduction& reduction, const Scope& scope) {
+  Stmt within_warps(SourceLoc loc, const Reduction& reduction) {
     Reduce reduce = *reduction.reduce;
     Stmts steps;
     if (reduction.regular) {
@@ -287,9 +269,9 @@ class Inference {
       const Buffer copy = make_buffer(source->name + "_terms", source->type, Space::Fragment, source->shape, loc);
       table_of(copy) = reduction.regular;
       const Exprs vars = index_vars(source->shape);
-      reconciler_.allocations.push_back(make_stmt(loc, Alloc{copy}));
-      steps.push_back(reconciler_.loop(
-          loc, {vars, source->shape, store(loc, copy, vars, load(source, vars)), reduction.regular}, scope));
+      allocations_.push_back(make_stmt(loc, Alloc{copy}));
+      steps.push_back(
+          make_stmt(loc, Parallel{vars, source->shape, store(loc, copy, vars, load(source, vars)), reduction.regular}));
       reduce.from = whole(copy);
     }
     steps.push_back(make_stmt(loc, reduce));
@@ -298,7 +280,8 @@ class Inference {
 
     const Buffer& result = reduce.to.buffer();
     const int64_t lines = element_count(result);
-    const Buffer scratch = reconciler_.shared_scratch(result->name + "_parts", result->type, {lines * plan.parts}, loc);
+    const Buffer scratch = shared_scratch(kernel_, result->name + "_parts", result->type, {lines * plan.parts}, loc);
+    allocations_.push_back(make_stmt(loc, Alloc{scratch}));
     const Expr line = make_var("line"), part = make_var("part");
     const Exprs at = delinearize(line, result->shape);
     const Table holders = tabulate(plan.result.team, plan.result.columns, [&](int row, int column) -> int64_t {
@@ -320,7 +303,7 @@ class Inference {
 
   Kernel& kernel_;
   Scope top_;
-  Reconciler reconciler_;
+  Stmts allocations_;
   std::vector<Loop> loops_;
   std::vector<Reduction> reductions_;
   std::map<Buffer, Team, ByAge> users_;
@@ -332,6 +315,9 @@ class Inference {
 
 }  // namespace
 
-void infer_fragment_layouts(Kernel& kernel, const Context& context) { Inference(kernel, context).run(); }
+void infer_fragment_layouts(Kernel& kernel, const Context& context) {
+  Inference(kernel, context).run();
+  exchange_where_needed(kernel, context);
+}
 
 }  // namespace tw

@@ -73,11 +73,11 @@ class ProductChooser {
   }
 
   /// The swizzle with which wgmma can read the operand, `slice` rows or columns of M or N at a time; else 0.
-  int wgmma_swizzle(const Region& region, bool mn_major, int64_t slice, const Facts& facts) const {
+  static int wgmma_swizzle(const Region& region, const Placement& placement, bool mn_major, int64_t slice,
+                           const Facts& facts) {
     const Buffer& buffer = region.buffer();
     const int bits = buffer->type.bits();
     if ((mn_major && bits != 16) || !facts.divides(8, region.start().end()[-2])) return 0;
-    const Placement& placement = kernel_.placement(buffer);
     const int widest = placement.map ? recognize_swizzle(buffer, placement).value_or(0)
                                      : widest_swizzle(static_shape(buffer), buffer->type);
     for (int width = widest; width >= 32; width = placement.map ? 0 : width / 2) {
@@ -87,12 +87,31 @@ class ProductChooser {
     return 0;
   }
 
-  int a_swizzle(const Gemm& plan, const Scope& scope) const {
-    return wgmma_swizzle(plan.a, plan.transpose_a, 64, scope.facts);
-  }
+  struct Swizzles {
+    int a = 0;
+    int b = 0;
+  };
 
-  int b_swizzle(const Gemm& plan, const Scope& scope) const {
-    return wgmma_swizzle(plan.b, !plan.transpose_b, ProductTiling(plan, scope.team).wgmma_columns(), scope.facts);
+  /// Those with which wgmma can read the operands that are in shared memory, if there are any.
+  std::optional<Swizzles> wgmma_swizzles(const Gemm& plan, const Scope& scope) const {
+    const auto of_a = [&](const Placement& placement) {
+      return wgmma_swizzle(plan.a, placement, plan.transpose_a, 64, scope.facts);
+    };
+    const auto of_b = [&](const Placement& placement) {
+      const int columns = ProductTiling(plan, scope.team).wgmma_columns();
+      return wgmma_swizzle(plan.b, placement, !plan.transpose_b, columns, scope.facts);
+    };
+    const Buffer &a = plan.a.buffer(), &b = plan.b.buffer();
+    if (!is_shared(plan.b)) return std::nullopt;
+    const Swizzles apart{is_shared(plan.a) ? of_a(kernel_.placement(a)) : 0, of_b(kernel_.placement(b))};
+    if (apart.b == 0 || (is_shared(plan.a) && apart.a == 0)) return std::nullopt;
+    if (storage_of(a) != storage_of(b) || kernel_.placement(a).map) return apart;
+    // One layout must suit both.
+    for (int width = apart.a; width >= 32; width /= 2) {
+      const Placement trial{.map = storage_swizzle(a, width)};
+      if (const Swizzles both{of_a(trial), of_b(trial)}; both.a != 0 && both.b != 0) return both;
+    }
+    return std::nullopt;
   }
 
   /// Best first.
@@ -112,8 +131,8 @@ class ProductChooser {
         plan.instruction = Gemm::Instruction::Mma;
         plans.push_back(plan);
         plan.instruction = Gemm::Instruction::Wgmma;
-        if (try_wgmma && plan.warps_m % 4 == 0 && scope.team.is_made_of(kWarpGroupSize) && is_shared(gemm.b) &&
-            b_swizzle(plan, scope) != 0 && (!is_shared(gemm.a) || a_swizzle(plan, scope) != 0)) {
+        if (try_wgmma && plan.warps_m % 4 == 0 && scope.team.is_made_of(kWarpGroupSize) &&
+            wgmma_swizzles(plan, scope)) {
           plans.push_back(plan);
         }
       }
@@ -157,13 +176,12 @@ class ProductChooser {
       after.push_back(as_loops(loc, Copy{gemm.acc, written.acc}));
     }
     const bool wgmma = gemm.instruction == Gemm::Instruction::Wgmma;
+    const Swizzles swizzles = wgmma ? wgmma_swizzles(gemm, scope).value() : Swizzles{};
     for (const bool is_a : {true, false}) {
       Region& operand = is_a ? gemm.a : gemm.b;
       const Buffer buffer = operand.buffer();
       if (is_shared(operand)) {
-        const int width = !wgmma ? widest_swizzle(static_shape(buffer), buffer->type)
-                          : is_a ? a_swizzle(gemm, scope)
-                                 : b_swizzle(gemm, scope);
+        const int width = !wgmma ? widest_swizzle(static_shape(buffer), buffer->type) : is_a ? swizzles.a : swizzles.b;
         swizzle_if_free(kernel_, buffer, width);
       } else if (!claim(operand, buffer->type,
                         is_a ? tiling.a_operand(tiling.steps()) : tiling.b_operand(tiling.steps()))) {

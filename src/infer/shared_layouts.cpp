@@ -32,15 +32,19 @@ BufferSet transposed_tiles(const Stmt& body) {
 
 }  // namespace
 
-void swizzle_if_free(Kernel& kernel, const Buffer& buffer, int width) {
+IndexMap storage_swizzle(const Buffer& buffer, int width) {
   const Buffer& storage = storage_of(buffer);
-  if (width == 0 || kernel.placement(storage).map) return;
   // The map is over the storage's own elements, and over all of them, though a view may be shorter.
   std::vector<int64_t> shape = static_shape(buffer);
   shape.back() = shape.back() * buffer->type.bits() / storage->type.bits();
   if (product(shape) != element_count(storage))
     shape.insert(shape.begin(), (element_count(storage) - 1) / product(shape) + 1);
-  kernel.placements[storage].map = swizzled_map(shape, storage->type, width);
+  return swizzled_map(shape, storage->type, width);
+}
+
+void swizzle_if_free(Kernel& kernel, const Buffer& buffer, int width) {
+  if (width != 0 && !kernel.placement(buffer).map)
+    kernel.placements[storage_of(buffer)].map = storage_swizzle(buffer, width);
 }
 
 void choose_shared_layouts(Kernel& kernel, const Context& /*context*/) {

@@ -5,7 +5,10 @@
 
 namespace tw {
 
-/// Gives `buffer`'s storage the standard swizzle of `width` bytes in `buffer`'s shape, unless it has a layout.
+/// The standard swizzle of `width` bytes in `buffer`'s shape, as a layout of its storage.
+IndexMap storage_swizzle(const Buffer& buffer, int width);
+
+/// Gives `buffer`'s storage that layout, unless it has a layout.
 void swizzle_if_free(Kernel& kernel, const Buffer& buffer, int width);
 
 }  // namespace tw

@@ -14,7 +14,7 @@ bool is_integral(Type type) { return type.lanes == 1 && (type.is_integer() || ty
 /// Index arithmetic stays exact; everything else wraps as on the device.
 bool wraps(const Expr& e) {
   if (info(e->op).typing == Typing::Comparison || info(e->op).typing == Typing::Logical) return false;
-  return e->type != kInt64 && (e->op == Op::Cast || e->type != kInt32);
+  return e->type != kInt64 && (e->op == Op::Cast || e->op == Op::Shl || e->type != kInt32);
 }
 
 /// `e`'s operation on the values of its operands.

@@ -17,6 +17,7 @@ class AccessReader {
   AccessReader(const Domain& domain, const Facts& facts, const Expr& reached) : facts_(facts), reached_(reached) {
     dealt_.insert(domain.vars.begin(), domain.vars.end());
     dealt_.insert(domain.thread);
+    for (size_t d = 0; d < domain.vars.size(); ++d) enumerated_.bind_range(domain.vars[d], 0, domain.shape[d]);
   }
 
   FragmentAccess read(const Expr& e) {
@@ -32,11 +33,11 @@ class AccessReader {
     for (size_t d = 0; d < indices.size(); ++d) {
       indices[d] = enumerable(facts_.simplify(facts_.expand(indices[d])), {0, buffer->shape[d]->integer - 1});
       if (!indices[d]) return result_;
-      if (!facts_.range(e->args[d]).inside(0, buffer->shape[d]->integer - 1))
+      if (!enumerated_.range(indices[d]).inside(0, buffer->shape[d]->integer - 1))
         inside = inside && le(0, indices[d]) && lt(indices[d], buffer->shape[d]);
     }
     result_.element = linearize(indices, buffer->shape);
-    result_.reached = inside && decidable(reached_);
+    result_.reached = inside && decidable(facts_.expand(reached_));
     return result_;
   }
 
@@ -67,23 +68,29 @@ class AccessReader {
     if (axis == result_.serial.size()) {
       result_.serial.push_back({make_var("serial"), range.max - range.min + 1});
       result_.serial_values.push_back(value);
+      enumerated_.bind_range(result_.serial[axis].var, 0, result_.serial[axis].extent);
     }
     return cast(index->type, result_.serial[axis].var + range.min);
   }
 
-  /// The parts of the condition that the iteration and the thread decide.
+  /// What the iteration and the thread decide of the condition: true wherever it may be.
   Expr decidable(const Expr& condition) const {
-    if (condition->op == Op::And) return decidable(condition->args[0]) && decidable(condition->args[1]);
-    const Expr expanded = facts_.expand(condition);
-    const bool decided = is_timeless(expanded) && !any_node(expanded, [&](const Expr& e) {
+    const bool is_negated = condition->op == Op::Not;
+    const Expr& joined = is_negated ? condition->args[0] : condition;
+    if (joined->op == Op::And || joined->op == Op::Or) {
+      const auto part = [&](int i) { return decidable(is_negated ? negation(joined->args[i]) : joined->args[i]); };
+      return (joined->op == Op::And) != is_negated ? part(0) && part(1) : part(0) || part(1);
+    }
+    const bool decided = is_timeless(condition) && !any_node(condition, [&](const Expr& e) {
                            return e->type.is_float() || (e->op == Op::Var && !dealt_.contains(e));
                          });
-    return decided ? expanded : make_bool(true);
+    return decided ? condition : make_bool(true);
   }
 
   const Facts& facts_;
   const Expr& reached_;
   VarSet dealt_;
+  Facts enumerated_;  ///< Holds at every point that is tried, even one that the program does not reach.
   FragmentAccess result_;
 };
 

@@ -56,6 +56,11 @@ ThreadGrid best_grid(const std::vector<int64_t>& extents, size_t axis, int64_t t
 
 }  // namespace
 
+Team hull(const Team& a, const Team& b) {
+  const int first = std::min(a.first, b.first);
+  return {first, std::max(a.end(), b.end()) - first};
+}
+
 TableRef share(Table table) { return std::make_shared<const Table>(std::move(table)); }
 
 Table tabulate(Team team, int columns, Callback<int64_t(int, int)> cell) {
@@ -135,11 +140,7 @@ Table compacted(const Table& table) {
 }
 
 std::optional<Table> merge_columns(const Table& table, const Table& more, int most_columns) {
-  Team team = more.team;
-  if (table.columns > 0) {
-    team.first = std::min(table.team.first, more.team.first);
-    team.count = std::max(table.team.end(), more.team.end()) - team.first;
-  }
+  const Team team = table.columns > 0 ? hull(table.team, more.team) : more.team;
   std::vector<std::vector<int32_t>> columns;
   std::vector<int32_t> column(team.count);
   for (const Table* source : {&table, &more}) {

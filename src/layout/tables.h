@@ -6,6 +6,9 @@
 
 namespace tw {
 
+/// The narrowest team that holds both.
+Team hull(const Team& a, const Team& b);
+
 TableRef share(Table table);
 /// `cell` gives each cell from its row and column.
 Table tabulate(Team team, int columns, Callback<int64_t(int, int)> cell);

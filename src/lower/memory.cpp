@@ -15,17 +15,6 @@ Expr span_of(const Buffer& buffer, const Placement& placement) {
   return maximum(physical_offset(buffer, last, std::nullopt) + 1, 0);
 }
 
-/// Guards repeat an index, so one with an effect is evaluated beforehand.
-Expr name_effectful_indices(const Expr& e, SourceLoc loc, Stmts& lets) {
-  if (e->purity == Purity::Pure || e->op == Op::Select || e->op == Op::And || e->op == Op::Or) return e;
-  return map_args(e, [&](const Expr& arg) {
-    Expr value = name_effectful_indices(arg, loc, lets);
-    if (!is_access(e) || value->purity == Purity::Pure) return value;
-    lets.push_back(make_stmt(loc, Let{make_var("index", value->type), value}));
-    return as<Let>(lets.back())->var;
-  });
-}
-
 }  // namespace
 
 Buffer Memory::flat(const Buffer& buffer) {
@@ -160,12 +149,7 @@ Stmt Memory::flatten(const Stmt& s, const Scope& scope, bool check) {
   const Stmt inside =
       map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return flatten(body, inner, check); });
   if (as<Seq>(s) || inside->op.index() != s->op.index()) return inside;
-  Stmts lets;
-  const Stmt named =
-      as<While>(inside) ? inside
-                        : map_own_exprs(inside, [&](const Expr& e) { return name_effectful_indices(e, s->loc, lets); });
-  for (Stmt& let : lets) let = flatten_own(let, scope.facts, check);
-  return seq({seq(lets), flatten_own(named, scope.facts, check)});
+  return flatten_own(inside, scope.facts, check);
 }
 
 }  // namespace tw

@@ -20,6 +20,8 @@ struct Stream {
   Expr element;  ///< A Load.
   bool is_read = false;
   bool is_written = false;
+  bool is_stored = false;     ///< By an earlier statement.
+  bool is_read_back = false;  ///< After that.
   bool is_movable = true;
   Transfer transfer;
   Registers registers;
@@ -116,7 +118,7 @@ class Vectorizer {
     return loop(loc_, lanes.var, lanes.count, when(loc_, lanes.valid, body), For::Kind::Unrolled);
   }
 
-  std::vector<Stream> find_streams(const Stmts& body, const Lanes& lanes) const {
+  std::vector<Stream> find_streams(const Stmts& body, const Lanes& lanes, const Scope& scope) const {
     std::vector<Stream> streams;
     const Effects effects = effects_of(seq(body));
     const VarSet bound = bound_in(seq(body));
@@ -126,6 +128,7 @@ class Vectorizer {
                                  [&](const Stream& other) { return equal(other.element, element); });
       if (stream == streams.end()) stream = streams.insert(stream, {element});
       (is_store ? stream->is_written : stream->is_read) = true;
+      stream->is_read_back |= !is_store && stream->is_stored;
       stream->is_movable &= movable && element->type.lanes == 1 &&
                             std::all_of(e->args.begin(), e->args.end(),
                                         [&](const Expr& index) { return is_settled(index, effects, bound); });
@@ -147,9 +150,13 @@ class Vectorizer {
         visit(visit, write->value, s != top);
         for (const Expr& index : write->target->args) visit(visit, index, s != top);
       });
+      for (Stream& stream : streams) stream.is_stored = stream.is_written;
     }
     const bool unordered = !effects.opaque && !effects.synchronizes && !effects.jumps;
     for (Stream& stream : streams) {
+      // A store outside a tensor is dropped, so its value must not come back out of a register.
+      if (stream.is_read_back && stream.element->buffer->space == Space::Global)
+        stream.is_movable &= is_int(memory_.in_bounds(stream.element, with_lanes(scope, lanes).facts), 1);
       stream.is_movable &= unordered && uses(stream.element, lanes.var) &&
                            std::none_of(streams.begin(), streams.end(), [&](const Stream& other) {
                              return &other != &stream && (other.is_written || stream.is_written) &&
@@ -197,7 +204,7 @@ class Vectorizer {
   }
 
   Stmt stage(const Stmts& body, const Lanes& lanes, const Scope& scope) {
-    std::vector<Stream> streams = find_streams(body, lanes);
+    std::vector<Stream> streams = find_streams(body, lanes, scope);
     const Store* move = body.size() == 1 ? as<Store>(body[0]) : nullptr;
     if (lanes.asynchronous && move != nullptr) {
       const bool or_zero = move->value->op == Op::Select && is_zero(move->value->args[2]);

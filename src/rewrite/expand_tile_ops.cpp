@@ -47,18 +47,61 @@ std::optional<int64_t> fragment_extent(const Stmt& body, const Expr& var) {
   return extent;
 }
 
+/// Does evaluating `e` always use `var` as an index of a fragment?
+bool always_indexes(const Expr& e, const Expr& var) {
+  if (is_access(e) && e->buffer->space == Space::Fragment && std::count(e->args.begin(), e->args.end(), var) > 0)
+    return true;
+  const bool is_lazy = e->op == Op::Select || e->op == Op::And || e->op == Op::Or;
+  return std::any_of(e->args.begin(), is_lazy ? e->args.begin() + 1 : e->args.end(),
+                     [&](const Expr& arg) { return always_indexes(arg, var); });
+}
+
+/// What a loop's body does where `var` lies beyond the fragments that it indexes.
+enum class Beyond : uint8_t { Overruns, OverrunsOrIdles, Acts };
+
+Beyond beyond_fragments(const Stmt& body, const Expr& var) {
+  Beyond found = Beyond::OverrunsOrIdles;
+  bool may_have_left = false;
+  for (const Stmt& s : statements_of(body)) {
+    bool overruns = false, acts = as<Store>(s) || as<Copy>(s) || as<Reduce>(s);
+    for_own_exprs(s, [&](const Expr& e) {
+      overruns |= always_indexes(e, var);
+      acts |= e->purity != Purity::Pure;
+    });
+    if (overruns) return may_have_left ? found : Beyond::Overruns;
+    for_bodies(s, [&](const Stmt& inner) { acts |= beyond_fragments(inner, var) == Beyond::Acts; });
+    if (acts) found = Beyond::Acts;
+    may_have_left |= effects_of(s).jumps;
+  }
+  return found;
+}
+
 /// A table needs literal extents. A run-time one becomes its bound and a guard, or else a serial loop.
 Stmt with_literal_extents(const Stmt& s, const Parallel& loop, const Facts& facts) {
   constexpr int64_t kLargestBound = 1 << 12;
+  Stmts steps;
   Parallel fixed = loop;
   for (size_t d = loop.vars.size(); d-- > 0;) {
-    const Expr &var = loop.vars[d], &extent = loop.extents[d];
-    const Range range = facts.range(extent);
-    const std::optional<int64_t> limit = fragment_extent(loop.body, var);
+    const Expr& var = loop.vars[d];
+    Expr extent = loop.extents[d];
+    Range range = facts.range(extent);
     if (range.min == range.max) {
       fixed.extents[d] = range.min;
-    } else if (limit || range.max <= kLargestBound) {
-      fixed.extents[d] = std::min(range.max, limit.value_or(kLargestBound));
+      continue;
+    }
+    if (!is_timeless(extent)) {
+      extent = make_var("extent", extent->type);
+      steps.push_back(make_stmt(s->loc, Let{extent, loop.extents[d]}));
+    }
+    const std::optional<int64_t> limit = fragment_extent(loop.body, var);
+    const Beyond beyond = limit && *limit < range.max ? beyond_fragments(loop.body, var) : Beyond::Acts;
+    if (beyond == Beyond::Overruns) {
+      const std::string fault = format("`{}` runs past the {} elements of a fragment that it indexes", var, *limit);
+      steps.push_back(eval(s->loc, Op::Assert, {le(extent, *limit), make_string(fault)}));
+    }
+    if (beyond != Beyond::Acts) range.max = *limit;
+    if (range.max <= std::max(kLargestBound, limit.value_or(0))) {
+      fixed.extents[d] = range.max;
       fixed.body = when(s->loc, lt(var, extent), fixed.body);
     } else {
       fixed.body = tw::loop(s->loc, var, extent, fixed.body);
@@ -66,7 +109,7 @@ Stmt with_literal_extents(const Stmt& s, const Parallel& loop, const Facts& fact
       fixed.extents.erase(fixed.extents.begin() + static_cast<int>(d));
     }
   }
-  return make_stmt(s->loc, fixed);
+  return seq({seq(steps), make_stmt(s->loc, fixed)});
 }
 
 }  // namespace

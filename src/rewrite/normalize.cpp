@@ -2,13 +2,23 @@
 
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
+#include "layout/tables.h"
 #include "rewrite/rewrite.h"
 
 namespace tw {
 namespace {
 
-/// A Parallel loop that is all of another's body, but for Lets, joins it. Any other one inside runs in its iteration.
-Stmt merge_nest(const Stmt& s, const Parallel& outer) {
+/// Might `writer` change what `reader` reads?
+bool disturbs(const Effects& writer, const Effects& reader, const Context& context) {
+  return std::any_of(reader.reads.begin(), reader.reads.end(), [&](const Buffer& read) {
+    return std::any_of(writer.writes.begin(), writer.writes.end(),
+                       [&](const Buffer& written) { return context.may_overlap(written, read); });
+  });
+}
+
+/// A Parallel loop that is all of another's body, but for Lets that it may repeat, joins it. Any other one inside runs
+/// in its iteration.
+Stmt merge_nest(const Stmt& s, const Parallel& outer, const Context& context) {
   Stmts body = statements_of(outer.body);
   const Parallel* inner = as<Parallel>(body.back());
   const Effects before = effects_of(seq({body.begin(), body.end() - 1}));
@@ -19,6 +29,7 @@ Stmt merge_nest(const Stmt& s, const Parallel& outer) {
   };
   const bool joins =
       inner != nullptr && std::all_of(body.begin(), body.end() - 1, is_plain_let) &&
+      !disturbs(effects_of(inner->body), before, context) &&
       std::none_of(inner->extents.begin(), inner->extents.end(), [&](const Expr& e) { return uses_any(e, varying); });
   Parallel merged = outer;
   if (joins) {
@@ -85,8 +96,7 @@ Stmt separate_teams(const Stmt& body, Kernel& kernel, const Scope& top, Stmts& a
       Team joined = fragment->base ? top.team : scope.team;
       std::erase_if(users[storage_of(fragment)], [&](const Team& other) {
         if (!other.overlaps(joined)) return false;
-        const int first = std::min(joined.first, other.first);
-        joined = {first, std::max(joined.end(), other.end()) - first};
+        joined = hull(joined, other);
         return true;
       });
       users[storage_of(fragment)].push_back(joined);
@@ -118,7 +128,8 @@ Stmt separate_teams(const Stmt& body, Kernel& kernel, const Scope& top, Stmts& a
 }  // namespace
 
 void normalize(Kernel& kernel, const Context& context) {
-  Stmt body = rewrite_each<Parallel>(kernel.body, merge_nest);
+  Stmt body = rewrite_each<Parallel>(kernel.body,
+                                     [&](const Stmt& s, const Parallel& loop) { return merge_nest(s, loop, context); });
   body = rewrite_each<Parallel>(body, [](const Stmt& s, const Parallel& loop) {
     return is_private(loop) && !loop.table ? loop_nest(s->loc, loop.vars, loop.extents, loop.body) : s;
   });

@@ -5,6 +5,10 @@
 
 namespace tw {
 
+/// Afterwards no index, and no operand of an atomic, has an effect. A tile operation's scalars read no fragment, and it
+/// reads nothing on the chip that it has written itself.
+void order_evaluation(Kernel& kernel, const Context& context);
+
 /// Afterwards directly nested Parallel loops are one, every tile operation has a whole team, and buffers that no
 /// Parallel loop declares are declared at the top of the kernel. Refuses what the language forbids.
 void normalize(Kernel& kernel, const Context& context);

@@ -1,0 +1,141 @@
+// Later passes repeat an index in its bounds check, and turn a tile operation into loops that read as they write. Here
+// whatever could tell the difference is evaluated beforehand.
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "rewrite/rewrite.h"
+
+namespace tw {
+namespace {
+
+bool is_impure(const Expr& e) { return e->purity != Purity::Pure; }
+
+/// Could a bounds check repeat or skip an effect within `e`?
+bool guards_effect(const Expr& e) {
+  return is_impure(e) && any_node(e, [](const Expr& node) {
+           return (is_access(node) || is_atomic(node->op)) &&
+                  std::any_of(node->args.begin(), node->args.end(), is_impure);
+         });
+}
+
+/// The statements that evaluate expressions from left to right, and leave each value in a variable.
+class Steps {
+ public:
+  explicit Steps(SourceLoc loc) : loc_(loc) {}
+
+  Stmt then(const Stmt& s) const { return seq({seq(steps_), s}); }
+
+  Expr named(const Expr& value) {
+    Expr var = make_var("value", value->type);
+    steps_.push_back(make_stmt(loc_, Let{var, value}));
+    return var;
+  }
+
+  Expr evaluated(const Expr& e) {
+    if (is_timeless(e)) return e;
+    if (e->op == Op::Address) return with_evaluated_operands(e);
+    return named(guards_effect(e) ? with_evaluated_operands(e) : e);
+  }
+
+  Expr with_evaluated_operands(const Expr& e) {
+    if (e->op == Op::Select) return chosen(e->args[0], e->args[1], e->args[2]);
+    if (e->op == Op::And && e->type == kBool) return chosen(e->args[0], e->args[1], make_bool(false));
+    if (e->op == Op::Or && e->type == kBool) return chosen(e->args[0], make_bool(true), e->args[1]);
+    return map_args(e, [&](const Expr& arg) { return evaluated(arg); });
+  }
+
+  /// A copy of the region, which nothing else writes.
+  Region snapshot(const Region& region) {
+    const Buffer& source = region.buffer();
+    const Space space = source->space == Space::Local ? Space::Local : Space::Fragment;
+    const Buffer copy = make_buffer(source->name + "_before", source->type, space, region.extents, loc_);
+    steps_.insert(steps_.end(), {make_stmt(loc_, Alloc{copy}), make_stmt(loc_, Copy{region, whole(copy)})});
+    return whole(copy);
+  }
+
+ private:
+  Expr chosen(const Expr& condition, const Expr& if_true, const Expr& if_false) {
+    const Expr test = evaluated(condition);
+    const Buffer cell = make_buffer("chosen", if_true->type, Space::Local, {}, loc_);
+    const auto arm = [&](const Expr& value) {
+      Steps inner(loc_);
+      return inner.then(store(loc_, cell, {}, inner.evaluated(value)));
+    };
+    steps_.insert(steps_.end(), {make_stmt(loc_, Alloc{cell}), when(loc_, test, arm(if_true), arm(if_false))});
+    return load(cell, {});
+  }
+
+  SourceLoc loc_;
+  Stmts steps_;
+};
+
+Stmt with_effects_first(const Stmt& s) {
+  bool is_at_stake = false;
+  for_own_exprs(s, [&](const Expr& e) { is_at_stake |= guards_effect(e); });
+  if (!is_at_stake) return s;
+  Steps steps(s->loc);
+  if (const While* repeat = as<While>(s)) {
+    const Stmt leave =
+        when(s->loc, negation(steps.evaluated(repeat->condition)), make_stmt(s->loc, Jump{Jump::Kind::Break}));
+    return make_stmt(s->loc, While{make_bool(true), seq({steps.then(leave), repeat->body})});
+  }
+  const bool keeps_root = as<Eval>(s) || as<Let>(s);
+  return steps.then(map_own_exprs(
+      s, [&](const Expr& e) { return keeps_root ? steps.with_evaluated_operands(e) : steps.evaluated(e); }));
+}
+
+/// Might `to` hold an element of `from` at another position?
+bool is_shifted(const Region& from, const Region& to, const Facts& facts) {
+  if (from.buffer() != to.buffer()) return true;
+  bool in_step = true;
+  for (size_t d = 0; d < from.extents.size(); ++d) {
+    const Expr &a = from.start()[d], &b = to.start()[d];
+    if (facts.proves(le(a + from.extents[d], b) || le(b + to.extents[d], a))) return false;
+    in_step &= equal(from.extents[d], to.extents[d]) && (is_int(to.extents[d], 1) || equal(a, b));
+  }
+  return !in_step;
+}
+
+/// Of a tile operation that writes `result`.
+template <class Operation>
+Stmt with_operands_first(const Stmt& s, const Buffer& result, const Facts& facts) {
+  Steps steps(s->loc);
+  const auto settled = [&](const Expr& scalar) {
+    const bool is_at_stake =
+        is_impure(scalar) || any_node(scalar, [&](const Expr& e) {
+          return e->op == Op::Load && (e->buffer->space == Space::Fragment || storage_of(e->buffer) == result);
+        });
+    return is_at_stake ? steps.named(scalar) : scalar;
+  };
+  const Stmt named =
+      map_own_exprs(s, [&](const Expr& e) { return e->op == Op::Address ? map_args(e, settled) : settled(e); });
+  Operation operation = *as<Operation>(named);
+  const auto is_overwritten = [&](const Region& region) {
+    return storage_of(region.buffer()) == result && result->space != Space::Global &&
+           std::all_of(region.extents.begin(), region.extents.end(), as_int);
+  };
+  if constexpr (std::is_same_v<Operation, Gemm>) {
+    for (Region* operand : {&operation.a, &operation.b}) {
+      if (is_overwritten(*operand)) *operand = steps.snapshot(*operand);
+    }
+  } else if (is_overwritten(operation.from) && is_shifted(operation.from, operation.to, facts)) {
+    operation.from = steps.snapshot(operation.from);
+  }
+  return steps.then(make_stmt(s->loc, operation));
+}
+
+}  // namespace
+
+void order_evaluation(Kernel& kernel, const Context& context) {
+  const Stmt body = rewrite(kernel.body, &with_effects_first);
+  kernel.body = rewrite(body, context.scope(kernel), [](const Stmt& s, const Scope& scope) -> Stmt {
+    if (const Copy* op = as<Copy>(s)) return with_operands_first<Copy>(s, storage_of(op->to.buffer()), scope.facts);
+    if (const Scan* op = as<Scan>(s)) return with_operands_first<Scan>(s, storage_of(op->to.buffer()), scope.facts);
+    if (const Gemm* op = as<Gemm>(s)) return with_operands_first<Gemm>(s, storage_of(op->acc.buffer()), scope.facts);
+    if (const Reduce* op = as<Reduce>(s))
+      return with_operands_first<Reduce>(s, storage_of(op->to.buffer()), scope.facts);
+    return {};
+  });
+}
+
+}  // namespace tw

@@ -1,0 +1,361 @@
+"""Programs whose plain, in-order meaning a layout, a wide access or a rewrite could easily change."""
+
+import numpy as np
+import pytest
+from conftest import Device
+from test_layouts import integers
+
+import tilelang
+import tilelang.language as T
+
+
+@pytest.fixture(params=["c", "sm_80", "sm_90a"])
+def anywhere(request):
+    """Compiles for each target, with the last parameter as the result."""
+    if request.param == "c":
+        return lambda program: tilelang.compile(program, out_idx=-1, target="c")
+    return lambda program: Device(request.param).compile(program, out_idx=-1)
+
+
+# Integers.
+
+LARGE = np.array([2**31 - 1, 2**31 - 2, 2**30 + 7, 1_000_003, 46_341, 5, -(2**31) + 9, -70_001], np.int32)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a, b, wide: wide((a - b) * (a - b)),
+        lambda a, b, wide: (a - b) * (a - b) // 2,
+        lambda a, b, wide: wide((a - b) * (b - a + 1) < -3),
+        lambda a, b, wide: ((a - b) + (a - b) + (b - 1) - b) // 2,
+        lambda a, b, wide: (b - 1) // 4 + (b - 1) % 3,
+        lambda a, b, wide: (a // 3 + 1) // 5,
+    ],
+    ids=["widened square", "halved square", "compared product", "sum", "constant", "nested quotient"],
+)
+def test_a_rewrite_overflows_nowhere_that_the_program_does_not(anywhere, formula):
+    @T.prim_func
+    def near(A: T.Tensor((8,), "int32"), B: T.Tensor((8,), "int32"), Y: T.Tensor((8,), "int64")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                Y[i] = formula(A[i], B[i], T.int64)
+
+    a, b = LARGE, LARGE - np.arange(8, dtype=np.int32)
+    np.testing.assert_array_equal(anywhere(near)(a, b), formula(np.int64(a), np.int64(b), np.int64))
+
+
+def test_a_shift_may_reach_the_sign_bit(anywhere):
+    @T.prim_func
+    def top_bit(A: T.Tensor((8,), "uint32"), Y: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                Y[i] = (T.int64(A[i]) << 32) < 0
+
+    np.testing.assert_array_equal(anywhere(top_bit)(LARGE.view(np.uint32)), LARGE < 0)
+
+
+# Effects.
+
+
+def ticket(counter):
+    return T.atomic_add(counter[0], 1, return_prev=True)
+
+
+@pytest.mark.parametrize("form", ["arm", "and", "or", "while", "operand"])
+def test_an_effect_under_a_bounds_check_happens_once(anywhere, form):
+    @T.prim_func
+    def draw(A: T.Tensor((8,), "int32"), Count: T.Tensor((1,), "int32"), Y: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=1):
+            Y[0] = 0
+            for k in range(4):
+                if form == "arm":
+                    Y[0] += T.if_then_else(k % 2 == 0, A[ticket(Count)], 100)
+                elif form == "and":
+                    Y[0] += T.int32(T.And(k % 2 == 0, A[ticket(Count)] > 10))
+                elif form == "or":
+                    Y[0] += T.int32(T.Or(k % 2 == 0, A[ticket(Count)] > 10))
+                elif form == "while":
+                    while A[ticket(Count)] % 20 == 10:
+                        Y[0] += 1
+                else:
+                    T.atomic_add(A[k + A[0]], ticket(Count))
+            Y[1] = Count[0]
+
+    expected = {"arm": [230, 2], "and": [1, 2], "or": [3, 2], "while": [4, 8], "operand": [0, 4]}[form]
+    assert anywhere(draw)(np.arange(10, 90, 10, dtype=np.int32), np.zeros(1, np.int32)).tolist() == expected
+
+
+def test_a_dropped_store_is_not_read_back(anywhere):
+    @T.prim_func
+    def echo(X: T.Tensor((1024,)), Short: T.Tensor((600,)), Y: T.Tensor((1024,))):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                Short[i] = X[i]
+                Y[i] = Short[i] + 1
+
+    x = integers(1024)
+    np.testing.assert_array_equal(
+        anywhere(echo)(x, np.zeros(600, "float32")), np.where(np.arange(1024) < 600, x, 0) + 1
+    )
+
+
+@pytest.mark.parametrize("into_cell", [False, True])
+def test_a_replicated_iteration_draws_one_ticket(device, into_cell):
+    @T.prim_func
+    def tickets(X: T.Tensor((16, 64), "int32"), Count: T.Tensor((16,), "int32"), Y: T.Tensor((16,), "int32")):
+        with T.Kernel(1, threads=128):
+            x, y = T.alloc_fragment((16, 64), "int32"), T.alloc_fragment((16,), "int32")
+            cell = T.alloc_var("int32")
+            T.copy(X, x)
+            T.reduce_sum(x, y)
+            for i in T.Parallel(16):
+                if into_cell:
+                    cell = T.atomic_add(Count[i], y[i], return_prev=True)
+                    Y[i] = cell
+                else:
+                    Y[i] = T.atomic_add(Count[i], y[i], return_prev=True)
+
+    x, count = integers(16, 64, dtype="int32"), np.full(16, 7, np.int32)
+    assert (device.compile(tickets, out_idx=-1)(x, count) == 7).all()
+    np.testing.assert_array_equal(count, x.sum(1) + 7)
+
+
+# Loops.
+
+
+@pytest.mark.parametrize("space", ["fragment", "shared"])
+def test_an_outer_loop_reads_before_its_inner_loop_writes(anywhere, space):
+    @T.prim_func
+    def rebase(X: T.Tensor((8, 64)), Y: T.Tensor((8, 64))):
+        with T.Kernel(1, threads=128):
+            x = getattr(T, f"alloc_{space}")((8, 64), "float32")
+            T.copy(X, x)
+            for i in T.Parallel(8):
+                first = x[i, 0]
+                for j in T.Parallel(64):
+                    x[i, j] -= first
+            T.copy(x, Y)
+
+    x = integers(8, 64)
+    np.testing.assert_array_equal(anywhere(rebase)(x), x - x[:, :1])
+
+
+def test_nested_loops_allow_for_one_tensor_passed_twice(device):
+    @T.prim_func
+    def rebase(X: T.Tensor((8, 256)), Y: T.Tensor((8, 256))):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(8):
+                first = X[i, 0]
+                for j in T.Parallel(256):
+                    Y[i, j] = X[i, j] - first
+
+    x = integers(8, 256)
+    expected = x - x[:, :1]
+    device.compile(rebase)(x, x)
+    np.testing.assert_array_equal(x, expected)
+
+
+GUARDS = {
+    "not or": lambda i, n: T.Not(T.Or(i >= 16, n < 0)),
+    "not and": lambda i, n: T.Not(T.And(i >= 16, i < 5000)),
+    "scalar": lambda i, n: i < n,
+    "select": lambda i, n: T.Not(T.Or(i >= n, n < 0)),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_loop_may_be_larger_than_the_fragment_that_it_guards(anywhere, guard):
+    @T.prim_func
+    def window(X: T.Tensor((16,)), n: T.int32, Y: T.Tensor((4096,))):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((16,), "float32")
+            T.copy(X, x)
+            T.assume(n <= 16)
+            for i in T.Parallel(4096):
+                if guard == "select":
+                    Y[i] = T.if_then_else(GUARDS[guard](i, n), x[i] + 1, 0)
+                elif GUARDS[guard](i, n):
+                    x[i] += 1
+                    Y[i] = x[i]
+                else:
+                    Y[i] = 0
+
+    x = integers(16)
+    np.testing.assert_array_equal(anywhere(window)(x, 16), np.pad(x + 1, (0, 4080)))
+
+
+@pytest.mark.parametrize("n", [5, 300])
+def test_a_loop_of_dynamic_extent_goes_on_past_its_fragment(anywhere, n):
+    @T.prim_func
+    def head(X: T.Tensor((32,)), n: T.int32, Y: T.Tensor((300,))):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_fragment((32,), "float32")
+            T.copy(X, x)
+            for i in T.Parallel(n):
+                Y[i] = T.if_then_else(i < 32, x[i], 9)
+
+    x = integers(32)
+    np.testing.assert_array_equal(anywhere(head)(x, n)[:n], np.pad(x, (0, 268), constant_values=9)[:n])
+
+
+def test_a_loop_of_dynamic_extent_that_overruns_its_fragment_stops_the_kernel():
+    @T.prim_func
+    def head(X: T.Tensor((64,)), n: T.int32, Y: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_fragment((32,), "float32")
+            for i in T.Parallel(n):
+                x[i] = X[i]
+                Y[i] = x[i]
+
+    kernel, x = tilelang.compile(head, out_idx=-1, target="cuda"), integers(64)
+    np.testing.assert_array_equal(kernel.simulate(x, 32)[:32], x[:32])
+    with pytest.raises(RuntimeError, match="`i` runs past the 32 elements of a fragment"):
+        kernel.simulate(x, 33)
+
+
+@pytest.mark.parametrize("backwards", ["layout", "index"])
+def test_updates_of_one_element_ascend_whatever_the_registers_order(device, backwards):
+    rows = T.Fragment((32, 12), forward_fn=lambda i, j: (i, 11 - j if backwards == "layout" else j))
+
+    @T.prim_func
+    def horner(X: T.Tensor((32, 12)), Y: T.Tensor((32,))):
+        with T.Kernel(1, threads=32):
+            x, y = T.alloc_fragment((32, 12), "float32"), T.alloc_fragment((32,), "float32")
+            T.annotate_layout({x: rows})
+            T.copy(X, x)
+            T.clear(y)
+            for i, j in T.Parallel(32, 12):
+                y[i] = y[i] * 2 + x[i, 11 - j if backwards == "index" else j]
+            T.copy(y, Y)
+
+    x, powers = integers(32, 12), 2.0 ** np.arange(12)
+    expected = x @ (powers if backwards == "index" else powers[::-1])
+    np.testing.assert_array_equal(device.compile(horner, out_idx=-1)(x), expected)
+
+
+# Exchanges.
+
+
+@pytest.mark.parametrize("jump", ["break", "continue"])
+def test_a_jump_keeps_what_was_written_before_it(device, jump):
+    @T.prim_func
+    def mark(X: T.Tensor((512,)), At: T.Tensor((4,), "int32"), Y: T.Tensor((512,))):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((512,), "float32")
+            T.copy(X, x)
+            for k in range(4):
+                for i in T.Parallel(512):
+                    x[i] += 1
+                if k == 1:
+                    x[At[k]] = 50
+                    if jump == "break":
+                        break
+                    else:
+                        continue
+            T.copy(x, Y)
+
+    x = integers(512)
+    expected = x + (2 if jump == "break" else 4)
+    expected[301] = 50 if jump == "break" else 52
+    np.testing.assert_array_equal(device.compile(mark, out_idx=-1)(x, np.arange(300, 304, dtype=np.int32)), expected)
+
+
+def test_a_while_loop_tests_a_spread_fragment(anywhere):
+    @T.prim_func
+    def climb(X: T.Tensor((512,)), Y: T.Tensor((512,))):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((512,), "float32")
+            T.copy(X, x)
+            while x[300] < 7:
+                for i in T.Parallel(512):
+                    x[i] += 1
+            T.copy(x, Y)
+
+    x = integers(512)
+    np.testing.assert_array_equal(anywhere(climb)(x), x + 7 - x[300])
+
+
+@pytest.mark.parametrize("size", [1, 16, 512])
+@pytest.mark.parametrize("first", [0, 64])
+def test_what_some_warps_write_to_a_fragment_all_can_read(device, size, first):
+    @T.prim_func
+    def partly(X: T.Tensor((size,)), Y: T.Tensor((128, size))):
+        with T.Kernel(1, threads=128):
+            x, tx = T.alloc_fragment((size,), "float32"), T.get_thread_binding()
+            T.copy(X, x)
+            if first <= tx and tx < first + 64:
+                for i in T.Parallel(size):
+                    x[i] = x[i] * 2 + 1
+            for i in range(size):
+                Y[tx, i] = x[i]
+
+    x = integers(size)
+    np.testing.assert_array_equal(device.compile(partly, out_idx=-1)(x), np.tile(x * 2 + 1, (128, 1)))
+
+
+# Operands that overlap their result, or each other.
+
+
+@pytest.mark.parametrize(("start", "columns"), [(0, 64), (32, 64), (48, 48), (56, 16)])
+def test_both_operands_of_a_product_come_from_one_tile(device, start, columns):
+    @T.prim_func
+    def square(X: T.Tensor((64, 128), "float16"), Y: T.Tensor((64, columns))):
+        with T.Kernel(1, threads=128):
+            x, y = T.alloc_shared((64, 128), "float16"), T.alloc_fragment((64, columns), "float32")
+            T.copy(X, x)
+            T.gemm(x[:, 0:64], x[:, start : start + columns], y, clear_accum=True)
+            T.copy(y, Y)
+
+    x = integers(64, 128, dtype="float16")
+    expected = x[:, :64].astype("float32") @ x[:, start : start + columns]
+    np.testing.assert_array_equal(device.compile(square, out_idx=-1)(x), expected)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(64, "float16"), (64, "float32"), (12, "float32")])
+@pytest.mark.parametrize("clear", [False, True])
+def test_an_accumulator_is_its_own_operand(anywhere, size, dtype, clear):
+    @T.prim_func
+    def step(X: T.Tensor((size, size), dtype), Y: T.Tensor((size, size), dtype)):
+        with T.Kernel(1, threads=128):
+            c, s = T.alloc_fragment((size, size), dtype), T.alloc_shared((size, size), dtype)
+            T.copy(X, c)
+            T.copy(X, s)
+            T.gemm(c, s, c, clear_accum=clear)
+            T.copy(c, Y)
+
+    x = integers(size, size, dtype=dtype)
+    np.testing.assert_array_equal(anywhere(step)(x), x @ x + (0 if clear else x))
+
+
+@pytest.mark.parametrize("size", [64, 12])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_clearing_depends_on_the_accumulator(anywhere, size, sign):
+    @T.prim_func
+    def step(X: T.Tensor((size, size), "float16"), Y: T.Tensor((size, size))):
+        with T.Kernel(1, threads=128):
+            c, s = T.alloc_fragment((size, size), "float32"), T.alloc_shared((size, size), "float16")
+            T.copy(X, c)
+            T.copy(X, s)
+            T.gemm(s, s, c, clear_accum=c[0, 0] > 0)
+            T.copy(c, Y)
+
+    x = integers(size, size, dtype="float16")
+    x[0, 0] = sign
+    np.testing.assert_array_equal(anywhere(step)(x), x.astype("float32") @ x + (0 if sign > 0 else x))
+
+
+@pytest.mark.parametrize("space", ["fragment", "shared"])
+@pytest.mark.parametrize("operation", ["copy", "cumsum"])
+def test_a_tile_moves_onto_itself(anywhere, space, operation):
+    @T.prim_func
+    def move(X: T.Tensor((48, 48)), Y: T.Tensor((48, 48))):
+        with T.Kernel(1, threads=64):
+            x = getattr(T, f"alloc_{space}")((48, 48), "float32")
+            T.copy(X, x)
+            getattr(T, operation)(x[0:45, :], x[3:48, :])
+            T.copy(x, Y)
+
+    x = integers(48, 48)
+    expected = np.concatenate([x[:3], x[:45] if operation == "copy" else x[:45].cumsum(0)])
+    np.testing.assert_array_equal(anywhere(move)(x), expected)
