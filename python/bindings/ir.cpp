@@ -141,10 +141,12 @@ void bind_tile_operations(nb::module_& m) {
   m.def(
       "copy",
       [](SourceLoc loc, const Region& from, const Region& to, Copy::Mode mode, const std::optional<Expr>& barrier,
-         bool allow_bulk) {
-        return make_stmt(loc, Copy{from, to, mode, barrier.value_or(Expr()), allow_bulk});
+         bool allow_bulk, int multicast, const std::optional<Expr>& block) {
+        return make_stmt(
+            loc, Copy{from, to, mode, barrier.value_or(Expr()), allow_bulk, false, multicast, block.value_or(Expr())});
       },
-      "loc"_a, "source"_a, "target"_a, "mode"_a, "barrier"_a = nb::none(), "allow_bulk"_a = true);
+      "loc"_a, "source"_a, "target"_a, "mode"_a, "barrier"_a = nb::none(), "allow_bulk"_a = true, "multicast"_a = 0,
+      "block"_a = nb::none());
   m.def("gemm", [](SourceLoc loc, const Region& a, const Region& b, const Region& acc, bool transpose_a,
                    bool transpose_b, const Expr& clear, Gemm::Policy policy, bool asynchronous) {
     return make_stmt(loc, Gemm{a, b, acc, transpose_a, transpose_b, clear, policy, asynchronous});
@@ -165,6 +167,7 @@ void bind_functions(nb::module_& m) {
       .def_rw("grid", &Kernel::grid)
       .def_rw("block", &Kernel::block)
       .def_rw("threads", &Kernel::threads)
+      .def_rw("cluster", &Kernel::cluster)
       .def_rw("thread", &Kernel::thread)
       .def_rw("body", &Kernel::body)
       .def_rw("imported_source", &Kernel::imported_source)

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "cpu/prelude.h"
+#include "ir/math_functions.h"
 #include "ir/number.h"
 
 namespace tw::cpu {
@@ -128,6 +129,13 @@ Code extremum(Op op, Type type, const Code& a, const Code& b) {
 
 /// `args` and the result are of `type`, which is float32 or float64.
 Code math_function(std::string_view name, Type type, const Codes& args) {
+  if (find_math_function(name)->is_directed()) {
+    const char* const mode = name.back() == 'z' ? "FE_TOWARDZERO" : name.back() == 'u' ? "FE_UPWARD" : "FE_DOWNWARD";
+    Codes operands = {{mode}, {format("'{}'", name.substr(0, 1))}};
+    operands.insert(operands.end(), args.begin(), args.end());
+    operands.resize(5, {"0"});
+    return invoke(helper_name("directed", type), operands);
+  }
   if (name.starts_with("fast_")) name.remove_prefix(std::string_view("fast_").size());
   const Code one = float_literal(1, type);
   if (type == kFloat32 && (name == "exp" || name == "exp2")) return invoke(format("tw_{}", name), args);

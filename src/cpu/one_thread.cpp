@@ -19,6 +19,9 @@ bool only_waits(Op op) {
     case Op::FenceProxyAsync:
     case Op::TmaCommit:
     case Op::TmaWait:
+    case Op::TmaWaitWritten:
+    case Op::AwaitEarlierKernel:
+    case Op::AdmitNextKernel:
     case Op::GrowRegisters:
     case Op::ShrinkRegisters: return true;
     default: return false;
@@ -100,6 +103,7 @@ class OneThread {
   void check(const Stmt& s) const {
     const Copy* copy = as<Copy>(s);
     if (copy != nullptr && copy->mode == Copy::Mode::Bulk) refuse(s->loc, "T.tma_copy");
+    if (copy != nullptr && copy->block) refuse(s->loc, "T.copy_cluster");
     const Parallel* parallel = as<Parallel>(s);
     if (parallel != nullptr) {
       walk_each<Jump>(parallel->body, [](const Stmt& jump, const Jump& fields) {

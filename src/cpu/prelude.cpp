@@ -53,6 +53,22 @@ static inline uint32_t tw_bits(float x) { return tw_bitcast(uint32_t, float, x);
 static inline float tw_float(uint32_t bits) { return tw_bitcast(float, uint32_t, bits); }
 )"},
 
+    {"tw_directed_$S", R"(
+#include <fenv.h>
+// An add, mul, div, fma or sqrt, by its initial. Volatile values keep it between the two changes of mode.
+static $T tw_directed_$S(int mode, char op, volatile $T a, volatile $T b, volatile $T c) {
+  const int usual = fegetround();
+  fesetround(mode);
+  const volatile $T result = op == 'a'   ? a + b
+                             : op == 'm' ? a * b
+                             : op == 'd' ? a / b
+                             : op == 'f' ? _Generic(a, float: __builtin_fmaf(a, b, c), default: __builtin_fma(a, b, c))
+                                         : _Generic(a, float: __builtin_sqrtf(a), default: __builtin_sqrt(a));
+  fesetround(usual);
+  return result;
+}
+)"},
+
     // Integers. Nothing traps, and a long shift or a large float gives what a GPU gives.
     {"tw_trunc_div_$S", R"(
 static inline $T tw_trunc_div_$S($T a, $T b) { return b == 0 ? 0 : b == ($T)-1 && b < 1 ? -a : a / b; }

@@ -26,7 +26,8 @@ struct Usage {
       }
       const bool is_ordered_atomic =
           is_atomic(e->op) && !is_int(e->args.back(), static_cast<int>(MemoryOrder::Relaxed));
-      orders_blocks = orders_blocks || is_ordered_atomic || e->op == Op::SyncGrid;
+      orders_blocks = orders_blocks || is_ordered_atomic || e->op == Op::SyncGrid || e->op == Op::ClusterWait ||
+                      e->op == Op::FenceMemory || e->op == Op::AdmitNextKernel;
       orders_threads = orders_threads || is_synchronization(e->op) || e->op == Op::SyncWarp;
     });
     walk_each<Store>(body, [&](const Stmt&, const Store& store) {
@@ -78,8 +79,10 @@ class KernelPrinter {
   std::string run() {
     locate(kernel_.loc);
     const std::string resident = kernel_.min_blocks_per_sm > 0 ? format(", {}", kernel_.min_blocks_per_sm) : "";
-    line(format("extern \"C\" __global__ void __launch_bounds__({}{}) {}({}) {", kernel_.thread_count(), resident,
-                kernel_.name, join(parameters())));
+    const std::string cluster =
+        kernel_.cluster_size() > 1 ? format("__cluster_dims__({}) ", join(kernel_.cluster)) : "";
+    line(format("extern \"C\" __global__ void {}__launch_bounds__({}{}) {}({}) {", cluster, kernel_.thread_count(),
+                resident, kernel_.name, join(parameters())));
     ++depth_;
     declare_indices();
     const auto is_shared = [](const Buffer& buffer) { return buffer->space == Space::Shared; };
@@ -119,7 +122,7 @@ class KernelPrinter {
 
   bool is_restricted(const Buffer& tensor) const {
     const auto allows_aliases = [&](const Param& param) { return param.tensor == tensor && param.may_alias; };
-    return function_.assumes_disjoint && !usage_.is_exchanged(tensor) &&
+    return function_.assumes_disjoint && !kernel_.dependent && !usage_.is_exchanged(tensor) &&
            std::none_of(function_.params.begin(), function_.params.end(), allows_aliases);
   }
 

@@ -230,6 +230,12 @@ Code ExprPrinter::print(const Expr& e) {
     case Op::SyncBlock: return invoke(type, "__syncthreads", {});
     case Op::SyncCount: return invoke(type, "__syncthreads_count", {print_as(kBool, args[0])});
     case Op::SyncGrid: return invoke(type, "tw::sync_grid", {});
+    case Op::RemoteStore: {
+      const Type value = args[1]->type;
+      const std::string moved = carrier(value.bytes());
+      const Code bits = invoke(value, format("tw::bitcast<{}>", moved), {print(args[1])});
+      return invoke(type, "tw::remote_store", {print(args[0]), bits, print_as(kInt32, args[2])});
+    }
 
     case Op::Descriptor:
       return invoke(type, format("tw::descriptor<{}, {}, {}>", args[2]->integer, args[3]->integer, args[4]->integer),

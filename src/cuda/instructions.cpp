@@ -133,15 +133,21 @@ Instruction wgmma(const Expr& call) {
 
 Instruction tma(const Expr& call) {
   std::vector<Operand> operands = {{"tile", Shared}, {"map", Pointer}};
-  if (call->op == Op::TmaLoad) operands.push_back({"barrier", Shared});
+  const bool multicasts = call->op == Op::TmaMulticast;
+  if (call->op == Op::TmaLoad || multicasts) operands.push_back({"barrier", Shared});
   std::vector<std::string> coordinates;
-  while (operands.size() < call->args.size()) {
+  while (operands.size() + (multicasts ? 1 : 0) < call->args.size()) {
     operands.push_back({format("x{}", coordinates.size()), Word});
     coordinates.push_back("$" + operands.back().name);
   }
+  if (multicasts) operands.push_back({"ranks", Word});
   const std::string_view pattern =
-      call->op == Op::TmaLoad ? "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes [$tile], "
-                                "[$map, {{}}], [$barrier];"
+      multicasts ? "{ .reg .b16 mask; cvt.u16.u32 mask, $ranks; "
+                   "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                   "[$tile], [$map, {{}}], [$barrier], mask; }"
+      : call->op == Op::TmaLoad
+          ? "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes [$tile], "
+            "[$map, {{}}], [$barrier];"
       : call->op == Op::TmaStore
           ? "cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [$map, {{}}], [$tile];"
           : "cp.reduce.async.bulk.tensor.{}d.global.shared::cta.add.bulk_group [$map, {{}}], [$tile];";
@@ -156,6 +162,18 @@ Instruction describe(const Expr& call, const Target& target) {
   switch (call->op) {
     case Op::NamedSync: return row(80, "bar.sync $id, $threads;", {{"id", Word}, {"threads", Word}});
     case Op::NamedArrive: return row(80, "bar.arrive $id, $threads;", {{"id", Word}, {"threads", Word}});
+    case Op::FenceMemory: return row(80, "fence.sc.gpu;");
+
+    case Op::AwaitEarlierKernel: return row(90, "griddepcontrol.wait;");
+    case Op::AdmitNextKernel: return row(90, "griddepcontrol.launch_dependents;");
+
+    case Op::ClusterArrive: return row(90, "barrier.cluster.arrive;");
+    case Op::ClusterWait: return row(90, "barrier.cluster.wait;");
+    case Op::RemoteArrive:
+      return row(90,
+                 "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $barrier, $rank; "
+                 "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote]; }",
+                 {barrier, {"rank", Word}});
 
     case Op::CpAsync: return cp_async(call);
     case Op::CpAsyncCommit: return row(80, "cp.async.commit_group;");
@@ -188,10 +206,12 @@ Instruction describe(const Expr& call, const Target& target) {
     case Op::FenceProxyAsync: return row(80, target.has_tma() ? "fence.proxy.async.shared::cta;" : "");
 
     case Op::TmaLoad:
+    case Op::TmaMulticast:
     case Op::TmaStore:
     case Op::TmaAdd: return tma(call);
     case Op::TmaCommit: return row(90, "cp.async.bulk.commit_group;");
     case Op::TmaWait: return row(90, "cp.async.bulk.wait_group.read $kGroups;", {groups});
+    case Op::TmaWaitWritten: return row(90, "cp.async.bulk.wait_group $kGroups; fence.proxy.async.global;", {groups});
     case Op::TmaPrefetchMap: return row(90, "prefetch.tensormap [$map];", {{"map", Pointer}});
 
     case Op::GrowRegisters: return row(90, "setmaxnreg.inc.sync.aligned.u32 $kCount;", {count});

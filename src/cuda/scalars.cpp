@@ -67,9 +67,12 @@ Code count_bits(Op op, Type result, const Code& value) {
 
 Code math_function(std::string_view name, Type result, const Codes& operands) {
   const bool is_double = result == kFloat64;
-  if (name.ends_with("_rn")) return invoke(result, format("__{}{}", is_double ? "d" : "f", name), operands);
   const MathFunction* function = find_math_function(name);
   TW_CHECK(function != nullptr);
+  if (name.starts_with("fma_"))
+    return invoke(result, format("__fma{}{}", is_double ? "" : "f", name.substr(name.find('_'))), operands);
+  if (name.ends_with("_rn") || function->is_directed())
+    return invoke(result, format("__{}{}", is_double ? "d" : "f", name), operands);
   if (function->approximate) {
     name.remove_prefix(std::string_view("fast_").size());
     if (name == "rcp") {

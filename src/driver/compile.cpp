@@ -27,6 +27,8 @@ struct Pass {
 constexpr auto kPlanning = std::to_array<Pass>({
     {"check-overruns", check_overruns},
     {"forward-outputs", forward_outputs},  // while the copies are still whole
+    {"lift-launch-waits", lift_launch_waits},
+    {"spread-scans", spread_scans},
     {"expand-tile-ops", expand_tile_ops},
     {"zero-unset-registers", zero_unset_registers},
     {"split-masks", split_masks},
@@ -40,6 +42,7 @@ constexpr auto kPlanning = std::to_array<Pass>({
 // When, and how. These run again, with more restraint, if the kernel does not fit.
 constexpr auto kRealizing = std::to_array<Pass>({
     {"schedule", schedule},
+    {"restore-launch-wait", restore_launch_wait},
     {"initialize-mbarriers", initialize_mbarriers},
     {"plan-shared-memory", plan_shared_memory},
     {"place-barriers", place_barriers},  // on final addresses, and while each tile operation is one access
@@ -101,6 +104,10 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
     if (kernel.thread_count() < 1 || kernel.thread_count() > kMaxThreadsPerBlock) {
       throw KernelError(kernel.loc,
                         format("a block has 1 to {} threads, not {}", kMaxThreadsPerBlock, kernel.thread_count()));
+    }
+    if (kernel.cluster_size() > 1 && !target.has_tma()) {
+      throw KernelError(kernel.loc, format("clusters need sm_90 or later, but the target is {}", target.arch()),
+                        "compile for sm_90a");
     }
     run({"normalize", normalize}, kernel, context);
   }

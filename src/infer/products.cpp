@@ -118,7 +118,8 @@ class ProductChooser {
   std::vector<Gemm> candidates(SourceLoc loc, const Gemm& gemm, const Scope& scope) const {
     const GemmShape shape = shape_of(gemm);
     const int warps = scope.team.count / kWarpSize;
-    const bool try_wgmma = context_.target.has_wgmma() && context_.options.wgmma;
+    const int bits = gemm.a.buffer()->type.bits();
+    const bool try_wgmma = context_.target.has_wgmma() && context_.options.wgmma && bits >= 8 && bits <= 32;
     std::vector<Gemm> plans;
     Gemm plan = gemm;
     for (plan.warps_m = warps; plan.warps_m >= 1; --plan.warps_m) {

@@ -67,7 +67,7 @@ bool conflict(const Effects& a, const Effects& b) {
 }
 
 BufferSet escaping_buffers(const Stmt& s) {
-  BufferSet escaping;
+  BufferSet escaping = remote_buffers(s);
   const auto note = [&](const Expr& e) {
     if (e->op == Op::Address) escaping.insert(storage_of(e->buffer));
   };

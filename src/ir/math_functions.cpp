@@ -1,6 +1,7 @@
 #include "ir/math_functions.h"
 
 #include <array>
+#include <cfenv>
 #include <cmath>
 
 namespace tw {
@@ -44,6 +45,22 @@ constexpr auto kFunctions = std::to_array<MathFunction>({
     {"mul_rn", 2, [](double x, double y) { return x * y; }},
     {"div_rn", 2, [](double x, double y) { return x / y; }},
     {"sqrt_rn", 1, [](double x, double) { return std::sqrt(x); }},
+    {"rsqrt_rn", 1, [](double x, double) { return 1 / std::sqrt(x); }},
+    {"add_rz", 2},
+    {"add_ru", 2},
+    {"add_rd", 2},
+    {"mul_rz", 2},
+    {"mul_ru", 2},
+    {"mul_rd", 2},
+    {"div_rz", 2},
+    {"div_ru", 2},
+    {"div_rd", 2},
+    {"sqrt_rz", 1},
+    {"sqrt_ru", 1},
+    {"sqrt_rd", 1},
+    {"fma_rz", 3},
+    {"fma_ru", 3},
+    {"fma_rd", 3},
     {"hypot", 2, [](double x, double y) { return std::hypot(x, y); }},
     {"fast_exp", 1, [](double x, double) { return std::exp(x); }, true},
     {"fast_log", 1, [](double x, double) { return std::log(x); }, true},
@@ -66,5 +83,24 @@ const MathFunction* find_math_function(std::string_view name) {
   }
   return nullptr;
 }
+
+template <class Real>
+Real evaluate_directed(const MathFunction& function, Real x, Real y, Real z) {
+  const std::string_view name = function.name;
+  // Volatile values keep the arithmetic between the two changes of mode.
+  const volatile Real a = x, b = y, c = z;
+  const int usual = std::fegetround();
+  std::fesetround(name.back() == 'z' ? FE_TOWARDZERO : name.back() == 'u' ? FE_UPWARD : FE_DOWNWARD);
+  const volatile Real result = name.starts_with("add")   ? a + b
+                               : name.starts_with("mul") ? a * b
+                               : name.starts_with("div") ? a / b
+                               : name.starts_with("fma") ? std::fma(a, b, c)
+                                                         : std::sqrt(a);
+  std::fesetround(usual);
+  return result;
+}
+
+template float evaluate_directed(const MathFunction&, float, float, float);
+template double evaluate_directed(const MathFunction&, double, double, double);
 
 }  // namespace tw

@@ -33,7 +33,9 @@ Stmt lower_bulk_copy(SourceLoc loc, const Copy& copy, const Facts& facts, Kernel
     Exprs operands = {redirect(tile, tile->buffer, box.shared_start), map};
     if (loads) operands.push_back(copy.barrier);
     operands.insert(operands.end(), box.coordinates.begin(), box.coordinates.end());
-    instructions.push_back(eval(loc, loads ? Op::TmaLoad : copy.adds ? Op::TmaAdd : Op::TmaStore, std::move(operands)));
+    if (copy.multicast != 0) operands.emplace_back(copy.multicast);
+    const Op op = copy.multicast != 0 ? Op::TmaMulticast : loads ? Op::TmaLoad : copy.adds ? Op::TmaAdd : Op::TmaStore;
+    instructions.push_back(eval(loc, op, std::move(operands)));
   }
   return seq(std::move(instructions));
 }

@@ -18,7 +18,6 @@ Stmt unrolled(SourceLoc loc, const Expr& var, int extent, const Stmt& body) {
 /// ldmatrix wherever the layout allows it, and works for any other layout.
 Stmt with_mma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, Lowering& lowering) {
   const Expr step = make_var("step"), m = make_var("m"), n = make_var("n"), value = make_var("r");
-  const int per_word = 32 / gemm.a.buffer()->type.bits();
   Stmts loads;
   const auto slice = [&](const Region& operand, bool k_is_last, Table table) {
     Region part = operand;
@@ -41,8 +40,8 @@ Stmt with_mma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, Lowe
   const Buffer acc = lowering.memory.flat(gemm.acc.buffer());
   const Stmt multiply = eval(loc, Op::Mma,
                              {address(acc, {(m * tiling.column_tiles() + n) * 4}, Access::ReadWrite),
-                              address(lowering.memory.flat(a), {a_tile * (4 * per_word)}, Access::Read),
-                              address(lowering.memory.flat(b), {b_tile * (2 * per_word)}, Access::Read)});
+                              address(lowering.memory.flat(a), {a_tile * tiling.a_values()}, Access::Read),
+                              address(lowering.memory.flat(b), {b_tile * tiling.b_values()}, Access::Read)});
   const Stmt clear =
       unrolled(loc, value, static_cast<int>(element_count(acc)), store(loc, acc, {value}, make_const(0, acc->type)));
   const Stmt products = unrolled(loc, m, tiling.row_tiles(), unrolled(loc, n, tiling.column_tiles(), multiply));
@@ -73,11 +72,10 @@ Stmt with_wgmma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, co
             width = tiling.wgmma_columns();
   const Expr group = lowering.warp_group - scope.team.first / kWarpGroupSize;
   const Buffer acc = lowering.memory.flat(gemm.acc.buffer());
-  const int a_values = 4 * 32 / gemm.a.buffer()->type.bits();
   const Expr a = is_shared(gemm.a) ? descriptor(gemm.a, gemm.transpose_a,
                                                 group % groups_m * (tiling.row_tiles() * kRows), m * kRows, k, lowering)
                                    : address(lowering.memory.flat(gemm.a.buffer()),
-                                             {(m * tiling.steps() + step) * a_values}, Access::Read);
+                                             {(m * tiling.steps() + step) * tiling.a_values()}, Access::Read);
   const Expr b =
       descriptor(gemm.b, !gemm.transpose_b, group / groups_m % gemm.warps_n * columns, n * width, k, lowering);
   const Expr accumulate = make_var("accumulate", kBool);

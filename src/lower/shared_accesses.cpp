@@ -12,7 +12,7 @@ bool is_shared(const Expr& e) { return is_access(e) && e->buffer->space == Space
 
 bool takes_mbarrier(Op op) {
   return op == Op::MbarInit || op == Op::MbarArrive || op == Op::MbarExpect || op == Op::MbarArriveExpect ||
-         op == Op::MbarWait || op == Op::CpAsyncArrive;
+         op == Op::MbarWait || op == Op::CpAsyncArrive || op == Op::RemoteArrive;
 }
 
 std::vector<Range> whole_box(const Buffer& buffer) {
@@ -81,6 +81,7 @@ class Collector {
       const Engine filler = copy->mode == Copy::Mode::Async ? Engine::CpAsync : Engine::Thread;
       add_region(copy->from, bulk ? Engine::BulkStore : Engine::Thread, bulk, facts);
       add_region(copy->to, bulk ? Engine::BulkLoad : filler, bulk, facts);
+      if (copy->block) visit(copy->block, facts);
       if (copy->barrier) add(copy->barrier, facts).kind = Kind::Signal;
     } else if (const Gemm* gemm = as<Gemm>(s)) {
       const Engine engine = gemm->asynchronous ? Engine::Product : Engine::Thread;

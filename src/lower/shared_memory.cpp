@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "arith/coverage.h"
+#include "ir/effects.h"
 #include "lower/lower.h"
 #include "lower/shared_accesses.h"
 
@@ -105,7 +106,8 @@ void widen_to_loops(Tenant& tenant, const Body& body) {
 Tenants find_tenants(const Kernel& kernel, const Context& context) {
   const Body root = outline(kernel, context);
   const std::vector<SharedAccess> all = shared_accesses(kernel, root);
-  const BufferSet stray = stray_buffers(kernel.body);
+  BufferSet stray = stray_buffers(kernel.body);
+  stray.merge(remote_buffers(kernel.body));
   std::map<Buffer, Accesses, ByAge> by_buffer;
   for (const SharedAccess& access : all) by_buffer[access.storage()].push_back(&access);
 

@@ -8,6 +8,13 @@
 namespace tw {
 namespace {
 
+Stmt with_remote_stores(const Stmt& copy, const Expr& rank) {
+  return rewrite_each<Store>(copy, [&](const Stmt& s, const Store& store) {
+    const bool is_shared = store.target->buffer->space == Space::Shared;
+    return is_shared ? eval(s->loc, Op::RemoteStore, {store.target, store.value, rank}) : s;
+  });
+}
+
 class TileLowering {
  public:
   TileLowering(Kernel& kernel, const Context& context) : lowering_{kernel, context, {kernel, context}} {
@@ -38,7 +45,10 @@ class TileLowering {
     }
     if (const Gemm* gemm = as<Gemm>(s)) return lower(lower_gemm(s->loc, *gemm, scope, lowering_), scope);
     if (const Reduce* reduce = as<Reduce>(s)) return lower_reduce(s->loc, *reduce, scope, lowering_);
-    if (const Copy* copy = as<Copy>(s)) return lower(as_loops(s->loc, *copy), scope);
+    if (const Copy* copy = as<Copy>(s)) {
+      const Stmt code = lower(as_loops(s->loc, *copy), scope);
+      return copy->block ? with_remote_stores(code, copy->block) : code;
+    }
     if (const Expr wait = as_call(s, Op::WgmmaWait)) return await_products(s->loc, wait);
     if (const Expr pin = as_call(s, Op::PinRegisters))
       return pin_registers(s->loc, pin->args[0]->buffer, lowering_.memory);

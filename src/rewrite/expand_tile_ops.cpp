@@ -117,7 +117,8 @@ Stmt with_literal_extents(const Stmt& s, const Parallel& loop, const Facts& fact
 void expand_tile_ops(Kernel& kernel, const Context& context) {
   Stmts statements;
   Stmt body = rewrite(kernel.body, [&](const Stmt& s) {
-    if (const Copy* copy = as<Copy>(s)) return crosses_chip_boundary(*copy) ? s : as_loops(s->loc, *copy);
+    if (const Copy* copy = as<Copy>(s))
+      return crosses_chip_boundary(*copy) || copy->block ? s : as_loops(s->loc, *copy);
     if (const Scan* scan = as<Scan>(s)) return as_loops(s->loc, *scan);
     if (const Reduce* reduce = as<Reduce>(s))
       return is_collective(s) ? isolate(s->loc, *reduce, statements) : as_loops(s->loc, *reduce);

@@ -15,7 +15,8 @@ bool is_elementwise(const Kernel& kernel, const Context& context) {
   const auto is_other = [](const Stmt& s) {
     return !as<Seq>(s) && !as<Let>(s) && !as<Store>(s) && !as<If>(s) && !as<Parallel>(s) && !as<Comment>(s);
   };
-  if (any_expr(kernel.body, is_observable) || any_stmt(kernel.body, is_other)) return false;
+  if (kernel.cluster_size() > 1 || any_expr(kernel.body, is_observable) || any_stmt(kernel.body, is_other))
+    return false;
   const BufferSet written = effects_of(kernel.body).writes;
   const Stmts stmts = statements_of(kernel.body);
   return std::all_of(stmts.begin(), stmts.end(), [&](const Stmt& s) {

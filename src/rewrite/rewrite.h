@@ -17,8 +17,16 @@ void normalize(Kernel& kernel, const Context& context);
 /// past the end of grows instead, with a warning: real kernels rely on its size following from its loops.
 void check_overruns(Kernel& kernel, const Context& context);
 
-/// Afterwards the only Copy is between global and shared memory, and there is no Scan. A Reduce clears, and takes all
-/// of a fragment to all of a new one that nothing else writes.
+/// A scan with few lines becomes a Parallel loop in which several lanes of a warp share each.
+void spread_scans(Kernel& kernel, const Context& context);
+
+/// A kernel may always wait for the one before it sooner, and admit the next later. Where either would hinder the
+/// scheduler, it goes; `restore_launch_wait` then puts the wait at the start of the scheduled kernel.
+void lift_launch_waits(Kernel& kernel, const Context& context);
+void restore_launch_wait(Kernel& kernel, const Context& context);
+
+/// Afterwards the only Copy is between global and shared memory or between blocks, and there is no Scan. A Reduce
+/// clears, and takes all of a fragment to all of a new one that nothing else writes.
 void expand_tile_ops(Kernel& kernel, const Context& context);
 
 /// A fragment or local buffer that may be read before it is written starts as zero, with a warning.

@@ -106,7 +106,8 @@ Survey Survey::of(const Kernel& kernel, const Context& context) {
         std::any_of(e->buffer->strides.begin(), e->buffer->strides.end(), is_computed))
       survey.read_only.erase(e->buffer->base);
   });
-  survey.communicates = waits_for_blocks(body, survey.read_only);
+  survey.communicates = waits_for_blocks(body, survey.read_only) || kernel.cluster_size() > 1 ||
+                        contains_op(body, {Op::FenceMemory, Op::AwaitEarlierKernel, Op::AdmitNextKernel});
   survey.own_barriers = contains_op(
       body, {Op::SyncCount, Op::NamedSync, Op::NamedArrive, Op::MbarInit, Op::MbarArrive, Op::MbarExpect,
              Op::MbarArriveExpect, Op::MbarWait, Op::CpAsyncArrive, Op::GrowRegisters, Op::ShrinkRegisters});

@@ -134,6 +134,7 @@ void compute_floats(const Instruction& in, const Operands& x) {
     case Op::Lt: return compare([](F a, F b) { return a < b; });
     case Op::Le: return compare([](F a, F b) { return a <= b; });
     case Op::Math:
+      if (in.math->is_directed()) return calculate([&](F a, F b, F c) { return evaluate_directed(*in.math, a, b, c); });
       return x.in_active(
           [&](uint64_t a, uint64_t b) { return bits_of(static_cast<F>(in.math->evaluate(decode(a), decode(b)))); });
     default: TW_UNREACHABLE();

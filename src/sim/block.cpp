@@ -21,10 +21,17 @@ constexpr int64_t kWarpTurn = 20'000, kBlockSlice = 200'000;
 constexpr int kPatience = 4;
 
 int streams_needed(const Program& program) {
-  for (const Op op : {Op::Wgmma, Op::TmaLoad, Op::TmaStore, Op::TmaAdd}) {
+  for (const Op op : {Op::Wgmma, Op::TmaLoad, Op::TmaMulticast, Op::TmaStore, Op::TmaAdd}) {
     if (program.uses(op)) return static_cast<int>(Stream::Stores) + 1;
   }
   return static_cast<int>(program.uses_copies ? Stream::Copies : Stream::Accesses) + 1;
+}
+
+int slots_needed(const Program& program) {
+  const int warps = static_cast<int>(ceil_div(program.kernel->thread_count(), kLanes));
+  int64_t mbarriers = 0;
+  for (const Instruction& in : program.code) mbarriers += in.op == Op::MbarInit ? in.places[0].storage->bytes / 8 : 0;
+  return streams_needed(program) * warps * kLanes + warps / 4 + static_cast<int>(mbarriers);
 }
 
 void add_strand(Warp& warp, Strand strand) {
@@ -46,14 +53,22 @@ bool needs_whole_warp(Op op) {
 
 }  // namespace
 
-Block::Block(Launch& launch)
+Block::Block(Launch& launch, Cluster& cluster, int rank)
     : launch_(launch),
       program_(launch.program),
+      cluster_(cluster),
+      rank_(rank),
+      slots_per_block_(slots_needed(program_)),
       tracking_(launch.options.checks && program_.kernel->shared_bytes > 0),
       shared_(round_up(program_.kernel->shared_bytes, kChunkBytes)),
       shared_marks_(shared_.size()),
       order_(static_cast<int>(ceil_div(program_.kernel->thread_count(), kLanes)), streams_needed(program_)),
       shadow_(order_, std::ssize(shared_)) {
+  if (tracking_ && program_.kernel->cluster_size() > 1 &&
+      slots_per_block_ * program_.kernel->cluster_size() > UINT16_MAX) {
+    throw SimulationError("unsupported", program_.kernel->loc, "the cluster has too many threads to look for races",
+                          "Simulate smaller clusters, or turn the checks off.");
+  }
   for (int warp = 0; warp * kLanes < program_.kernel->thread_count(); ++warp) warps_.emplace_back(program_, warp);
 }
 
@@ -248,6 +263,13 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
     case Op::NamedSync:
     case Op::NamedArrive: return meet(warp, in, lanes);
     case Op::SyncGrid: return sync_grid(warp, lanes);
+    case Op::ClusterArrive:
+    case Op::ClusterWait: return meet_cluster(warp, in, lanes);
+    case Op::RemoteArrive: arrive_remotely(warp, in, lanes); break;
+    case Op::RemoteStore: store_remotely(warp, in, lanes); break;
+    case Op::FenceMemory:
+    case Op::AwaitEarlierKernel:
+    case Op::AdmitNextKernel: break;  // Here global memory is always in order, and kernels never overlap.
     case Op::AtomicAdd:
     case Op::AtomicMax:
     case Op::AtomicMin:
@@ -275,12 +297,14 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
       if (tracking_) order_.fence(warp.index, lanes);
       break;
     case Op::TmaLoad:
+    case Op::TmaMulticast:
     case Op::TmaStore:
     case Op::TmaAdd:
       for (const int lane : each(lanes)) copy_bulk(warp, in, lane);
       break;
     case Op::TmaCommit: warp.stores.commit(lanes, order_.tick(warp.index)); break;
-    case Op::TmaWait: await_stores(warp, in, lanes); break;
+    case Op::TmaWait:
+    case Op::TmaWaitWritten: await_stores(warp, in, lanes); break;
     case Op::GrowRegisters:
     case Op::ShrinkRegisters: return set_register_budget(warp, in, lanes);
     case Op::PinRegisters:

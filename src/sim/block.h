@@ -11,6 +11,7 @@
 
 namespace tw::sim {
 
+class Cluster;
 struct Operand;
 
 /// What the blocks of one launch have in common.
@@ -53,12 +54,14 @@ class Block {
     Stalled,  ///< Nothing in it can advance until another block acts.
   };
 
-  explicit Block(Launch& launch);
+  Block(Launch& launch, Cluster& cluster, int rank);
   void start(int64_t position);
   /// Runs for a time slice. Throws SimulationError.
   Status run();
   /// Says who waits for what in a stalled block.
   SimulationError deadlock();
+  /// Have all its warps arrived at the cluster's barrier?
+  bool awaits_cluster() const;
 
  private:
   struct Barrier {
@@ -87,6 +90,12 @@ class Block {
     Time time;
     std::vector<int64_t> corner;
     std::vector<uint8_t> box;
+  };
+
+  /// Another block of the cluster, while one of its instructions acts on this one.
+  struct Guest {
+    const Block* block;
+    Clock clock;  ///< What its lanes know, in this block's slots.
   };
 
   // block.cpp: the interpreter. A handler that may block returns the lanes that got through.
@@ -132,6 +141,14 @@ class Block {
   void signal_mbarrier(Warp& warp, const Instruction& in, Lanes lanes);
   Lanes await_mbarrier(Warp& warp, const Instruction& in, Lanes lanes);
 
+  // cluster.cpp
+  Clock rotated(Clock clock, int from_rank, int to_rank) const;
+  Viewpoint viewpoint_of(int thread) const { return guest_ ? Viewpoint{&guest_->clock} : order_.viewpoint(thread); }
+  Lanes meet_cluster(Warp& warp, const Instruction& in, Lanes lanes);
+  void visit(Warp& warp, const Instruction& in, Lanes lanes, int64_t rank, Callback<void(Block&)> deed);
+  void arrive_remotely(Warp& warp, const Instruction& in, Lanes lanes);
+  void store_remotely(Warp& warp, const Instruction& in, Lanes lanes);
+
   // copies.cpp
   void copy_async(Warp& warp, const Instruction& in, Lanes lanes);
   void await_copies(Warp& warp, const Instruction& in, Lanes lanes);
@@ -173,6 +190,10 @@ class Block {
 
   Launch& launch_;
   const Program& program_;
+  Cluster& cluster_;
+  int rank_;
+  int slots_per_block_;  ///< The most that a block's own events take in a clock.
+  std::optional<Guest> guest_;
   bool tracking_;  ///< Are races looked for?
   int64_t position_ = 0;
   std::array<int64_t, 3> index_ = {};

@@ -107,17 +107,18 @@ void Block::await_copies(Warp& warp, const Instruction& in, Lanes lanes) {
 }
 
 void Block::copy_bulk(Warp& warp, const Instruction& in, int lane) {
-  TW_CHECK(in.map && in.operands.size() == in.map->extents.size());
+  const bool multicasts = in.op == Op::TmaMulticast, loads = multicasts || in.op == Op::TmaLoad;
+  TW_CHECK(in.map && in.operands.size() == in.map->extents.size() + (multicasts ? 1 : 0));
   const BoundMap& bound = *in.map;
   const Storage& tile = *in.places[0].storage;
   const Party issuer{&in, warp.thread(lane)};
   const std::string& tensor_name = bound.map->tensor->name;
   std::vector<int64_t> corner;
   require_set(warp, in, in.places[0].index, only(lane), "forms an address");
-  for (const Reg operand : in.operands) {
+  for (const Reg operand : std::span(in.operands).first(bound.extents.size())) {
     require_set(warp, in, operand, only(lane), "forms an address");
     corner.push_back(static_cast<int32_t>(warp[operand][lane]));
-    if (corner.back() < 0 && in.op != Op::TmaLoad) {
+    if (corner.back() < 0 && !loads) {
       throw fault("illegal", issuer, format("starts a TMA store to `{}` at coordinate {}", tensor_name, corner.back()));
     }
   }
@@ -141,17 +142,22 @@ void Block::copy_bulk(Warp& warp, const Instruction& in, int lane) {
   }
   std::vector<uint8_t> box(bound.box_bytes);
 
-  if (in.op == Op::TmaLoad) {
-    for (const Run& run : runs) std::memcpy(&box[run.in_box], bound.tensor->data + run.in_tensor, run.size);
-    Mbarrier& barrier = mbarrier(warp, in, lane);
+  const auto deliver = [&](Block& host) {
+    Mbarrier& barrier = host.mbarrier(warp, in, lane);
     const Touch touch{&in, ++barrier.loads, 1, static_cast<uint16_t>(barrier.slot),
                       static_cast<uint16_t>(issuer.thread)};
     for (int64_t at = 0; at < bound.box_bytes; at += kChunkBytes) {
-      write_shared(tile, address_of(at), kChunkBytes, &box[at], nullptr, touch);
+      host.write_shared(tile, address_of(at), kChunkBytes, &box[at], nullptr, touch);
     }
     advance(barrier.gathering, barrier.slot, barrier.loads);
     barrier.bytes -= bound.box_bytes;
-    settle(barrier);
+    host.settle(barrier);
+  };
+  if (loads) {
+    for (const Run& run : runs) std::memcpy(&box[run.in_box], bound.tensor->data + run.in_tensor, run.size);
+    if (!multicasts) return deliver(*this);
+    require_set(warp, in, in.places[1].index, only(lane), "forms an address");
+    for (const int rank : each(in.literal(in.call->args.size() - 1))) visit(warp, in, only(lane), rank, deliver);
     return;
   }
 

@@ -14,7 +14,7 @@ constexpr size_t kDistinctOrigins = 1 << 16;
 
 /// What an instruction does to memory that it shares with another party.
 std::string deed_of(const Instruction& in, const Storage& storage) {
-  if (in.code == Instruction::Code::Store) return "writes";
+  if (in.code == Instruction::Code::Store || in.op == Op::RemoteStore) return "writes";
   switch (in.op) {
     case Op::Load:
     case Op::AtomicLoad: return "reads";
@@ -22,6 +22,7 @@ std::string deed_of(const Instruction& in, const Storage& storage) {
     case Op::StoreMatrix: return storage.buffer->space == Space::Shared ? "writes" : "reads";
     case Op::CpAsync: return "starts an asynchronous copy to";
     case Op::TmaLoad:
+    case Op::TmaMulticast:
       return &storage == in.places.back().storage ? "starts a TMA load that signals" : "starts a TMA load to";
     case Op::TmaStore:
     case Op::TmaAdd: return "starts a TMA store from";
@@ -65,6 +66,8 @@ std::optional<std::vector<int64_t>> indices_at(const IndexMap& map, int64_t offs
 }  // namespace
 
 std::string Block::name(const Party& party) const {
+  if (guest_ && guest_->block != this)
+    return format("{}, in the memory of rank {},", guest_->block->name(party), rank_);
   const size_t axes = program_.grid[2] > 1 ? 3 : program_.grid[1] > 1 ? 2 : 1;
   const std::string block = tw::join(std::vector(index_.begin(), index_.begin() + axes));
   return format(axes == 1 ? "thread {} of block {}" : "thread {} of block ({})", party.thread, block);
@@ -96,10 +99,12 @@ SimulationError Block::race(const Party& party, const Storage& storage, int64_t 
   }
   const std::string deed = format("{} {}", deed_of(*party.instruction, storage), element(storage, address));
   const char* const work = other.instruction->op == Op::Wgmma ? "a product" : "a copy";
+  const std::string_view whose =
+      (guest_ && guest_->block != this) || other.instruction->op == Op::RemoteStore ? " of another block" : "";
   SimulationError error =
       in_flight ? fault("async", party, format("{} while {} that uses it may still be in flight", deed, work),
                         "Wait for it first. If another thread does the waiting, a barrier must follow.")
-                : fault("race", party, format("{} in a race with thread {}", deed, other.thread),
+                : fault("race", party, format("{} in a race with thread {}{}", deed, other.thread, whose),
                         "Put a barrier that both threads reach between the two accesses.");
   error.notes.push_back({other.instruction->loc,
                          format("thread {} {} {} here{}", other.thread, deed_of(*other.instruction, *theirs),
@@ -192,7 +197,7 @@ void Block::let_others_run() {
 /// Runs the block again with the suspect reads marked as unset, which raises a race if any of them is used.
 void Block::judge_suspects() {
   if (suspects_.empty()) return;
-  Block rehearsal(launch_);
+  Block rehearsal(launch_, cluster_, rank_);
   rehearsal.start(position_);
   rehearsal.tracking_ = false;
   rehearsal.rehearsing_ = &suspects_;
@@ -225,6 +230,7 @@ std::string Block::awaited_by(Warp& warp, const Strand& strand) {
     return format("for the grid, of whose {} blocks {} have come", program_.block_count(),
                   launch_.grid_arrivals % program_.block_count());
   }
+  if (in.op == Op::ClusterWait && strand.lanes == warp.live) return "for the rest of the cluster";
   if (in.op == Op::GrowRegisters && strand.lanes == warp.live) return "for registers that no other warp gives up";
   if (!warp.waiting.barrier) return format("at {} for the rest of the warp", info(in.op).name);
   if (in.op == Op::Wgmma) return "at wgmma for the rest of the warpgroup";

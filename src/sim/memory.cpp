@@ -182,7 +182,7 @@ void Block::write_shared(const Storage& storage, int address, int bytes, const v
   launch_.changes += changes ? 1 : 0;
   if (!tracking_) return;
   touch.bytes = chunk_bytes(address, bytes);
-  shadow_.write(address / kChunkBytes, touch, order_.viewpoint(writer.thread), changes, [&](const Conflict& conflict) {
+  shadow_.write(address / kChunkBytes, touch, viewpoint_of(writer.thread), changes, [&](const Conflict& conflict) {
     const Instruction& other = *conflict.other.instruction;
     if (conflict.kind != Conflict::Kind::Read || (other.op != Op::Load && other.op != Op::LoadMatrix)) {
       raise_conflict(writer, storage, conflict);

@@ -6,7 +6,7 @@
 
 #include "ir/evaluate.h"
 #include "ir/number.h"
-#include "sim/block.h"
+#include "sim/cluster.h"
 #include "sim/formats.h"
 
 namespace tw::sim {
@@ -21,6 +21,10 @@ bool is_available(const Expr& e, const Target& target) {
     case Op::StoreMatrix:
     case Op::MbarExpect:
     case Op::MbarArriveExpect:
+    case Op::ClusterArrive:
+    case Op::RemoteArrive:
+    case Op::RemoteStore:
+    case Op::TmaMulticast:
     case Op::TmaLoad:
     case Op::TmaStore:
     case Op::TmaAdd:
@@ -72,24 +76,26 @@ bool may_wait(const Program& program) {
   return program.uses(Op::SyncGrid) || std::any_of(program.code.begin(), program.code.end(), repeats);
 }
 
-/// Blocks start in order. One runs alone to its end, unless it may be waiting for a later one.
-void run_blocks(Launch& launch, int64_t capacity) {
+/// Clusters, which are usually single blocks, start in order. One runs alone to its end, unless it may be waiting for a
+/// later one.
+void run_clusters(Launch& launch, int64_t resident_blocks) {
   const Program& program = launch.program;
-  const int64_t total = program.block_count();
+  const int size = program.kernel->cluster_size();
+  const int64_t total = program.block_count() / size, capacity = std::max<int64_t>(resident_blocks / size, 1);
   const bool waits = may_wait(program);
-  std::vector<std::unique_ptr<Block>> resident;
-  std::vector<std::unique_ptr<Block>> spare;
+  std::vector<std::unique_ptr<Cluster>> resident;
+  std::vector<std::unique_ptr<Cluster>> spare;
   for (int64_t started = 0, finished = 0; finished < total;) {
     const uint64_t changes = launch.changes;
     bool busy = false;
-    for (std::unique_ptr<Block>& block : resident) {
-      const Block::Status status = block->run();
+    for (std::unique_ptr<Cluster>& cluster : resident) {
+      const Block::Status status = cluster->run();
       busy |= status == Block::Status::Busy;
       if (status == Block::Status::Finished) {
-        spare.push_back(std::move(block));
+        spare.push_back(std::move(cluster));
         ++finished;
       }
-      if (launch.options.on_progress) launch.options.on_progress(*program.kernel, finished, total);
+      if (launch.options.on_progress) launch.options.on_progress(*program.kernel, finished * size, total * size);
     }
     std::erase(resident, nullptr);
     // Doubling keeps the cost of polling in proportion.
@@ -98,13 +104,13 @@ void run_blocks(Launch& launch, int64_t capacity) {
     if (!busy && launch.changes == changes && !resident.empty() && room <= 0 && (spare.empty() || started == total)) {
       SimulationError error = resident.front()->deadlock();
       if (waits && started < total) {
-        error.notes.push_back(
-            {program.kernel->loc, format("only {} of the {} blocks fit on the GPU at once", capacity, total)});
+        error.notes.push_back({program.kernel->loc, format("only {} of the {} blocks fit on the GPU at once",
+                                                           capacity * size, total * size)});
       }
       throw error;
     }
     for (int64_t admitted = 0; started < total && (admitted < room || !spare.empty()); ++admitted) {
-      if (spare.empty()) spare.push_back(std::make_unique<Block>(launch));
+      if (spare.empty()) spare.push_back(std::make_unique<Cluster>(launch));
       resident.push_back(std::move(spare.back()));
       spare.pop_back();
       resident.back()->start(started++);
@@ -117,6 +123,7 @@ void run_kernel(const Kernel& kernel, const Target& target, const Arguments& arg
   for (size_t axis = 0; axis < grid.size(); ++axis) {
     grid[axis] = kernel.grid[axis] ? launch_value(kernel.grid[axis], arguments, options) : 1;
     if (grid[axis] <= 0) return;
+    TW_CHECK(grid[axis] % kernel.cluster[axis] == 0);
   }
   if (grid[0] > INT32_MAX || grid[1] > UINT16_MAX || grid[2] > UINT16_MAX) {
     throw SimulationError("illegal", kernel.loc, format("a GPU cannot launch a grid of ({}) blocks", tw::join(grid)),
@@ -130,7 +137,7 @@ void run_kernel(const Kernel& kernel, const Target& target, const Arguments& arg
                                  capacity, program.block_count()));
   }
   Launch launch{program, options};
-  run_blocks(launch, capacity);
+  run_clusters(launch, capacity);
 }
 
 }  // namespace

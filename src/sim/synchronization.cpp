@@ -194,7 +194,7 @@ void Block::init_mbarrier(Warp& warp, const Instruction& in, Lanes lanes) {
 Block::Mbarrier& Block::mbarrier(Warp& warp, const Instruction& in, int lane) {
   const Place& place = in.places.back();
   const Party party{&in, warp.thread(lane)};
-  require_set(warp, in, place.index, only(lane), "forms an address");
+  if (!guest_) require_set(warp, in, place.index, only(lane), "forms an address");
   const int address = shared_address(warp, in, place, lane, 64, 8);
   const auto found = mbarriers_.find(address);
   if (found == mbarriers_.end() || std::memcmp(&shared_[address], &kMbarrierBits, 8) != 0) {
@@ -208,7 +208,7 @@ Block::Mbarrier& Block::mbarrier(Warp& warp, const Instruction& in, int lane) {
     Touch touch = touch_by(warp, in, lane, Stream::Accesses);
     touch.bytes = 0xff << address % kChunkBytes;
     const auto conflict =
-        shadow_.inspect(address / kChunkBytes, touch, order_.viewpoint(party.thread), in.op == Op::TmaLoad);
+        shadow_.inspect(address / kChunkBytes, touch, viewpoint_of(party.thread), in.op == Op::TmaLoad);
     if (conflict) raise_conflict(party, *place.storage, *conflict);
   }
   return found->second;

@@ -98,6 +98,8 @@ class Warp {
     Time products_awaited = 0;
     uint32_t product_fences = 0;
     uint32_t grid_syncs = 0;
+    uint32_t cluster_arrivals = 0;
+    uint32_t cluster_waits = 0;
     int register_budget = 0;
     int idle_laps = 0;  ///< Laps of While loops since any memory changed.
     uint64_t changes_seen = 0;

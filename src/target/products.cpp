@@ -15,8 +15,9 @@ bool is_single(Type type) { return type == kFloat32 || type == Type{Scalar::TFlo
 }  // namespace
 
 std::optional<Type> accumulator_type(const Target& target, Type a, Type b, Type wanted) {
+  if (a == kFloat64 && b == a) return a;
   if (a.lanes != 1 || b.lanes != 1 || wanted.bits() > 32) return std::nullopt;
-  if (a.is_integer() && b.is_integer() && a.bits() == 8 && b.bits() == 8) return kInt32;
+  if (a.is_integer() && b.is_integer() && a.bits() <= 8 && b.bits() == a.bits()) return kInt32;
   if (a == kFloat16 && b == a && wanted == a) return a;
   if ((a.is_half() && a == b) || (is_single(a) && is_single(b)) || (is_fp8(a) && is_fp8(b) && target.has_fp8_mma()))
     return kFloat32;
@@ -61,23 +62,23 @@ Table ProductTiling::accumulator() const {
 }
 
 Table ProductTiling::a_operand(int steps) const {
-  const int per_word = 32 / operand_bits_;
-  return tabulate(team_, row_tiles() * steps * 4 * per_word, [&](int thread, int value) {
+  const int per_word = std::max(32 / operand_bits_, 1), words = a_values() / per_word;
+  return tabulate(team_, row_tiles() * steps * a_values(), [&](int thread, int value) {
     const int word = value / per_word;
-    const int64_t row = first_row(thread, word / 4 / steps) + quad_of(thread) + word % 2 * 8;
-    const int64_t k =
-        word / 4 % steps * step_depth() + (word / 2 % 2 * 4 + place_in_quad(thread)) * per_word + value % per_word;
+    const int64_t row = first_row(thread, word / words / steps) + quad_of(thread) + word % 2 * 8;
+    const int64_t k = word / words % steps * step_depth() + (word % words / 2 * 4 + place_in_quad(thread)) * per_word +
+                      value % per_word;
     return transpose_a_ ? k * shape_.m + row : row * steps * step_depth() + k;
   });
 }
 
 Table ProductTiling::b_operand(int steps) const {
-  const int per_word = 32 / operand_bits_, across = column_tiles();
-  return tabulate(team_, steps * across * 2 * per_word, [&](int thread, int value) {
+  const int per_word = std::max(32 / operand_bits_, 1), words = b_values() / per_word, across = column_tiles();
+  return tabulate(team_, steps * across * b_values(), [&](int thread, int value) {
     const int word = value / per_word;
-    const int64_t column = first_column(thread, word / 2 % across) + quad_of(thread);
+    const int64_t column = first_column(thread, word / words % across) + quad_of(thread);
     const int64_t k =
-        word / 2 / across * step_depth() + (word % 2 * 4 + place_in_quad(thread)) * per_word + value % per_word;
+        word / words / across * step_depth() + (word % words * 4 + place_in_quad(thread)) * per_word + value % per_word;
     return transpose_b_ ? column * steps * step_depth() + k : k * shape_.n + column;
   });
 }

@@ -24,14 +24,17 @@ class ProductTiling {
   int column_tiles() const { return static_cast<int>(shape_.n / warps_n_ / kColumns); }
   int step_depth() const { return kDepthBits / operand_bits_; }
   int steps() const { return static_cast<int>(shape_.k / step_depth()); }
+  /// The elements of each operand that a lane gives one instruction.
+  int a_values() const { return kRows * step_depth() / kWarpSize; }
+  int b_values() const { return kColumns * step_depth() / kWarpSize; }
   /// The N of each wgmma.
   int wgmma_columns() const;
 
   /// Registers run: row tile, column tile, the instruction's 4 values.
   Table accumulator() const;
-  /// Of `steps` steps. Registers run: row tile, step, the instruction's 4 words.
+  /// Of `steps` steps. Registers run: row tile, step, the instruction's values.
   Table a_operand(int steps) const;
-  /// Of `steps` steps. Registers run: step, column tile, the instruction's 2 words.
+  /// Of `steps` steps. Registers run: step, column tile, the instruction's values.
   Table b_operand(int steps) const;
 
  private:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError, UnsupportedError
 from tilewright.tracing import state
-from tilewright.tracing.buffers import Barriers, Buffer, Cell, as_shape, show_shape, simplified
+from tilewright.tracing.buffers import Barriers, Buffer, Cell, Element, as_shape, show_shape, simplified
 from tilewright.tracing.dtypes import UINT64
 from tilewright.tracing.expressions import convert, node_of, require_int
 
@@ -50,6 +50,15 @@ def allocate(buffer: B) -> B:
         )
     trace.emit(lambda: ir.alloc(buffer.loc, buffer.node))
     return buffer
+
+
+def lasting_cell(name: str, dtype: Any) -> Element:
+    """A scalar of each thread's own that starts as zero, and lasts for the whole kernel."""
+    trace = state.current()
+    buffer, loc = Buffer((), dtype, ir.Space.Local, name=name), trace.loc()
+    kernel = next(block for block in trace.blocks if block.kind is state.BlockKind.KERNEL)
+    kernel.statements[:0] = [ir.alloc(loc, buffer.node), ir.store(loc, buffer.node, [], convert(0, dtype).node)]
+    return buffer.first
 
 
 def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", annotations: Any = None) -> Buffer:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._core import ir
-from tilewright.errors import KernelValueError, UnsupportedError
+from tilewright.errors import KernelValueError
 from tilewright.language._control import loop_table
-from tilewright.language._launch import shuffle_elect
+from tilewright.language._launch import block_rank_in_cluster, in_ranks, rank_mask, shuffle_elect
 from tilewright.language._mbarriers import barrier_address
 from tilewright.tracing import state
 from tilewright.tracing.buffers import (
+    Address,
     Buffer,
     Element,
     Region,
@@ -26,7 +27,7 @@ from tilewright.tracing.buffers import (
 )
 from tilewright.tracing.expressions import Expr, Index, Var, call, convert, select
 from tilewright.tracing.loops import for_each
-from tilewright.tracing.state import Operation, effect
+from tilewright.tracing.state import Operation, effect, guarded
 
 __all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "tma_copy", "transpose"]
 
@@ -132,12 +133,15 @@ def tma_copy(
     eviction_policy: str | None = None,
     annotations: Any = None,
 ) -> Operation:
-    """Has one thread start a TMA copy. A load adds its bytes to `barrier`; T.tma_store_wait awaits a store."""
-    if cluster_mask:
-        raise UnsupportedError("thread-block clusters, and so `cluster_mask`, are not supported")
+    """Has one thread start a TMA copy. A load adds its bytes to `barrier`; T.tma_store_wait awaits a store.
+
+    Of the blocks in `cluster_mask`, only the first loads, and fills and signals them all.
+    """
     source, target = paired_regions(src, dst, "T.tma_copy")
     loc = state.here()
     if target.buffer.space is ir.Space.Global:
+        if cluster_mask:
+            raise KernelValueError("T.tma_copy takes `cluster_mask` only for a load into shared memory")
         steps = [ir.copy(loc, source.node, target.node, ir.CopyMode.Bulk), effect("tma_commit")]
     elif barrier is None:
         raise KernelValueError(
@@ -146,10 +150,24 @@ def tma_copy(
         )
     else:
         address = barrier_address(barrier)
-        size = math.prod(target.shape) * target.dtype.bits * target.dtype.lanes // 8
-        load = ir.copy(loc, source.node, target.node, ir.CopyMode.Bulk, address.node)
-        steps = [effect("mbar_expect", address, size), load]
-    return Operation(ir.when(loc, shuffle_elect(leader_scope_threads or 0).node, ir.seq(steps), ir.seq([])))
+        announce, load = bulk_load(source, target, address)
+        if cluster_mask:
+            mask = rank_mask(cluster_mask, "T.tma_copy")
+            is_first = 1 << block_rank_in_cluster() == mask & -mask
+            load = ir.when(
+                loc, in_ranks(mask).node, guarded(is_first, bulk_load(source, target, address, mask)[1]), load
+            )
+        steps = [announce, load]
+    return Operation(guarded(shuffle_elect(leader_scope_threads or 0), *steps))
+
+
+def bulk_load(source: Region, target: Region, barrier: Address, multicast: int = 0) -> tuple[ir.Stmt, ir.Stmt]:
+    """What announces a TMA load's bytes, and what issues it."""
+    if source.buffer.space is not ir.Space.Global or target.buffer.space is not ir.Space.Shared:
+        raise KernelValueError(f"TMA loads go from global to shared memory, not from `{source}` to `{target}`")
+    size = math.prod(target.shape) * target.dtype.bits * target.dtype.lanes // 8
+    load = ir.copy(state.here(), source.node, target.node, ir.CopyMode.Bulk, barrier.node, multicast=multicast)
+    return effect("mbar_expect", barrier, size), load
 
 
 def fill(buffer: Any, value: Any, annotations: Any = None) -> Operation:

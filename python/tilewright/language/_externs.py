@@ -77,6 +77,7 @@ def _bits_as(source: str, target: str) -> Callable[..., Expr]:
 _INTRINSICS: dict[str, Callable[..., Any]] = {
     "__syncthreads": _warps.sync_threads,
     "__syncwarp": _warps.sync_warp,
+    "__threadfence": lambda: state.operation("fence_memory"),
     "__activemask": _warps.activemask,
     "__shfl_sync": _warps.mask_first(_warps.shfl_sync),
     "__shfl_xor_sync": _warps.mask_first(_warps.shfl_xor),
@@ -105,7 +106,13 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
     "fminf": _typed(FLOAT32, _op("min")),
     "fmaf": _typed(FLOAT32, _op("fma")),
     "__fmaf_rn": _typed(FLOAT32, _op("fma")),
-    **{f"__f{name}_rn": _math(f"{name}_rn") for name in ("add", "mul", "div", "sqrt")},
+    **{f"__fmaf_{mode}": _math(f"fma_{mode}") for mode in ("rz", "ru", "rd")},
+    **{
+        f"__f{name}_{mode}": _math(f"{name}_{mode}")
+        for name in ("add", "mul", "div", "sqrt")
+        for mode in ("rn", "rz", "ru", "rd")
+    },
+    "__frsqrt_rn": _math("rsqrt_rn"),
     "rintf": _math("nearbyint"),
     **{f"{name}f": _math(name) for name in "exp exp2 log log2 sqrt rsqrt tanh erf sin cos floor ceil pow".split()},
     **{f"__{name}f": _math(f"fast_{name}") for name in "exp exp10 log log2 log10 sin cos tan".split()},

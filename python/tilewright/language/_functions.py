@@ -84,8 +84,7 @@ def _rounded(name: str, values: tuple[Any, ...], mode: str) -> Expr:
     kind = call("+", values[0], values[-1]).dtype
     if kind not in (FLOAT32, FLOAT64):
         raise KernelTypeError(f"rounding_mode={mode!r} needs float32 or float64, not {kind}")
-    prefix = {("fma", FLOAT32): "fmaf", ("fma", FLOAT64): "fma"}.get((name, kind), "fd"[kind is FLOAT64] + name)
-    return wrap(ir.extern_call(kind.type, f"__{prefix}_{mode}", [convert(v, kind).node for v in values], True))
+    return apply(f"{name}_{mode}", *(convert(value, kind) for value in values))
 
 
 def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
@@ -117,7 +116,7 @@ def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
 
 
 def ieee_frsqrt(x: Any) -> Expr:
-    return wrap(ir.extern_call(FLOAT32.type, "__frsqrt_rn", [convert(x, FLOAT32).node], True))
+    return apply("rsqrt_rn", convert(x, FLOAT32))
 
 
 def fmul(x: Any, y: Any) -> Expr:

@@ -9,13 +9,14 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelValueError, UnsupportedError
 from tilewright.tracing import state
-from tilewright.tracing.buffers import as_shape, simplified
-from tilewright.tracing.expressions import Expr, Index, Var, as_index, call, node_of, require_int, select, wrap
+from tilewright.tracing.buffers import as_shape, flatten, provably, simplified
+from tilewright.tracing.expressions import Expr, Index, Var, as_index, call, convert, node_of, require_int, select, wrap
 from tilewright.tracing.frames import Frame, open_guard, pick_names
 from tilewright.tracing.state import BlockKind, FirstKernelReached, Launch, Trace
 
 __all__ = [
     "Kernel",
+    "block_rank_in_cluster",
     "get_block_binding",
     "get_block_bindings",
     "get_block_extent",
@@ -32,7 +33,7 @@ __all__ = [
     "ws",
 ]
 
-WARP_SIZE, WARP_GROUP_SIZE, MAX_THREADS = 32, 128, 1024
+WARP_SIZE, WARP_GROUP_SIZE, MAX_THREADS, MAX_CLUSTER_SIZE = 32, 128, 1024, 16
 _BLOCK_NAMES = ["bx", "by", "bz"]
 
 
@@ -58,8 +59,12 @@ class Kernel(Frame):
             raise KernelValueError("a grid and a block have at most three dimensions each")
         if min(self._threads, default=0) < 1 or math.prod(self._threads) > MAX_THREADS:
             raise KernelValueError(f"a block has from 1 to {MAX_THREADS} threads, but `threads` is {threads}")
-        if cluster_dims is not None and math.prod(as_shape(cluster_dims)) != 1:
-            raise UnsupportedError("thread-block clusters are not supported")
+        extents = as_shape(() if cluster_dims is None else cluster_dims)
+        self._cluster = [require_int(extent, "`cluster_dims`") for extent in extents] + [1] * (3 - len(extents))
+        if len(self._cluster) > 3 or min(self._cluster) < 1 or math.prod(self._cluster) > MAX_CLUSTER_SIZE:
+            raise KernelValueError(
+                f"a cluster has up to three dimensions and {MAX_CLUSTER_SIZE} blocks, not {cluster_dims}"
+            )
 
     def open(self, trace: Trace, names: Sequence[str]) -> Any:
         if trace.launch is not None:
@@ -69,7 +74,7 @@ class Kernel(Frame):
         threads = self._threads + [1] * (3 - len(self._threads))
         thread = Var("tx" if threads[1:] == [1, 1] else "tid")
         grid = self._grid + [1] * (3 - rank)
-        launch = Launch(grid, indices, threads, thread, [], [self._prelude] if self._prelude else [])
+        launch = Launch(grid, indices, threads, thread, [], [self._prelude] if self._prelude else [], self._cluster)
         conditions = [self._host_condition(block) for block in trace.blocks[1:]]
         for extent in grid:
             if not trace.is_launch_value(node_of(extent)):
@@ -77,8 +82,17 @@ class Kernel(Frame):
                     f"the grid's extent `{extent}` does not follow from the arguments' shapes and scalar parameters",
                     "pass it as a scalar parameter, or use its symbols in a tensor's shape",
                 )
+        for extent, blocks in zip(grid, self._cluster, strict=True):
+            if not provably(extent % blocks == 0) and (
+                isinstance(extent, int) or not trace.require(extent % blocks == 0)
+            ):
+                raise KernelValueError(f"the grid's extent `{extent}` must be a multiple of the cluster's, {blocks}")
 
         def finish(body: ir.Stmt) -> None:
+            if launch.reaches_cluster:
+                # A block's memory and mbarriers must be there for as long as the others may use them.
+                meeting = [ir.evaluate(loc, ir.call(op, [])) for op in ("cluster_arrive", "cluster_wait")]
+                body = ir.seq([*meeting, body, *meeting])
             trace.launch = None
             for condition in conditions:
                 launch.grid[0] = select(condition, launch.grid[0], 0)
@@ -141,6 +155,40 @@ def get_block_extent(dim: int = 0) -> Index:
 
 def get_block_extents() -> list[Index]:
     return [as_index(extent) for extent in _launch("T.get_block_extent").grid]
+
+
+def block_rank_in_cluster() -> Expr:
+    """The block's position in its cluster, x fastest."""
+    launch = _launch("T.block_rank_in_cluster")
+    offsets = [index % extent for index, extent in zip(launch.block, launch.cluster, strict=True)]
+    return flatten(offsets[::-1], launch.cluster[::-1])
+
+
+def _reach_cluster(what: str) -> int:
+    launch = _launch(what)
+    launch.reaches_cluster = True
+    return math.prod(launch.cluster)
+
+
+def remote_rank(rank: Any, what: str) -> Expr:
+    """The rank of a block whose shared memory this one is about to use."""
+    size, value = _reach_cluster(what), convert(rank, "int32")
+    if provably(value < 0) or provably(value >= size):
+        raise KernelValueError(f"{what} names the rank {rank} in a cluster of {size}", "pass T.Kernel `cluster_dims`")
+    return value if value.node.is_timeless else state.current().snapshot("rank", value)
+
+
+def rank_mask(mask: Any, what: str) -> int:
+    """A bit for each block whose shared memory this one is about to use."""
+    size, bits = _reach_cluster(what), int(require_int(mask, "`cluster_mask`"))
+    if not 0 < bits < 1 << size:
+        raise KernelValueError(f"{what} has the mask {bits:#b} in a cluster of {size}", "pass T.Kernel `cluster_dims`")
+    return bits
+
+
+def in_ranks(mask: int) -> Expr:
+    is_all = mask + 1 == 1 << math.prod(_launch("a multicast").cluster)
+    return call("or", is_all, (mask >> block_rank_in_cluster()) & 1 != 0)
 
 
 def flat_thread(what: str) -> Var:

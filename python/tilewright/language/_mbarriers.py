@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright._core import ir
-from tilewright.errors import KernelTypeError, KernelValueError, UnsupportedError
+from tilewright.errors import KernelTypeError, KernelValueError
+from tilewright.language._launch import remote_rank
 from tilewright.tracing.buffers import Address, as_element
 from tilewright.tracing.dtypes import INT32, UINT64
 from tilewright.tracing.expressions import as_condition, convert, require_int
@@ -24,6 +25,7 @@ __all__ = [
     "mbarrier_wait_parity",
     "pdl_sync",
     "pdl_trigger",
+    "ptx_arrive_cluster_barrier",
     "ptx_commit_group",
     "ptx_cp_async",
     "ptx_wait_group",
@@ -46,9 +48,9 @@ def barrier_address(mbarrier: Any) -> Address:
 
 
 def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> Operation:
-    """One arrival for each thread that gets here."""
+    """One arrival for each thread that gets here: at this block's barrier, or at that of the block of rank `cta_id`."""
     if cta_id is not None:
-        raise UnsupportedError("thread-block clusters, and so `cta_id`, are not supported")
+        return operation("remote_arrive", barrier_address(mbarrier), remote_rank(cta_id, "T.mbarrier_arrive"))
     return operation("mbar_arrive", barrier_address(mbarrier))
 
 
@@ -57,7 +59,8 @@ def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> Operation:
     return operation("mbar_wait", barrier_address(mbarrier), convert(parity, INT32))
 
 
-barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
+barrier_arrive = ptx_arrive_cluster_barrier = mbarrier_arrive
+barrier_wait = mbarrier_wait_parity
 
 
 def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> Operation:
@@ -100,10 +103,9 @@ def tma_store_arrive() -> Operation:
 
 
 def tma_store_wait(count: int = 0, read: bool = True) -> Operation:
-    """Waits until at most `count` of this thread's TMA stores may still be reading shared memory."""
-    if not read:
-        raise UnsupportedError("T.tma_store_wait with read=False is not supported", "store the tile with T.copy")
-    return operation("tma_wait", require_int(count, "the number of groups"))
+    """Waits until at most `count` of this thread's TMA stores may still be reading; unless `read`, or writing."""
+    groups = require_int(count, "the number of groups")
+    return Operation(*(effect(op, groups) for op in (["tma_wait"] if read else ["tma_wait", "tma_wait_written"])))
 
 
 def wait_wgmma(id: int) -> Operation:
@@ -150,9 +152,11 @@ def dec_max_nreg(reg_count: int) -> Operation:
     return set_max_nreg(reg_count, 0)
 
 
-def pdl_sync() -> None:
-    """Waits for the kernel before. Launches never overlap, so that has always finished."""
+def pdl_sync() -> Operation:
+    """Lets this kernel start before the one ahead of it in the stream has ended, and waits here until it has."""
+    return operation("await_earlier_kernel")
 
 
-def pdl_trigger() -> None:
-    """Allows the next kernel to start early. Launches never overlap, so it waits all the same."""
+def pdl_trigger() -> Operation:
+    """Allows the next kernel to start, if it calls T.pdl_sync."""
+    return operation("admit_next_kernel")

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tilewright._core import ir
 from tilewright.errors import KernelError, KernelValueError, UnsupportedError
+from tilewright.language._allocation import lasting_cell
 from tilewright.language._functions import apply
 from tilewright.language._launch import get_block_binding, get_thread_binding, get_thread_extent
 from tilewright.tracing import state
-from tilewright.tracing.buffers import Buffer, Element
+from tilewright.tracing.buffers import Element
 from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, UINT32, UINT64
 from tilewright.tracing.expressions import Expr, call, convert, select
 from tilewright.tracing.frames import Branch, open_guard
-from tilewright.tracing.state import BlockKind
 
 __all__ = ["rng_init", "rng_rand", "rng_rand_float"]
 
@@ -25,12 +24,8 @@ _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
 def _cell(name: str, dtype: Any) -> Element:
-    """A zero that lasts for the whole kernel, as a stream may be started under one condition and used under another."""
-    trace = state.current()
-    buffer, loc = Buffer((), dtype, ir.Space.Local, name=f"rng_{name}"), trace.loc()
-    kernel = next(block for block in trace.blocks if block.kind is BlockKind.KERNEL)
-    kernel.statements[:0] = [ir.alloc(loc, buffer.node), ir.store(loc, buffer.node, [], convert(0, dtype).node)]
-    return buffer.first
+    """A stream may be started under one condition and used under another."""
+    return lasting_cell(f"rng_{name}", dtype)
 
 
 def _halves(value: Expr) -> list[Expr]:

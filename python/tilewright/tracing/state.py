@@ -65,6 +65,8 @@ class Launch:
     thread: Var
     annotations: list[Callable[[ir.Kernel], None]]
     sources: list[str]
+    cluster: list[int]
+    reaches_cluster: bool = False  #: Whether a block writes to another's shared memory.
     random_stream: Any = None  #: What T.rng_init set up.
 
     @property
@@ -187,6 +189,7 @@ class Trace:
         kernel.grid = nodes_of(launch.grid)
         kernel.block = nodes_of(launch.block)
         kernel.threads = launch.threads
+        kernel.cluster = launch.cluster
         kernel.thread = launch.thread.node
         kernel.body = ir.seq([*map(_made, self.preamble), body])
         kernel.imported_source = "\n".join(dict.fromkeys(self.sources + launch.sources))
@@ -232,6 +235,10 @@ def operation(op: str, *values: Any) -> Operation:
 
 def effect(op: str, *values: Any) -> ir.Stmt:
     return ir.evaluate(here(), ir.call(op, nodes_of(values)))
+
+
+def guarded(condition: Any, *statements: ir.Stmt) -> ir.Stmt:
+    return ir.when(here(), as_condition(condition).node, ir.seq(statements), ir.seq([]))
 
 
 def once(value: Any) -> Expr:

@@ -46,6 +46,12 @@ def arithmetic():
     for dtype in TINY_FLOATS:
         yield table(dtype, dtype, [(other, f"{other}(a)") for other in ("float16", "bfloat16", "float32")])
 
+    directed = ["add_{}(a, b)", "mul_{}(a, b)", "div_{}(a, b)", "sqrt_{}(a)", "fma_{}(a, b, c)"]
+    for dtype in FLOATS[2:]:
+        results = [(dtype, call.format(mode)) for call in directed for mode in ("rz", "ru", "rd")]
+        results += [(dtype, "rsqrt_rn(a)")] * (dtype == "float32")
+        yield table(f"directed_{dtype}", dtype, results, inputs="wide")
+
     names = "exp exp2 exp10 expm1 log log2 log10 log1p rsqrt sin cos tan asin acos atan sinh cosh tanh asinh atanh erf"
     calls = [*(f"{name}(a)" for name in names.split()), "acosh(a + a + 1)", "pow(a, b)", "atan2(a, b)", "hypot(a, b)"]
     for dtype, ulp in (("float32", 2.0**-23), ("float64", 2.0**-52)):
@@ -154,6 +160,31 @@ def copies():
         )
 
 
+def clusters():
+    yield Case(
+        "cluster",
+        "x: int32[1024], out_pushed: int32[1024], out_multicast: int32[1024]",
+        """tensor_map source: int32[32, 32] byte_strides [128] of x box [32, 4]
+        shared s: int32[128] offset 0; shared tile: int32[128] offset 512; shared bar: uint64[2] offset 1024
+        await_earlier_kernel(); admit_next_kernel()
+        let rank = bx % 4
+        if tid == 0 { mbar_init(&bar[0], 32); mbar_init(&bar[1], 1); fence_proxy_async() }
+        cluster_arrive(); cluster_wait()
+        remote_store(&s[tid * 4], x[bx * 128 + tid * 4]x4, (rank + 1) % 4); remote_arrive(&bar[0], (rank + 1) % 4)
+        mbar_wait(&bar[0], 0); fence_memory()
+        out_pushed[bx * 128 + tid * 4] = s[124 - tid * 4]x4
+        if rank != 2 {
+          if tid == 0 { mbar_arrive_expect(&bar[1], 512) }
+          if tid == 0 and rank == 1 { tma_multicast(&tile[0], source, &bar[1], 0, bx * 4, 11) }
+          mbar_wait(&bar[1], 0)
+          out_multicast[bx * 128 + tid * 4] = tile[tid * 4]x4
+        }
+        tma_wait_written(0); cluster_arrive(); cluster_wait()""",
+        grid="8",
+        attributes="cluster(4, 1, 1) shared_bytes 2048 dependent",
+    )
+
+
 def mma(operand, acc, inputs="small", tolerance=0.0):
     return Case(
         f"mma_{operand}_{acc}_{inputs}",
@@ -211,4 +242,4 @@ def products():
     yield wgmma("float32", "float32", 32, inputs="normal", tolerance=2.0**-17)
 
 
-CASES = [case for family in (arithmetic, warps, atomics, copies, products) for case in family()]
+CASES = [case for family in (arithmetic, warps, atomics, copies, clusters, products) for case in family()]

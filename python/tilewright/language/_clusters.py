@@ -1,0 +1,102 @@
+"""Clusters: blocks that run together, and can fill and signal one another's shared memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright._core import ir
+from tilewright.errors import KernelValueError, UnsupportedError
+from tilewright.language._allocation import alloc_barrier, lasting_cell
+from tilewright.language._copies import bulk_load, copy, paired_regions
+from tilewright.language._launch import Kernel, block_rank_in_cluster, in_ranks, rank_mask, remote_rank, shuffle_elect
+from tilewright.language._mbarriers import barrier_address
+from tilewright.tracing import state
+from tilewright.tracing.buffers import Region
+from tilewright.tracing.dtypes import INT32
+from tilewright.tracing.state import Operation, effect, guarded, operation
+
+__all__ = [
+    "ClusterKernel",
+    "alloc_cluster_barrier",
+    "cluster_arrive",
+    "cluster_arrive_relaxed",
+    "cluster_sync",
+    "cluster_wait",
+    "copy_cluster",
+]
+
+ClusterKernel, alloc_cluster_barrier = Kernel, alloc_barrier
+
+
+def cluster_arrive() -> Operation:
+    return operation("cluster_arrive")
+
+
+cluster_arrive_relaxed = cluster_arrive
+
+
+def cluster_wait() -> Operation:
+    """Waits until every thread of the cluster has arrived as often as this one."""
+    return operation("cluster_wait")
+
+
+def cluster_sync() -> Operation:
+    return Operation(effect("cluster_arrive"), effect("cluster_wait"))
+
+
+def _push(source: Region, target: Region, block: Any, barrier: Any) -> Operation:
+    if source.buffer.space is not ir.Space.Shared or target.buffer.space is not ir.Space.Shared:
+        raise KernelValueError(
+            f"T.copy_cluster with `dst_block` copies within shared memory, but got `{source}` and `{target}`"
+        )
+    if target.dtype.bits < 8:
+        raise UnsupportedError(f"T.copy_cluster cannot store single elements of {target.dtype}", "view them as bytes")
+    rank = remote_rank(block, "T.copy_cluster")
+    steps = [ir.copy(state.here(), source.node, target.node, ir.CopyMode.Plain, block=rank.node)]
+    if barrier is not None:
+        arrive = effect("remote_arrive", barrier_address(barrier), rank)
+        steps += [effect("sync_team"), guarded(shuffle_elect(0), arrive)]
+    return Operation(*steps)
+
+
+def _multicast(source: Region, target: Region, mask: int) -> ir.Stmt:
+    """Each block tells the first that its tile is free; that one then loads it for all."""
+    first = (mask & -mask).bit_length() - 1
+    barriers = alloc_barrier([mask.bit_count(), 1])
+    free, full = barrier_address(barriers[0]), barrier_address(barriers[1])
+    parity = lasting_cell("multicast_parity", INT32)
+    announce, load = bulk_load(source, target, full, mask)
+    issue = guarded(block_rank_in_cluster() == first, effect("mbar_wait", free, parity), load)
+    ready = [announce, effect("mbar_arrive", full), effect("remote_arrive", free, first)]
+    flip = ir.store(state.here(), parity.buffer.node, [], (parity ^ 1).node)
+    return ir.seq(
+        [effect("sync_team"), guarded(shuffle_elect(0), *ready, issue), effect("mbar_wait", full, parity), flip]
+    )
+
+
+def copy_cluster(
+    src: Any,
+    dst: Any,
+    *,
+    dst_block: Any = None,
+    cluster_mask: int | None = None,
+    remote_barrier: Any = None,
+    eviction_policy: str | None = None,
+    coalesced_width: int | None = None,
+    loop_layout: Any = None,
+    annotations: Any = None,
+) -> Operation:
+    """Copies a shared tile to the block of rank `dst_block`, and then arrives once at its `remote_barrier`. Or else
+    gives all blocks of `cluster_mask` the global tile that the first of them names, and each other block its own."""
+    if dst_block is not None and cluster_mask:
+        raise KernelValueError("T.copy_cluster takes `dst_block` or `cluster_mask`, but not both")
+    source, target = paired_regions(src, dst, "T.copy_cluster")
+    if dst_block is not None:
+        return _push(source, target, dst_block, remote_barrier)
+    if remote_barrier is not None:
+        raise KernelValueError("T.copy_cluster needs `dst_block` to go with `remote_barrier`")
+    if not cluster_mask:
+        return copy(src, dst, loop_layout=loop_layout, annotations=annotations)
+    mask = rank_mask(cluster_mask, "T.copy_cluster")
+    alone = ir.copy(state.here(), source.node, target.node, ir.CopyMode.Plain)
+    return Operation(ir.when(state.here(), in_ranks(mask).node, _multicast(source, target, mask), alone))

@@ -1,0 +1,27 @@
+#include "rewrite/rewrite.h"
+
+namespace tw {
+
+void lift_launch_waits(Kernel& kernel, const Context& context) {
+  kernel.dependent = context.target.has_tma() && contains_op(kernel.body, {Op::AwaitEarlierKernel});
+  const bool is_scheduled = any_stmt(kernel.body, [](const Stmt& s) {
+    return as<Gemm>(s) || (as<For>(s) && as<For>(s)->kind == For::Kind::Pipelined);
+  });
+  if (context.target.has_tma() && !is_scheduled) return;
+  kernel.body = rewrite(kernel.body, [&](const Stmt& s) {
+    const bool waits = static_cast<bool>(as_call(s, Op::AwaitEarlierKernel));
+    if (!waits && !as_call(s, Op::AdmitNextKernel)) return s;
+    context.report.chose(s->loc, "launch",
+                         !context.target.has_tma() ? "kernels never overlap before sm_90"
+                         : waits                   ? "the wait moves to the kernel's start, so that loads may run ahead"
+                                 : "the next kernel is admitted as each block ends, so that blocks may persist");
+    return nothing();
+  });
+}
+
+void restore_launch_wait(Kernel& kernel, const Context& /*context*/) {
+  if (kernel.dependent && !contains_op(kernel.body, {Op::AwaitEarlierKernel}))
+    kernel.body = seq({eval(kernel.loc, Op::AwaitEarlierKernel), kernel.body});
+}
+
+}  // namespace tw
