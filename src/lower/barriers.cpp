@@ -48,10 +48,24 @@ class Chooser {
           add_barrier(step, found);
         }
         after = pending;
-        hazards_.pass(step, after);
+        if (!hazards_.pass(step, after).empty()) {
+          follow_waits(step, pending);
+          hazards_.pass(step, after = pending);
+        }
       }
       pending = std::move(after);
     }
+  }
+
+  /// No barrier before `step` can order a copy that is issued before it and lands at a wait inside it.
+  void follow_waits(const Step& step, const Pending& before) {
+    if (before.in_flight.empty() || step.is_unordered_loop()) return;
+    Pending entry;
+    entry.in_flight = before.in_flight;
+    for (const Body& inner : step.bodies) protect(inner, entry);
+    if (!step.is_loop()) return;
+    hazards_.repeat(step, entry);
+    protect(step.bodies[0], entry);
   }
 
   /// One of each warp's own, if that will do. False if there is such a barrier already.

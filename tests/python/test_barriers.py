@@ -123,3 +123,24 @@ def test_a_kernel_that_cannot_fit_names_its_buffers():
 
     with pytest.raises(tilewright.KernelError, match=r"needs 262144 bytes.*takes 131072, .* takes 131072"):
         compile_for("sm_90a", swap, None)
+
+
+@pytest.mark.parametrize("trips", [1, 3])
+@pytest.mark.parametrize("waits_first", [True, False])
+def test_a_copy_that_lands_inside_a_loop_gets_a_barrier_there(device, trips, waits_first):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "float32"), Y: T.Tensor((trips + 1, 256), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((256,), "float32")
+            T.async_copy(X, tile)
+            for step in T.serial(trips + 1 - waits_first):
+                if waits_first:
+                    T.ptx_wait_group(0)
+                if waits_first or step > 0:
+                    for i in T.Parallel(256):
+                        Y[step + waits_first, i] = tile[255 - i]
+                if not waits_first:
+                    T.ptx_wait_group(0)
+
+    x = np.arange(256, dtype=np.float32)
+    assert (device.compile(main, -1)(x)[1:] == x[::-1]).all()

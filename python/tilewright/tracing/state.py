@@ -65,7 +65,7 @@ class Launch:
     thread: Var
     annotations: list[Callable[[ir.Kernel], None]]
     sources: list[str]
-    cluster: list[int]
+    cluster: list[int] = field(default_factory=lambda: [1, 1, 1])
     reaches_cluster: bool = False  #: Whether a block writes to another's shared memory.
     random_stream: Any = None  #: What T.rng_init set up.
 
