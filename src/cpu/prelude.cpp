@@ -252,36 +252,44 @@ static inline float tw_exp2(float x) {
 #endif
 )"},
     {"tw_vector_bytes", R"(
-/* A tile of sums, with one row of b, fills the vector registers. */
+/* A tile of sums, with one row of b, fills the vector registers. A panel of b stays in the first cache. */
 #if defined(__AVX512F__)
-enum { tw_vector_bytes = 64, tw_tile_rows = 4, tw_tile_vectors = 4 };
+enum { tw_vector_bytes = 64, tw_tile_rows = 6, tw_tile_vectors = 4, tw_panel_rows = 64 };
 #elif defined(__AVX__)
-enum { tw_vector_bytes = 32, tw_tile_rows = 4, tw_tile_vectors = 2 };
+enum { tw_vector_bytes = 32, tw_tile_rows = 6, tw_tile_vectors = 2, tw_panel_rows = 256 };
 #else
-enum { tw_vector_bytes = 16, tw_tile_rows = 4, tw_tile_vectors = 2 };
+enum { tw_vector_bytes = 16, tw_tile_rows = 6, tw_tile_vectors = 2, tw_panel_rows = 256 };
 #endif
 )"},
     {"tw_gemm_tile", R"(
-/* rows x count sums of type V, which is a vector or a scalar, held in registers. */
-#define tw_gemm_tile(V, rows, count)                                                          \
-  {                                                                                           \
-    V sum[rows][count];                                                                       \
-    for (int r = 0; r < rows; ++r)                                                            \
-      for (int v = 0; v < count; ++v) sum[r][v] = clear ? (V){0} : ((V*)&c[(i + r) * c_row + j])[v]; \
-    for (int64_t l = 0; l < k; ++l)                                                           \
-      for (int r = 0; r < rows; ++r)                                                          \
-        for (int v = 0; v < count; ++v)                                                       \
-          sum[r][v] += a[(i + r) * a_row + l * a_column] * ((const V*)&b[l * b_row + j])[v];  \
-    for (int r = 0; r < rows; ++r)                                                            \
-      for (int v = 0; v < count; ++v) ((V*)&c[(i + r) * c_row + j])[v] = sum[r][v];           \
+/* As many tiles of rows x count sums as are left. V is a vector or a scalar. */
+#define tw_gemm_tile(V, rows, count)                                                                 \
+  for (; i + rows <= m; i += rows) {                                                                 \
+    V sum[rows][count];                                                                              \
+    const __typeof__(*a)* left = &a[i * a_row + first * a_column];                                   \
+    for (int r = 0; r < rows; ++r)                                                                   \
+      for (int v = 0; v < count; ++v) sum[r][v] = fresh ? (V){0} : ((V*)&c[(i + r) * c_row + j])[v]; \
+    for (int64_t l = 0; l < depth; ++l)                                                              \
+      for (int r = 0; r < rows; ++r)                                                                 \
+        for (int v = 0; v < count; ++v) sum[r][v] += left[r * a_row + l * a_column] * panel[l][v];   \
+    for (int r = 0; r < rows; ++r)                                                                   \
+      for (int v = 0; v < count; ++v) ((V*)&c[(i + r) * c_row + j])[v] = sum[r][v];                  \
   }
 
-/* As many panels of count x V columns as are left. */
-#define tw_gemm_panels(V, count)                                                              \
-  for (const int64_t width = count * sizeof(V) / sizeof *c; j + width <= n; j += width) {     \
-    int64_t i = 0;                                                                            \
-    for (; i + tw_tile_rows <= m; i += tw_tile_rows) tw_gemm_tile(V, tw_tile_rows, count)     \
-    for (; i < m; ++i) tw_gemm_tile(V, 1, count)                                              \
+/* As many panels of count x V columns as are left. Copied, their rows cannot collide in the cache. */
+#define tw_gemm_panels(V, count)                                                                  \
+  for (const int64_t width = count * sizeof(V) / sizeof *c; j + width <= n; j += width) {         \
+    V panel[tw_panel_rows][count] __attribute__((aligned(tw_vector_bytes)));                      \
+    for (int64_t first = 0; first < k; first += tw_panel_rows) {                                  \
+      const int64_t depth = k - first < tw_panel_rows ? k - first : tw_panel_rows;                \
+      const bool fresh = clear && first == 0;                                                     \
+      for (int64_t l = 0; l < depth; ++l)                                                         \
+        for (int v = 0; v < count; ++v) panel[l][v] = ((const V*)&b[(first + l) * b_row + j])[v]; \
+      int64_t i = 0;                                                                              \
+      tw_gemm_tile(V, tw_tile_rows, count)                                                        \
+      tw_gemm_tile(V, 2, count)                                                                   \
+      tw_gemm_tile(V, 1, count)                                                                   \
+    }                                                                                             \
   }
 )"},
     {"tw_gemm_$S", R"(

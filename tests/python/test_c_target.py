@@ -125,6 +125,7 @@ def test_a_product_and_a_sum_round_once_and_maxima_skip_nan():
     [
         ("float32", "float32", (64, 128, 32), False),
         ("float32", "float32", (7, 83, 5), True),
+        ("float32", "float32", (9, 25, 300), False),
         ("float16", "float32", (32, 48, 16), True),
         ("float16", "float16", (16, 16, 16), False),
         ("int8", "int32", (16, 24, 32), True),
@@ -132,7 +133,7 @@ def test_a_product_and_a_sum_round_once_and_maxima_skip_nan():
     ],
 )
 def test_products_of_ragged_matrices(dtype, acc, tile, transposed):
-    (bm, bn, bk), m, n, k = tile, T.dynamic("m"), 136, 72
+    (bm, bn, bk), m, n, k = tile, T.dynamic("m"), 136, max(72, tile[2] + 8)
 
     @T.prim_func
     def main(
