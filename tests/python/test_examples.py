@@ -191,6 +191,13 @@ def test_in_the_simulator(name, arch):
     )
 
 
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_on_the_c_target(name):
+    problem = PROBLEMS[name]()
+    result = problem.combine(problem.compile(target="c")(*problem.inputs))
+    assert_close(result, problem.in_numpy(*problem.inputs), problem.tolerance)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pass_configs", [{}, AS_AMPERE], ids=["best", "as_ampere"])
 @pytest.mark.parametrize("name", PROBLEMS)
