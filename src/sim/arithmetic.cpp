@@ -142,11 +142,11 @@ void compute_floats(const Instruction& in, const Operands& x) {
 }
 
 /// Towards zero, saturating. Narrower integers are cut from the 32-bit result.
-uint64_t truncate(Type to, double value) {
+uint64_t truncate(Type to, Type from, double value) {
   const int magnitude = std::max(to.element_bits(), 32) - (to.is_signed() ? 1 : 0);
   const double limit = std::ldexp(1.0, magnitude);
   const uint64_t largest = ~uint64_t{0} >> (64 - magnitude);
-  if (std::isnan(value)) return to.element_bits() == 64 ? uint64_t{1} << 63 : 0;
+  if (std::isnan(value)) return to.bits() == 64 ? uint64_t{1} << 63 : from == kFloat64 ? uint64_t{1} << 31 : 0;
   if (value >= limit) return largest;
   if (!to.is_signed()) return value > 0 ? static_cast<uint64_t>(value) : 0;
   return value <= -limit ? ~largest : static_cast<int64_t>(value);
@@ -182,7 +182,7 @@ void convert(Type to, Type from, const Operands& x) {
   x.in_active([=](U a, U) -> U {
     const double value = from == kFloat32 ? as_float(a) : as_double(a);
     if (to.is_bool()) return value != 0;
-    return to.is_float() ? encode_float(to.scalar, value) : wrap(truncate(to, value));
+    return to.is_float() ? encode_float(to.scalar, value) : wrap(truncate(to, from, value));
   });
 }
 

@@ -58,6 +58,9 @@ def arithmetic():
         yield table(f"math_{dtype}", dtype, [(dtype, call) for call in calls], inputs="unit", tolerance=4 * ulp)
     fast = [("float32", f"fast_{name}(a)") for name in "exp exp10 log log2 log10 sin cos tan rcp".split()]
     yield table("fast_math", "float32", fast, inputs="unit", tolerance=2.0**-19)
+    for dtype in FLOATS[2:]:
+        unfused = ["add_rn(mul_rn(a, b), c)", "div_rn(a, b)", "sqrt_rn(a)"]
+        yield table(f"unfused_{dtype}", dtype, [(dtype, call) for call in unfused], inputs="wide")
 
 
 def warps():
@@ -240,6 +243,9 @@ def products():
     for operand in ("float16", "float32"):
         yield mma(operand, "float32", inputs="normal", tolerance=2.0**-17)
     yield wgmma("float32", "float32", 32, inputs="normal", tolerance=2.0**-17)
+    yield wgmma("bfloat16", "float32", 128, inputs="normal", tolerance=2.0**-17)
+    yield wgmma("float16", "float16", 128, inputs="normal", tolerance=2.0**-8)
+    yield wgmma("float8_e4m3fn", "float32", 128, inputs="normal", tolerance=2.0**-8)
 
 
 CASES = [case for family in (arithmetic, warps, atomics, copies, clusters, products) for case in family()]
