@@ -9,6 +9,8 @@ import pytest
 
 import tilewright
 import tilewright.language as T
+from tilewright.profiler import do_bench
+from tilewright.simulation import disown_timings
 
 torch = pytest.importorskip("torch")
 
@@ -146,6 +148,22 @@ def test_kernels_take_and_give_gpu_tensors(simulated):
     torch.testing.assert_close(y, x.flip(0))
 
 
+def time_by_events(action):
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    action()
+    stop.record()
+    return start.elapsed_time(stop)
+
+
+@pytest.mark.parametrize("timer", [do_bench, time_by_events])
+def test_timings_are_marked_once(simulated, timer, capsys):
+    disown_timings.cache_clear()
+    calls = []
+    assert all(timer(lambda: calls.append(1)) > 0 for _ in range(2))
+    assert len(calls) == 2
+    assert capsys.readouterr().err.count("timings are of the simulator") == 1
+
+
 def test_the_command_reaches_pytest_workers(tmp_path):
     pytest.importorskip("xdist")
     test = """
@@ -164,6 +182,6 @@ def test_the_command_reaches_pytest_workers(tmp_path):
             assert x.tolist() == list(range(32))
     """
     (tmp_path / "test_gpu_program.py").write_text(textwrap.dedent(test))
-    command = [sys.executable, "-m", "tilewright", "run", "--simulate", "--arch", "sm_80", "-m", "pytest", "-n", "1"]
+    command = [sys.executable, "-m", "tilewright", "run", "--simulate", "--arch", "sm_80", "-m", "pytest", "-n", "2"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in finished.stdout, finished.stdout + finished.stderr

@@ -49,6 +49,7 @@ def do_bench(
         return timer(fn, _n_repeat or max(1, int(rep / estimate)))
 
     if simulation.active_arch():
+        simulation.disown_timings()
         times = _by_clock(fn, 1)
     elif str(device) == "cpu" or (device is None and not torch.cuda.is_available()):
         times = measure(_by_clock, _by_clock)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pathlib
 from collections.abc import Iterator
 from typing import Literal, get_args
 
 from tilewright import _core
+from tilewright.log import logger
 from tilewright.simulation.imports import when_imported
 
 __all__ = ["simulate"]
@@ -66,6 +68,12 @@ def settings() -> Settings:
 def active_arch() -> str | None:
     """The architecture being simulated, if any."""
     return _active[-1].arch if _active else None
+
+
+@functools.cache
+def disown_timings() -> None:
+    """Says, once, what the times that a simulated program goes on to print are worth."""
+    logger.info("timings are of the simulator, on this CPU: they say nothing about a GPU")
 
 
 def start(arch: str = "sm_90a", checks: Checks = "error") -> None:

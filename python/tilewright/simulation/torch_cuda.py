@@ -14,7 +14,7 @@ import torch
 import torch.utils._device
 
 from tilewright import _core
-from tilewright.simulation import settings
+from tilewright.simulation import disown_timings, settings
 from tilewright.simulation.torch_tensors import GPU, GPU_IN_DISGUISE, PretendGpuMode, is_gpu, keep_on_host
 
 _MEMORY = 80 << 30
@@ -54,6 +54,7 @@ class _Event:
         self._time = time.perf_counter()
 
     def elapsed_time(self, end: _Event) -> float:
+        disown_timings()
         return (end._time - self._time) * 1e3
 
     query = _returning(True)
