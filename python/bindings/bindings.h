@@ -18,6 +18,7 @@ void bind_simulator(nb::module_& core);    ///< After `bind_ir`, whose translati
 /// For one call, from the present `tilewright.simulate`. Takes the GIL when it needs it.
 sim::Options simulation_options();
 void bind_compiler(nb::module_& m);
+void bind_explain(nb::module_& m);
 void bind_runtime(nb::module_& m);
 void bind_launcher(nb::module_& m);  ///< Part of `bind_runtime`.
 

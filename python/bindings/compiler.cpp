@@ -1,6 +1,5 @@
 // The compiler: options, targets, and what a compilation gives.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -11,7 +10,6 @@
 #include "driver/compile.h"
 #include "ir/evaluate.h"
 #include "ir/text.h"
-#include "layout/draw.h"
 
 namespace tw::python {
 namespace {
@@ -41,15 +39,6 @@ void bind_settings(nb::module_& m) {
   m.attr("C_COMPILER_FLAGS") = std::vector<std::string>(cpu::kCompilerFlags.begin(), cpu::kCompilerFlags.end());
 }
 
-std::vector<std::vector<std::pair<int, int>>> holders(const FragmentLayout& layout) {
-  std::vector<std::vector<std::pair<int, int>>> elements;
-  for (const std::vector<Holder>& copies : holders_of(layout.shape, *layout.table)) {
-    elements.emplace_back();
-    for (const Holder& copy : copies) elements.back().emplace_back(copy.thread, copy.slot);
-  }
-  return elements;
-}
-
 void bind_results(nb::module_& m) {
   static constexpr const char* kKinds[] = {"choice", "refusal", "warning"};
   nb::class_<Remark>(m, "Remark")
@@ -57,19 +46,12 @@ void bind_results(nb::module_& m) {
       .def_prop_ro("file", [](const Remark& remark) { return remark.loc.known() ? *remark.loc.file : std::string(); })
       .def_prop_ro("line", [](const Remark& remark) { return remark.loc.line; })
       .def_ro("topic", &Remark::topic)
-      .def_ro("text", &Remark::text);
-
-  nb::class_<FragmentLayout>(m, "FragmentLayout")
-      .def_ro("name", &FragmentLayout::name)
-      .def_ro("shape", &FragmentLayout::shape)
-      .def("describe", [](const FragmentLayout& it) { return describe_layout(it.name, it.shape, *it.table); })
-      .def("draw", [](const FragmentLayout& it) { return draw_layout(it.name, it.shape, *it.table); })
-      .def("holders", &holders);
+      .def_ro("text", &Remark::text)
+      .def_ro("remedy", &Remark::remedy);
 
   nb::class_<Compiled>(m, "Compiled")
       .def_ro("program", &Compiled::program)
       .def_ro("source", &Compiled::source)
-      .def_ro("layouts", &Compiled::layouts)
       .def_prop_ro("remarks", [](const Compiled& compiled) { return compiled.report.remarks; });
 }
 

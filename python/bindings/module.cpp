@@ -5,6 +5,7 @@ NB_MODULE(_core, m) {
   tw::python::bind_ir(m);
   tw::python::bind_simulator(m);
   tw::python::bind_compiler(m);
+  tw::python::bind_explain(m);
   tw::python::bind_runtime(m);
   nanobind::set_leak_warnings(false);  // The process cache lives as long as the interpreter.
 }

@@ -7,8 +7,10 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from tilewright import alias, cache, simulation, target
+from tilewright.errors import KernelError
 from tilewright.version import __version__
 
 
@@ -20,22 +22,46 @@ def _who_wins() -> str:
     return f"`import tilelang` {found}; under `tilewright run` or after tilewright.activate() it gives Tilewright"
 
 
+def _stand_in_for_python(argv: Sequence[str], folder: str) -> None:
+    """The path starts as `python` would have it, and then our alias goes before even that."""
+    sys.argv, sys.path[0] = list(argv), folder
+    alias.activate()
+
+
 def _run(args: argparse.Namespace) -> int:
     words = args.module if args.module is not None else args.script
     if not words:
         args.parser.error("give a SCRIPT, or -m MODULE")
     if args.module is None and not os.path.exists(words[0]):
         args.parser.error(f"there is no file {words[0]}")
-    # The path starts as `python` would have it, and then our alias goes before even that.
-    sys.path[0] = os.getcwd() if args.module else os.path.dirname(os.path.realpath(words[0]))
-    sys.argv = list(words)
-    alias.activate()
+    _stand_in_for_python(words, os.getcwd() if args.module else os.path.dirname(os.path.realpath(words[0])))
     if args.simulate or args.arch or args.checks:
         simulation.start(args.arch or target.ARCH_WITHOUT_GPU, args.checks or "error")
     if args.module:
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(words[0], run_name="__main__")
+    return 0
+
+
+def _explain(args: argparse.Namespace) -> int:
+    from tilewright.explain import page, program
+
+    if not os.path.isfile(args.file):
+        args.parser.error(f"there is no file {args.file}")
+    _stand_in_for_python([args.file, *args.arguments], os.path.dirname(os.path.realpath(args.file)))
+    try:
+        explanations = program.explain_file(args.file, args.kernel, args.arch, args.all)
+    except KernelError as error:
+        print(error, file=sys.stderr)
+        return 1
+    if not explanations:
+        args.parser.error(f"{args.file} compiled no kernel: say how to make one, as in --kernel 'matmul(4096, 4096)'")
+    if args.html is None:
+        print(*explanations, sep="\n\n")
+    else:
+        args.html.write_text(page.render(explanations), encoding="utf-8")
+        print(f"Wrote {args.html}")
     return 0
 
 
@@ -71,12 +97,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_argument("script", nargs=argparse.REMAINDER, help="a file to run, and its arguments")
     run.set_defaults(command=_run, parser=run)
 
+    explain = commands.add_parser(
+        "explain",
+        usage="tilewright explain FILE [--html PAGE] [--arch ARCH] [--all | --kernel CALL] [-- ARGS]",
+        help="say what the compiler did with each line of a file's kernels",
+        description="Runs FILE up to its first launch, and explains the kernels that it has compiled. It needs no GPU.",
+    )
+    explain.add_argument("file", metavar="FILE")
+    explain.add_argument("--html", metavar="PAGE", type=Path, help="write a page for a browser")
+    explain.add_argument("--arch", help=f"the architecture, if not this GPU's or else {target.ARCH_WITHOUT_GPU}")
+    extent = explain.add_mutually_exclusive_group()
+    extent.add_argument("--all", action="store_true", help="run the file to its end, on the GPU or in the simulator")
+    extent.add_argument("--kernel", metavar="CALL", help="only import the file, and explain what this expression gives")
+    explain.set_defaults(command=_explain, parser=explain)
+
     cached = commands.add_parser("cache", help="show or clear the disk cache")
     cached.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     cached.set_defaults(command=_cache)
     commands.add_parser("doctor", help="say what is installed, and what is missing").set_defaults(command=_doctor)
 
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    own = words.index("--") if words[:1] == ["explain"] and "--" in words else len(words)
+    args = parser.parse_args(words[:own], argparse.Namespace(arguments=words[own + 1 :]))
     if "command" not in args:
         parser.print_help()
         return 0

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from tilewright import _core
 from tilewright._core import ir
 from tilewright.errors import KernelValueError
 from tilewright.tracing.buffers import Buffer, as_place, as_shape, flatten, show_shape, simplified, unflatten
@@ -115,6 +116,9 @@ class Layout:
     def _signature(self) -> object:
         return self._extents, self.get_output_shape(), self._offsets
 
+    def _repr_svg_(self) -> str:
+        return _core.draw_offsets("Layout", self._extents, self._offsets)
+
     def __repr__(self) -> str:
         return f"Layout({show_shape(self._shape)}, {show_shape(self._vars)} -> {show_shape(self._results)})"
 
@@ -213,6 +217,9 @@ class Fragment(Layout):
 
     def map_forward_thread(self, indices: Sequence[Any]) -> Index:
         return self._apply(self.thread, indices)
+
+    def _repr_svg_(self) -> str:
+        return _core.draw_table("Fragment", self._extents, self._table.columns, self._table.cells)
 
     def __repr__(self) -> str:
         return f"Fragment({show_shape(self._shape)}, {show_shape(self._vars)} -> thread {self.thread})"

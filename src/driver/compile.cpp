@@ -79,13 +79,6 @@ Kernel realize(const Kernel& planned, Context context) {
   }
 }
 
-void collect_layouts(const Kernel& written, const Kernel& planned, std::vector<FragmentLayout>& layouts) {
-  walk_each<Alloc>(written.body, [&](const Stmt&, const Alloc& alloc) {
-    const TableRef& table = planned.placement(alloc.buffer).table;
-    if (table) layouts.push_back({alloc.buffer->name, static_shape(alloc.buffer), table});
-  });
-}
-
 /// The driver finds a kernel by this name, so it must be a distinct identifier in ASCII.
 std::string entry_name(std::string name, const std::vector<Kernel>& earlier) {
   std::replace_if(
@@ -119,7 +112,7 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
     Kernel kernel = written;
     kernel.name = entry_name(kernel.name, lowered);
     for (const Pass& pass : kPlanning) run(pass, kernel, context);
-    collect_layouts(written, kernel, result.layouts);
+    result.planned.push_back(kernel);
     lowered.push_back(realize(kernel, context));
   }
   result.program = function;

@@ -7,18 +7,11 @@
 
 namespace tw {
 
-/// The layout that inference gave one of the author's fragments.
-struct FragmentLayout {
-  std::string name;
-  std::vector<int64_t> shape;
-  TableRef table;
-};
-
 struct Compiled {
   Function program;    ///< Thread IR for CUDA, which the simulator runs; in any case the launch plan.
   std::string source;  ///< CUDA C++ or C.
   Report report;
-  std::vector<FragmentLayout> layouts;
+  std::vector<Kernel> planned;  ///< For CUDA: each kernel as inference left it.
 };
 
 /// Keeps no state and needs no GPU. Throws KernelError for a program that breaks a rule or does not fit the target.

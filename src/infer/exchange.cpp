@@ -6,6 +6,7 @@
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
 #include "layout/access.h"
+#include "layout/draw.h"
 #include "layout/indices.h"
 #include "layout/tables.h"
 
@@ -85,6 +86,31 @@ Table preferring(Team team, const Table& table, int64_t elements) {
     return cell == Table::kHole || team.contains({table.team.first + row, 1}) || holders[cell] == 0 ? cell
                                                                                                     : Table::kHole;
   });
+}
+
+/// Names an element that `s` needs in a thread without it, where there is one.
+std::string why_unserved(const Stmt& s, const Buffer& fragment, const Table& table, const Scope& scope) {
+  std::string in_general = "this line needs it in other threads or registers";
+  const Parallel* loop = as<Parallel>(s);
+  if (loop == nullptr || !loop->table) return in_general;
+  const Domain domain{loop->vars, as_ints(loop->extents), scope.thread};
+  const std::vector<std::vector<Holder>> holders = holders_of(static_shape(fragment), table);
+  for (const FragmentAccess& access : fragment_accesses(loop->body, domain, scope.inside(s))) {
+    if (access.storage != fragment) continue;
+    const std::optional<Table> touched = elements_touched(access, domain, *loop->table);
+    if (!touched) return "its index here is known only at run time";
+    for (size_t cell = 0; cell < touched->cells.size(); ++cell) {
+      const int thread = touched->team.first + static_cast<int>(cell / touched->columns),
+                element = touched->cells[cell];
+      if (element == Table::kHole || holders[element].empty()) continue;
+      const std::vector<Holder>& copies = holders[element];
+      if (std::any_of(copies.begin(), copies.end(), [&](const Holder& copy) { return copy.thread == thread; }))
+        continue;
+      return format("thread {} needs `{}[{}]` here, which thread {} holds", thread, fragment->name,
+                    join(delinearize(element, fragment->shape)), copies.front().thread);
+    }
+  }
+  return in_general;
 }
 
 class Reconciler {
@@ -195,7 +221,8 @@ class Reconciler {
     }
     if ((loop.table == wanted ? disorder : first_out_of_order()) != accesses.end()) {
       context_.report.refused(s->loc, "exchange",
-                              "one thread runs this loop, as its iterations may write the same element of a fragment");
+                              "one thread runs this loop, as its iterations may write the same element of a fragment",
+                              "reduce with T.reduce_sum and its like, or with T.alloc_reducer");
       adopt(share(replicated({scope.team.first, 1}, product(domain.shape))));
     }
     return exchange(s->loc, make_stmt(s->loc, loop), unserved, scope, Reach::Whole);
@@ -269,9 +296,10 @@ class Reconciler {
         stranded_.push_back({fragment, loc, scope.team});
         continue;
       }
-      context_.report.chose(
+      context_.report.refused(
           loc, "exchange",
-          format("`{}` goes through shared memory, as this line needs it in other threads or registers",
+          format("`{}` goes through shared memory, as {}", fragment->name, why_unserved(s, fragment, *table, scope)),
+          format("index `{}` as the lines that fill it do, or give it a place in shared memory from the start",
                  fragment->name));
       const Buffer scratch =
           shared_scratch(kernel_, fragment->name + "_exchange", fragment->type, fragment->shape, loc);

@@ -33,7 +33,11 @@ class ProductChooser {
       context_.report.refused(
           loc, "product",
           format("plain arithmetic, as no tensor-core instruction covers {}x{}x{} of {} and {} on {} threads", m, n, k,
-                 a, b, scope.team.count));
+                 a, b, scope.team.count),
+          !sum_type ? "give both operands one of float16, bfloat16, float32 or int8, and sum in float32 or int32"
+          : tiles   ? "use a multiple of 32 threads"
+                    : format("make M a multiple of {}, N of {} and K of {}", ProductTiling::kRows,
+                             ProductTiling::kColumns, ProductTiling::kDepthBits / a.bits()));
       return in_plain_arithmetic(loc, gemm);
     }
     const std::vector<Gemm> plans = candidates(loc, gemm, scope);
@@ -114,6 +118,23 @@ class ProductChooser {
     return std::nullopt;
   }
 
+  /// The reason, and what would remove it.
+  std::pair<std::string, std::string> why_no_wgmma(const Gemm& gemm, const Scope& scope) const {
+    const int64_t m = shape_of(gemm).m;
+    const std::string &a = gemm.a.buffer()->name, &b = gemm.b.buffer()->name;
+    if (!scope.team.is_made_of(kWarpGroupSize))
+      return {format("{} threads are not whole warpgroups", scope.team.count), "use a multiple of 128 threads"};
+    if (m % 64 != 0) return {format("it takes 64 rows at a time, and M is {}", m), "make M a multiple of 64"};
+    if (!is_shared(gemm.b)) return {format("`{}` is not in shared memory", b), "allocate it with T.alloc_shared"};
+    if (gemm.b.buffer()->type.bits() != 16 && (!gemm.transpose_b || (gemm.transpose_a && is_shared(gemm.a)))) {
+      return {format("K is not the last dimension of `{}`, and only 16-bit operands can be transposed",
+                     gemm.transpose_b ? a : b),
+              "store A as (M, K) and B as (N, K), with transpose_B=True"};
+    }
+    return {format("the layouts of `{}` and `{}` do not let every warpgroup start on a standard swizzle", a, b),
+            "give the tiles rows of a multiple of 128 bytes, and no layout of your own"};
+  }
+
   /// Best first.
   std::vector<Gemm> candidates(SourceLoc loc, const Gemm& gemm, const Scope& scope) const {
     const GemmShape shape = shape_of(gemm);
@@ -151,9 +172,8 @@ class ProductChooser {
     };
     std::stable_sort(plans.begin(), plans.end(), [&](const Gemm& x, const Gemm& y) { return cost(x) < cost(y); });
     if (try_wgmma && plans.front().instruction != Gemm::Instruction::Wgmma) {
-      context_.report.refused(loc, "product",
-                              "wgmma needs whole warpgroups, M in multiples of 64, B in shared memory with a standard "
-                              "swizzle, and K contiguous unless the operands have 16 bits");
+      auto [why, remedy] = why_no_wgmma(gemm, scope);
+      context_.report.refused(loc, "product", "no wgmma, as " + why, std::move(remedy));
     }
     return plans;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ir/number.h"
 #include "ir/syntax.h"
@@ -54,6 +55,25 @@ std::string colour(double hue, double lightness) {
   return text;
 }
 
+constexpr int64_t kMargin = 40, kHeading = 56, kLabelledCell = 16, kLetterWidth = 6;
+
+/// `body` under a heading, in a picture at least `width` wide.
+std::string document(std::string_view name, const std::vector<int64_t>& shape, const std::string& caption,
+                     int64_t width, int64_t height, const std::string& body) {
+  constexpr int64_t kCaptionLetterWidth = 8, kTitleLetterWidth = 11;
+  const std::string title = format("{} [{}]", name, join(shape));
+  width = 2 * kMargin +
+          std::max<int64_t>({width, std::ssize(caption) * kCaptionLetterWidth, std::ssize(title) * kTitleLetterWidth});
+  std::string text = format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{}" height="{}" viewBox="0 0 {} {}" )"
+                            R"(font-family="monospace" font-size="10">)"
+                            "\n",
+                            width, height, width, height);
+  text += format("<title>{}</title>\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n", escape(title));
+  text += format("<text x=\"{}\" y=\"26\" font-size=\"18\" font-weight=\"bold\">{}</text>\n", kMargin, escape(title));
+  text += format("<text x=\"{}\" y=\"46\" font-size=\"13\">{}</text>\n", kMargin, caption);
+  return text + body + "</svg>\n";
+}
+
 /// From afar the picture shows which warp holds what, by hue and outline; from near, each thread's registers.
 class Picture {
  public:
@@ -73,29 +93,19 @@ class Picture {
   }
 
   std::string svg(std::string_view name) const {
-    const std::string title = format("{} [{}]", name, join(shape_));
     const size_t copies = most_copies(holders_);
     const std::string caption = format("threads {} to {}, {} registers each; T is the thread, R its registers{}",
                                        table_.team.first, table_.team.end() - 1, table_.columns,
                                        copies > 1 ? format("; the first of {} copies is shown", copies) : "");
-    const int64_t width = 2 * kMargin + std::max({columns_ * cell_width_, std::ssize(caption) * kCaptionLetterWidth,
-                                                  std::ssize(title) * kTitleLetterWidth, kKeysPerLine * kKeyWidth});
     const int64_t top = kHeading + ceil_div(warp_count(), kKeysPerLine) * kKeyHeight + kLabelledCell;
-    const int64_t height = top + rows_ * cell_height_ + kMargin;
-    std::string text = format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{}" height="{}" viewBox="0 0 {} {}" )"
-                              R"(font-family="monospace" font-size="10">)"
-                              "\n",
-                              width, height, width, height);
-    text += format("<title>{}</title>\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n", escape(title));
-    text += format("<text x=\"{}\" y=\"26\" font-size=\"18\" font-weight=\"bold\">{}</text>\n", kMargin, escape(title));
-    text += format("<text x=\"{}\" y=\"46\" font-size=\"13\">{}</text>\n", kMargin, caption);
-    text += key() + format("<g transform=\"translate({} {})\">\n", kMargin, top);
-    return text + boxes() + labels() + outlines() + rulers() + "</g>\n</svg>\n";
+    const std::string grid = format("<g transform=\"translate({} {})\">\n{}</g>\n", kMargin, top,
+                                    boxes() + labels() + outlines() + rulers());
+    return document(name, shape_, caption, std::max(columns_ * cell_width_, kKeysPerLine * kKeyWidth),
+                    top + rows_ * cell_height_ + kMargin, key() + grid);
   }
 
  private:
-  static constexpr int64_t kMargin = 40, kHeading = 56, kLabelledCell = 16, kPlainCell = 4;
-  static constexpr int64_t kLetterWidth = 6, kCaptionLetterWidth = 8, kTitleLetterWidth = 11;
+  static constexpr int64_t kPlainCell = 4;
   static constexpr int64_t kKeysPerLine = 8, kKeyWidth = 72, kKeyHeight = 18;
   /// Past this, labels would make a file that viewers choke on.
   static constexpr int64_t kMostLabelledCells = 1 << 16;
@@ -255,6 +265,31 @@ std::string describe_layout(std::string_view name, const std::vector<int64_t>& s
 
 std::string draw_layout(std::string_view name, const std::vector<int64_t>& shape, const Table& table) {
   return Picture(shape, table).svg(name);
+}
+
+std::string draw_offsets(std::string_view name, const std::vector<int64_t>& shape,
+                         const std::vector<int64_t>& offsets) {
+  const int64_t columns = shape.empty() ? 1 : std::max<int64_t>(shape.back(), 1), count = std::ssize(offsets);
+  // The longest pieces that every row can be cut into, with each piece's elements side by side in memory.
+  int64_t piece = columns, last = 0;
+  for (int64_t element = 0; element < count; ++element) {
+    if (element > 0 && offsets[element] != offsets[element - 1] + 1) piece = std::gcd(piece, element);
+    last = std::max(last, offsets[element]);
+  }
+  constexpr int64_t kHues = 8;
+  const int64_t box = (std::ssize(std::to_string(last)) + 2) * kLetterWidth, top = kHeading + kLabelledCell;
+  std::string grid;
+  for (int64_t element = 0; element < count; element += piece) {
+    const int64_t x = element % columns / piece * box, y = element / columns * kLabelledCell;
+    const double hue = static_cast<double>(floor_mod(offsets[element] / piece, kHues)) / kHues;
+    grid +=
+        format(R"(<rect x="{}" y="{}" width="{}" height="{}" fill="{}" stroke="white"/><text x="{}" y="{}">{}</text>)",
+               x, y, box, kLabelledCell, colour(hue, 0.8), x + box / 2, y + 12, offsets[element]) +
+        "\n";
+  }
+  return document(name, shape, format("each box is {} element(s), and gives the offset of its first", piece),
+                  columns / piece * box, top + count / columns * kLabelledCell + kMargin,
+                  format("<g transform=\"translate({} {})\" text-anchor=\"middle\">\n{}</g>\n", kMargin, top, grid));
 }
 
 }  // namespace tw

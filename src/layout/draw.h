@@ -23,4 +23,7 @@ std::string describe_layout(std::string_view name, const std::vector<int64_t>& s
 /// An SVG document with a cell for each element. The last dimension runs across, and all the others down.
 std::string draw_layout(std::string_view name, const std::vector<int64_t>& shape, const Table& table);
 
+/// Likewise for a tile in memory, whose elements lie at `offsets`.
+std::string draw_offsets(std::string_view name, const std::vector<int64_t>& shape, const std::vector<int64_t>& offsets);
+
 }  // namespace tw

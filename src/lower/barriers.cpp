@@ -30,6 +30,19 @@ class Chooser {
     protect(body, {});
   }
 
+  void report_reasons() const {
+    for (const auto& [index, prevented] : hazards_.barriers) {
+      const Hazard& hazard = reasons_.at(index).second;
+      const int line = hazard.earlier->step->stmt->loc.line;
+      const SourceLoc loc = reasons_.at(index).first;
+      report_.chose(loc, "barrier",
+                    format("{} first, as other threads {} `{}` on {}",
+                           prevented == Collision::WithinWarps ? "each warp synchronises" : "a barrier comes",
+                           hazard.earlier->kind == Kind::Read ? "read" : "write", hazard.earlier->storage()->name,
+                           line == loc.line ? "this line" : format("line {}", line)));
+    }
+  }
+
  private:
   /// Adds the barriers that `body` needs when it is entered with `entry` pending.
   void protect(const Body& body, const Pending& entry) {
@@ -76,6 +89,7 @@ class Chooser {
         });
     const Collision needed = warps_suffice ? Collision::WithinWarps : Collision::AcrossWarps;
     Collision& prevented = hazards_.barriers[step.index];
+    if (prevented < needed) reasons_.insert_or_assign(step.index, std::pair(step.stmt->loc, found.front()));
     return std::exchange(prevented, std::max(prevented, needed)) < needed;
   }
 
@@ -151,6 +165,7 @@ class Chooser {
 
   Hazards& hazards_;
   Report& report_;
+  std::map<int, std::pair<SourceLoc, Hazard>> reasons_;  ///< For each barrier.
 };
 
 /// Writes the chosen barriers, and lifts them out of branches that only part of their team takes.
@@ -267,7 +282,9 @@ void place_barriers(Kernel& kernel, const Context& context) {
   };
   adopt(separate_loads(root, Hazards(kernel, context, root)));
   Hazards hazards(kernel, context, root);
-  Chooser(hazards, context.report).choose(root);
+  Chooser chooser(hazards, context.report);
+  chooser.choose(root);
+  chooser.report_reasons();
   const Stmt with_barriers = Writer(hazards.barriers).write(root);
   if (!hazards.uses_async_proxy()) {
     kernel.body = with_barriers;

@@ -147,10 +147,7 @@ Stmt lower_by_dealing(SourceLoc loc, Parallel parallel, const Scope& scope, Lowe
   }
   for (int count = fast.priority == 0 ? 1 : fast.vector; count > 1; count /= 2) {
     const Vectorized wide = deal_vectors(loc, parallel, count, scope, lowering.memory);
-    if (wide.width == count) {
-      lowering.context.report.chose(loc, "vector", format("{} elements to each access", count));
-      return wide.code;
-    }
+    if (wide.width == count) return wide.code;
   }
   return deal_vectors(loc, parallel, 1, scope, lowering.memory).code;
 }

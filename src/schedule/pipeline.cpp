@@ -31,8 +31,7 @@ class Pipeliner {
     const int depth = choose_depth(loop, tiles);
     if (depth < 2) return refuse("a second stage does not fit in shared memory");
     for (const Buffer& tile : tiles) {
-      context_.report.chose(s->loc, "pipeline",
-                            format("`{}` is loaded ahead by cp.async, in a ring of {}", tile->name, depth));
+      context_.report.chose(s->loc, "pipeline", format("`{}` is loaded ahead, in a ring of {}", tile->name, depth));
     }
     return build(s->loc, loop, tiles, depth);
   }

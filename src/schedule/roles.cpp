@@ -25,6 +25,7 @@ struct Candidates {
   std::array<bool, 3> varies{};  ///< Along each axis: blocks may differ in how many tiles they load.
   SourceLoc loc;                 ///< Of the first such loop.
   std::string refusal;           ///< Why one of `streamed` is beyond a producer.
+  std::string remedy;
 
   Depths rings(int depth) const {
     Depths depths;
@@ -48,15 +49,15 @@ Candidates find_candidates(const Kernel& kernel, const Context& context, const S
   for (const Expr& index : kernel.block) on_block.emplace_back(kernel.body, VarSet{index}, BufferSet{});
 
   Candidates found{.others = picked};
-  std::map<Buffer, std::string, ByAge> refusals;
+  std::map<Buffer, BulkPlan, ByAge> refusals;
   walk(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {
     if (const Buffer tile = loaded_by(s, picked)) {
       const Copy* copy = as<Copy>(s);
-      std::string why = copy == nullptr           ? "it is gathered, not a box"
-                        : !copy->allow_bulk       ? "TMA is turned off for it"
-                        : on_consumers.reaches(s) ? "it depends on what the block's threads compute"
-                                                  : plan_bulk_copy(*copy, scope.facts, kernel, context).refusal;
-      if (!why.empty()) refusals.try_emplace(tile, format("TMA cannot load `{}` ahead, as {}", tile->name, why));
+      BulkPlan plan = copy == nullptr           ? BulkPlan{"it is gathered, not a box"}
+                      : !copy->allow_bulk       ? BulkPlan{"TMA is turned off for it"}
+                      : on_consumers.reaches(s) ? BulkPlan{"it depends on what the block's threads compute"}
+                                                : plan_bulk_copy(*copy, scope.facts, kernel, context);
+      if (!plan.refusal.empty()) refusals.try_emplace(tile, std::move(plan));
     }
     const bool has_loads = any_stmt(s, [&](const Stmt& node) { return static_cast<bool>(loaded_by(node, picked)); });
     if (!has_loads || loaded_by(s, picked)) return;
@@ -70,9 +71,11 @@ Candidates find_candidates(const Kernel& kernel, const Context& context, const S
       if (const Buffer tile = loaded_by(node, picked)) found.streamed.insert(tile);
     });
   });
-  for (const auto& [tile, why] : refusals) {
+  for (const auto& [tile, plan] : refusals) {
     found.others.erase(tile);
-    if (found.streamed.contains(tile)) found.refusal = why;
+    if (!found.streamed.contains(tile)) continue;
+    found.refusal = format("TMA cannot load `{}` ahead, as {}", tile->name, plan.refusal);
+    found.remedy = plan.remedy;
   }
   return found;
 }
@@ -214,12 +217,12 @@ std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, co
   if (!context.target.has_wgmma() || !any_stmt(kernel.body, &is_pipelined)) return std::nullopt;
   const Candidates loads = find_candidates(kernel, context, survey);
   if (loads.streamed.empty()) return std::nullopt;
-  const auto refuse = [&](const std::string& why) {
-    context.report.refused(loads.loc, "producer", "no producer warpgroup: " + why);
+  const auto refuse = [&](const std::string& why, const std::string& remedy = {}) {
+    context.report.refused(loads.loc, "producer", "no producer warpgroup: " + why, remedy);
     return std::nullopt;
   };
   if (const std::string why = why_no_producer(kernel, context, survey); !why.empty()) return refuse(why);
-  if (!loads.refusal.empty()) return refuse(loads.refusal);
+  if (!loads.refusal.empty()) return refuse(loads.refusal, loads.remedy);
 
   const Demand demand(kernel);
   const RoomPlanner room(loads, kernel, context, survey);
@@ -232,9 +235,11 @@ std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, co
     }
   }
   const std::optional<Roles> registers = budget_registers(demand, std::max(kernel.min_blocks_per_sm, 1));
-  if (!registers) return refuse(format("the tiles take {} registers a thread, which leaves too few", demand.live));
+  if (!registers)
+    return refuse(format("the tiles take {} registers a thread, which leaves too few", demand.live),
+                  "use smaller fragments");
   if (std::optional<Roles> roles = room.fit(*registers, 1)) return roles;
-  return refuse("its tiles cannot all be in shared memory at once");
+  return refuse("its tiles cannot all be in shared memory at once", "use smaller shared tiles");
 }
 
 }  // namespace tw

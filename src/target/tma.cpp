@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/number.h"
 #include "ir/tile_ops.h"
 #include "layout/swizzle.h"
 
@@ -15,6 +16,7 @@ constexpr int64_t kMaxBoxes = 64;
 
 struct Refusal {
   std::string why;
+  std::string remedy;
 };
 
 template <class... Values>
@@ -148,6 +150,12 @@ class Planner {
       map.extents.push_back(extent);
       map.box.push_back(span == spans_.end() ? 1 : static_cast<int>(span->box));
       if (axis == innermost) continue;
+      const int64_t pitch = as_int(stride).value_or(0) * bytes_;
+      if (pitch % kVectorBytes != 0) {
+        throw Refusal{
+            format("the rows of `{}` are {} bytes apart, which is no multiple of 16", tensor_->name, pitch),
+            format("pad the rows of `{}` to {} elements", tensor_->name, round_up(pitch, kVectorBytes) / bytes_)};
+      }
       require(call.divides(kVectorBytes / bytes_, stride) && as_int(stride).value_or(0) >= 0,
               "the stride `{}` of `{}` may not be a multiple of 16 bytes", stride, tensor_->name);
       map.byte_strides.push_back(cast(kInt64, stride) * bytes_);
@@ -203,7 +211,7 @@ BulkPlan plan_bulk_copy(const Copy& copy, const Facts& facts, const Kernel& kern
   try {
     return Planner(copy, facts, kernel, context).plan();
   } catch (Refusal& refusal) {
-    return {.refusal = std::move(refusal.why)};
+    return {.refusal = std::move(refusal.why), .remedy = std::move(refusal.remedy)};
   }
 }
 

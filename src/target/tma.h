@@ -13,6 +13,7 @@ struct BulkBox {
 
 struct BulkPlan {
   std::string refusal;  ///< Why TMA cannot make the copy. If empty, the rest is set.
+  std::string remedy;   ///< What would lift the refusal, if that is plain.
   TensorMap map;        ///< Without its variable.
   std::vector<BulkBox> boxes;
 };

@@ -178,7 +178,7 @@ TEST(Schedule, AnIndexFromTheBlocksResultsKeepsItsLoadBack) {
       replaced(replaced(kGemm, "for k", "shared at: int32[1]\n for k"), "copy B[k * 64", "at[0] = k\n copy B[at[0]");
   const Scheduled gemm = run(recurrent);
   EXPECT_TRUE(has(gemm.refused("producer"), "`b`"));
-  EXPECT_EQ(gemm.chose("pipeline"), "`a` is loaded ahead by cp.async, in a ring of 3\n");
+  EXPECT_EQ(gemm.chose("pipeline"), "`a` is loaded ahead, in a ring of 3\n");
 }
 
 TEST(Schedule, BlocksThatCommunicateKeepTheirOrder) {

@@ -17,11 +17,12 @@ from typing import NamedTuple
 from tilewright import _core, target
 from tilewright.cache import Cache, make_key
 from tilewright.compilation import callbacks
+from tilewright.compilation.origins import blame_extern_call
 from tilewright.compilation.settings import Settings
 from tilewright.env import env
 from tilewright.errors import KernelWarning
 from tilewright.log import logger
-from tilewright.toolchain import Binary
+from tilewright.toolchain import Binary, ToolchainError
 from tilewright.toolchain.flags import reads_own_headers
 from tilewright.tracing import PrimFunc
 
@@ -81,7 +82,7 @@ def lower_afresh(func: PrimFunc, settings: Settings, variant: Variant, quietly: 
         if settings.layout_formats:
             from tilewright.compilation import layout_views
 
-            layout_views.show(compiled.layouts, settings.layout_formats)
+            layout_views.show(_core.explain(func.function, compiled), settings.layout_formats)
     return Lowering(compiled.program, compiled.source, compiled, func)
 
 
@@ -130,10 +131,20 @@ class Build:
             self._whole[variant] = lowering.compiled
         return self._whole[variant]
 
+    def with_lines(self, variant: Variant) -> Lowering:
+        """Likewise, with source that says which of those lines each of its own comes from."""
+        settings = dataclasses.replace(self._settings, options={**self._settings.options, "line_directives": True})
+        return lower_afresh(self._func, settings, variant, quietly=True)
+
     def binary(self, variant: Variant, machine: str) -> Binary:
         if (variant, machine) not in self._binaries:
             with self._announced(variant):
-                self._binaries[variant, machine] = self._fetch_binary(variant, machine)
+                try:
+                    self._binaries[variant, machine] = self._fetch_binary(variant, machine)
+                except ToolchainError as refusal:
+                    callees = _core.extern_callees(self._func.function)
+                    mistake = callees and blame_extern_call(refusal, self.with_lines(variant).source, callees)
+                    raise mistake or refusal from None
         return self._binaries[variant, machine]
 
     def executable(self, variant: Variant, gpu: int | None) -> _core.Executable:

@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright import target as targets
 from tilewright.compilation import eager, functions, memo
@@ -15,6 +15,9 @@ from tilewright.env import env
 from tilewright.errors import NotTracingError
 from tilewright.log import logger
 from tilewright.tracing import EagerProgram, PrimFunc, defines_prim_func
+
+if TYPE_CHECKING:
+    from tilewright.explain import Explanation
 
 
 class JITImpl:
@@ -81,6 +84,9 @@ class JITImpl:
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
+
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+        return self.compile(*args, **kwargs).explain()
 
     def par_compile(
         self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False

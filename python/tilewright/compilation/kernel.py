@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tilewright import _core, simulation
 from tilewright import target as targets
@@ -18,9 +18,20 @@ from tilewright.toolchain import Binary
 from tilewright.tracing import PrimFunc
 
 if TYPE_CHECKING:
+    from tilewright.explain import Explanation
     from tilewright.profiler import Profiler, TensorSupplyType
 
 FilePath = str | os.PathLike[str]
+
+
+class Watcher(Protocol):
+    """Follows what a program does with its kernels, as `tilewright explain` does."""
+
+    def made(self, kernel: JITKernel) -> None: ...
+    def launching(self, kernel: JITKernel) -> None: ...
+
+
+watchers: list[Watcher] = []
 
 
 class JITKernel(_core.Launcher):
@@ -56,6 +67,8 @@ class JITKernel(_core.Launcher):
         program = func.for_cpu() if self._named_arch == "c" else func
         self._build = Build(program, Settings.of(func, pass_configs, compile_flags), self.out_idx, self.verbose)
         self._build.prepare(Variant(self._arch()), self._machine_at_hand())
+        for watcher in watchers:
+            watcher.made(self)
 
     def simulate(self, *arrays: Any) -> Any:
         """As a call, but runs the GPU program in the simulator, on NumPy or torch CPU arrays."""
@@ -91,6 +104,12 @@ class JITKernel(_core.Launcher):
     def compile_log(self) -> str:
         """What the device compiler said: ptxas gives each kernel's registers and spills."""
         return self._binary().log
+
+    def explain(self) -> Explanation:
+        """What the compiler did with each line, and why it did not do better. Print it, or show it in a notebook."""
+        from tilewright.explain import Explanation
+
+        return Explanation(self.prim_func, self._build, Variant(self._arch()))
 
     def show_source(self, which: str = "kernel") -> None:
         if which not in ("kernel", "host", "both"):
@@ -169,6 +188,8 @@ class JITKernel(_core.Launcher):
 
         The tensors are on `gpu`, or `on_host`, or there are none.
         """
+        for watcher in watchers:
+            watcher.launching(self)
         if gpu is not None:
             return "cpu" if how is not None or self._named_arch == "c" else self._on_gpu(gpu, assumed)
         if self._named_arch == "c" and how is not None:

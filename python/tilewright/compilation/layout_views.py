@@ -13,11 +13,11 @@ from tilewright.errors import KernelWarning
 _MOST_LABELLED_CELLS = 1024
 
 
-def show(layouts: Sequence[_core.FragmentLayout], formats: Sequence[str]) -> None:
+def show(account: _core.Account, formats: Sequence[str]) -> None:
     pictures = [extension for extension in formats if extension != "txt"]
     seen: collections.Counter[str] = collections.Counter()
-    for layout in layouts:
-        print(layout.describe().rstrip("\n"))
+    for layout in (tile for kernel in account.kernels for tile in kernel.tiles if tile.registers):
+        print(layout._formulas().rstrip("\n"))
         if pictures and len(layout.shape) != 2:
             warnings.warn(f"`{layout.name}` is not drawn: it has not two dimensions", KernelWarning, stacklevel=2)
             continue
@@ -27,19 +27,19 @@ def show(layouts: Sequence[_core.FragmentLayout], formats: Sequence[str]) -> Non
             path = Path("tmp", f"{stem}_layout.{extension}")
             path.parent.mkdir(exist_ok=True)
             if extension == "svg":
-                path.write_text(layout.draw(), encoding="utf-8")
+                path.write_text(layout._repr_svg_(), encoding="utf-8")
             else:
                 _plot(layout, path)
 
 
-def _plot(layout: _core.FragmentLayout, path: Path) -> None:
+def _plot(layout: _core.Tile, path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
         warnings.warn(f"{path} is not drawn: PNG and PDF need matplotlib", KernelWarning, stacklevel=2)
         return
     rows, columns = layout.shape
-    first = [copies[0] for copies in layout.holders()]
+    first = [copies[0] for copies in layout.holders]
     threads = [[thread for thread, _ in first[row * columns : (row + 1) * columns]] for row in range(rows)]
     figure = Figure(figsize=(min(20, 3 + columns / 2), min(20, 2 + rows / 2)), layout="constrained")
     axes = figure.add_subplot(title=f"{layout.name}: the thread and register of each element")

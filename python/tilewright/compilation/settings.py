@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tilewright.env import env
 from tilewright.errors import KernelWarning
 from tilewright.pass_configs import PassConfigKey as Key
 from tilewright.toolchain import flags as nvcc_flags
@@ -42,6 +43,9 @@ class Settings:
         if options.get("fast_math") or nvcc_flags.FAST_MATH in translated:
             options["fast_math"] = True
             translated = [nvcc_flags.FAST_MATH, *(flag for flag in translated if flag != nvcc_flags.FAST_MATH)]
+        if options.get("line_directives") or env.TILEWRIGHT_LINE_INFO or nvcc_flags.LINE_INFO in translated:
+            options["line_directives"] = True
+            translated = [*(flag for flag in translated if flag != nvcc_flags.LINE_INFO), nvcc_flags.LINE_INFO]
         level = configs.get(Key.TL_PTXAS_REGISTER_USAGE_LEVEL)
         if level is not None:
             if int(level) not in range(11):

@@ -35,7 +35,7 @@ _SWITCHES = {
 }
 #: These govern host code, linking or warnings, or ask for what NVRTC does anyway.
 _IRRELEVANT = re.compile(r"-O\w*|-g|--?(expt-.*|extended-lambda|shared|cubin|verbose|res(ource)?-usage)|-[Wlv].*|-fPIC")
-FAST_MATH = _SWITCHES["use_fast_math"]
+FAST_MATH, LINE_INFO = _SWITCHES["use_fast_math"], _SWITCHES["lineinfo"]
 
 
 def split(flags: str | Iterable[str] | None) -> list[str]:

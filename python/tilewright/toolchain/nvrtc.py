@@ -108,15 +108,20 @@ def find() -> Nvrtc:
     raise ToolchainError(f"no NVRTC{suiting} was found: `pip install {package}`, or set CUDA_HOME to a toolkit")
 
 
-def disassemble(cubin: bytes) -> str:
+def find_nvdisasm() -> str | None:
     import shutil
+
+    return shutil.which("nvdisasm") or shutil.which("nvdisasm", path=os.pathsep.join(f"{r}/bin" for r in _roots()))
+
+
+def disassemble(cubin: bytes) -> str:
     import subprocess
     import tempfile
 
-    nvdisasm = shutil.which("nvdisasm") or shutil.which("nvdisasm", path=os.pathsep.join(f"{r}/bin" for r in _roots()))
+    nvdisasm = find_nvdisasm()
     if nvdisasm is None:
         raise ToolchainError("SASS is read by nvdisasm, which was not found: `pip install nvidia-cuda-nvdisasm`")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([nvdisasm, "--print-code", file.name], text=True)
+        return subprocess.check_output([nvdisasm, "--print-code", "--print-line-info-inline", file.name], text=True)

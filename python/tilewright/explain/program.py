@@ -1,0 +1,67 @@
+"""Finds the kernels of a Python file, for `tilewright explain`."""
+
+from __future__ import annotations
+
+import contextlib
+import runpy
+import sys
+
+from tilewright import simulation, target
+from tilewright.compilation import JITImpl, JITKernel, compile
+from tilewright.compilation import kernel as kernels
+from tilewright.explain.explanation import Explanation
+from tilewright.tracing import PrimFunc
+
+
+class _FirstLaunch(BaseException):
+    """Passes through the program's own handlers."""
+
+
+class _Watcher:
+    def __init__(self, stops: bool) -> None:
+        self.kernels: list[JITKernel] = []
+        self._stops = stops
+
+    def made(self, kernel: JITKernel) -> None:
+        self.kernels.append(kernel)
+
+    def launching(self, kernel: JITKernel) -> None:
+        if self._stops:
+            raise _FirstLaunch
+
+
+def _machine(arch: str | None) -> contextlib.AbstractContextManager[None]:
+    """This one if it has the GPU, and else one that pretends to."""
+    gpu = target.gpu_arch()
+    if gpu is not None and arch in (None, gpu):
+        return contextlib.nullcontext()
+    return simulation.simulate(arch or target.ARCH_WITHOUT_GPU)
+
+
+def explain_file(file: str, expression: str | None, arch: str | None, to_the_end: bool) -> list[Explanation]:
+    # What the program prints must not get among the explanations.
+    with _machine(arch), contextlib.redirect_stdout(sys.stderr):
+        found = _evaluate(file, expression) if expression else _run(file, to_the_end)
+        return [kernel.explain() for kernel in found]
+
+
+def _evaluate(file: str, expression: str) -> list[JITKernel]:
+    value = eval(expression, runpy.run_path(file, run_name="__explained__"))
+    if isinstance(value, JITImpl):
+        return [value.compile()]
+    return [value if isinstance(value, JITKernel) else compile(value)]
+
+
+def _run(file: str, to_the_end: bool) -> list[JITKernel]:
+    watcher, names = _Watcher(stops=not to_the_end), {}
+    kernels.watchers.append(watcher)
+    try:
+        names = runpy.run_path(file, run_name="__main__")
+    except _FirstLaunch:
+        print(f"Stopped {file} at its first launch. With --all, it runs to the end.")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    finally:
+        kernels.watchers.remove(watcher)
+    return watcher.kernels or [compile(value) for value in names.values() if isinstance(value, PrimFunc)]

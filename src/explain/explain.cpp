@@ -1,0 +1,166 @@
+#include "explain/explain.h"
+
+#include <algorithm>
+
+#include "explain/instructions.h"
+#include "explain/occupancy.h"
+#include "ir/number.h"
+#include "layout/indices.h"
+#include "layout/swizzle.h"
+#include "layout/tables.h"
+#include "schedule/survey.h"
+
+namespace tw {
+namespace {
+
+std::string plural(int64_t count, std::string_view noun) {
+  return format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string fragment_layout(const Tile& tile, int block_threads) {
+  const Table& table = *tile.table;
+  const std::vector<int> holders = count_holders(table, product(tile.shape), table.team);
+  const int copies = *std::max_element(holders.begin(), holders.end());
+  std::string text = format("`{}` takes {} in each of ", tile.name, plural(tile.registers, "register"));
+  text += table.team.count == block_threads ? plural(block_threads, "thread")
+                                            : format("threads {} to {}", table.team.first, table.team.end() - 1);
+  return copies > 1 ? format("{}, with each element in {} of them", text, copies) : text;
+}
+
+std::string shared_layout(const Buffer& buffer, const Kernel& kernel) {
+  const std::optional<int> swizzle = recognize_swizzle(buffer, kernel.placement(buffer));
+  const std::string order = !swizzle        ? "in a layout of its own"
+                            : *swizzle == 0 ? "row-major"
+                                            : format("with a {}-byte swizzle", *swizzle);
+  return format("`{}` is {} bytes of shared memory, {}", buffer->name, shared_bytes(buffer, kernel), order);
+}
+
+std::vector<Tile> describe_tiles(const Kernel& written, const Kernel& planned, Report& report) {
+  // A pass may have replaced a buffer by one of another shape.
+  const auto is_authors = [&](const Buffer& buffer) {
+    return any_stmt(written.body, [&](const Stmt& s) {
+      const Alloc* alloc = as<Alloc>(s);
+      return alloc != nullptr && alloc->buffer->name == buffer->name && alloc->buffer->loc == buffer->loc;
+    });
+  };
+  std::vector<Tile> tiles;
+  walk_each<Alloc>(planned.body, [&](const Stmt&, const Alloc& alloc) {
+    const Buffer& buffer = alloc.buffer;
+    const Placement& placement = planned.placement(buffer);
+    const bool is_shared_tile = buffer->space == Space::Shared && placement.arrivals.empty();
+    if (buffer->base || !(placement.table || is_shared_tile) || !is_authors(buffer)) return;
+    Tile tile{buffer->name, buffer->loc, buffer->type, static_shape(buffer), placement.table};
+    if (tile.table) {
+      tile.registers = static_cast<int>(ceil_div(int64_t{tile.table->columns} * tile.type.bits(), 32));
+      report.chose(tile.loc, "layout", fragment_layout(tile, planned.thread_count()));
+    } else {
+      Exprs vars;
+      for (size_t d = 0; d < buffer->rank(); ++d) vars.push_back(make_var("i"));
+      tile.offsets =
+          evaluate(physical_offset(buffer, vars, placement.map), all_points(vars, tile.shape), element_count(buffer))
+              .value_or(Column());
+      report.chose(tile.loc, "layout", shared_layout(buffer, planned));
+    }
+    tiles.push_back(std::move(tile));
+  });
+  return tiles;
+}
+
+/// The scheduler looks only at loops that ask for it, so no pass has anything to say of the others.
+void suggest_pipelines(const Kernel& planned, Report& report) {
+  if (any_stmt(planned.body, &is_pipelined)) return;
+  walk_each<For>(planned.body, [&](const Stmt& s, const For& loop) {
+    const Stmts members = statements_of(loop.body);
+    const bool loads = std::any_of(members.begin(), members.end(), [](const Stmt& member) {
+      const Copy* copy = as<Copy>(member);
+      return copy != nullptr && copy->mode == Copy::Mode::Plain && copy->from.buffer()->space == Space::Global;
+    });
+    if (!loads || !has_product(loop.body)) return;
+    report.refused(s->loc, "pipeline", "each iteration waits for its own loads, as the loop is not pipelined",
+                   "write it as T.Pipelined(..., num_stages=2)");
+  });
+}
+
+std::vector<std::string> grid_of(const Kernel& lowered) {
+  std::vector<std::string> grid;
+  for (const Expr& extent : lowered.grid) {
+    if (any_node(extent, [](const Expr& e) { return e->op == Op::SmCount; })) return {};
+    grid.push_back(extent->args.empty() ? to_string(extent) : format("({})", extent));
+  }
+  while (grid.size() > 1 && grid.back() == "1") grid.pop_back();
+  return grid;
+}
+
+std::vector<SharedRange> shared_ranges(const Kernel& lowered) {
+  std::vector<SharedRange> ranges;
+  for (const auto& [buffer, placement] : lowered.placements)
+    ranges.push_back({buffer->name, placement.offset, shared_bytes(buffer, lowered)});
+  std::stable_sort(ranges.begin(), ranges.end(), [](const auto& a, const auto& b) { return a.offset < b.offset; });
+  return ranges;
+}
+
+int registers_allowed(const Kernel& lowered) {
+  int limit = register_limit(lowered.thread_count(), std::max(lowered.min_blocks_per_sm, 1));
+  walk_exprs(lowered.body, [&](const Expr& e) {
+    if (e->op == Op::GrowRegisters) limit = std::max(limit, static_cast<int>(e->args[0]->integer));
+  });
+  return limit;
+}
+
+std::vector<std::pair<std::string, SourceLoc>> indexed_arrays(const Kernel& lowered) {
+  // The device compiler can unroll any loop of constant length, which makes literals of its variable.
+  VarSet literals;
+  const auto is_literal = [&](const Expr& e) {
+    return is_timeless(e) && !any_node(e, [&](const Expr& x) { return x->op == Op::Var && !literals.contains(x); });
+  };
+  std::vector<std::pair<std::string, SourceLoc>> arrays;
+  BufferSet seen;
+  walk(lowered.body, [&](const Stmt& s) {
+    if (const Let* let = as<Let>(s); let != nullptr && is_literal(let->value)) literals.insert(let->var);
+    const For* loop = as<For>(s);
+    if (loop != nullptr && loop->kind != For::Kind::Rolled && is_literal(loop->start) && is_literal(loop->stop))
+      literals.insert(loop->var);
+    for_own_exprs(s, [&](const Expr& own) {
+      walk(own, [&](const Expr& e) {
+        if (!is_access(e) || e->buffer->space != Space::Local) return;
+        if (!std::all_of(e->args.begin(), e->args.end(), is_literal) && seen.insert(storage_of(e->buffer)).second)
+          arrays.emplace_back(e->buffer->name, s->loc);
+      });
+    });
+  });
+  return arrays;
+}
+
+std::vector<std::string> assumptions_of(const Function& function) {
+  std::vector<std::string> conditions;
+  if (function.assumes_aligned) conditions.emplace_back("every tensor starts on 16 bytes");
+  for (const Expr& condition : function.assumptions) conditions.push_back(format("`{}`", condition));
+  if (function.assumes_disjoint) conditions.emplace_back("no written tensor overlaps another");
+  return conditions;
+}
+
+}  // namespace
+
+Account explain(const Function& traced, const Compiled& compiled) {
+  Account account{compiled.report, compiled.program.loc, assumptions_of(compiled.program)};
+  for (size_t i = 0; i < compiled.planned.size(); ++i) {
+    const Kernel &planned = compiled.planned[i], &lowered = compiled.program.kernels[i];
+    KernelAccount kernel{.name = lowered.name,
+                         .loc = lowered.loc,
+                         .grid = grid_of(lowered),
+                         .threads = lowered.thread_count(),
+                         .tile_threads = planned.thread_count(),
+                         .shared_bytes = lowered.shared_bytes,
+                         .shared = shared_ranges(lowered),
+                         .register_limit = registers_allowed(lowered),
+                         .live_registers = live_registers(planned.body, planned),
+                         .tiles = describe_tiles(traced.kernels[i], planned, account.report),
+                         .indexed_arrays = indexed_arrays(lowered)};
+    suggest_pipelines(planned, account.report);
+    describe_instructions(planned, lowered, account.report);
+    account.kernels.push_back(std::move(kernel));
+  }
+  return account;
+}
+
+}  // namespace tw
