@@ -105,6 +105,12 @@ def test_integer_arithmetic_floors_and_wraps(dtype):
     np.testing.assert_array_equal(elementwise(mixed, dtype, x, y), expected)
 
 
+def test_a_missing_compiler_is_named_with_a_remedy(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    with pytest.raises(RuntimeError, match="needs a C compiler, and `no-such-cc` was not found: install gcc"):
+        elementwise(lambda x: x + 17, "int32", np.zeros(1, np.int32))
+
+
 def test_nothing_traps():
     x = np.array([5, -5], np.int32)
     assert elementwise(lambda x, y: x // y, "int32", x, x * 0).tolist() == [0, 0]

@@ -1,7 +1,16 @@
 """`tilewright.simulate`: programs written for a GPU, run without one."""
 
+import concurrent.futures
+import fcntl
+import functools
+import os
+import pty
+import select
+import signal
+import struct
 import subprocess
 import sys
+import termios
 import textwrap
 
 import numpy as np
@@ -141,6 +150,64 @@ def test_backward_passes_see_the_gpu(simulated):
     assert x.grad.tolist() == [2, 2, 2]
 
 
+def test_modules_move_and_load(simulated, tmp_path):
+    layer = torch.nn.Linear(4, 4).cuda()
+    torch.save(layer.weight.data, tmp_path / "weight")
+    assert layer.weight.is_cuda and torch.equal(torch.load(tmp_path / "weight", map_location="cuda"), layer.weight)
+    assert not layer.cpu().weight.is_cuda
+
+
+def test_precisions_and_backends_can_be_chosen(simulated):
+    a = torch.ones(1, 1, 4, 8, device="cuda")
+    with torch.autocast("cuda"):
+        assert (a @ a.mT).dtype == torch.float16
+    a = a.half()
+    assert torch.mm(a[0, 0], a[0, 0].T, out_dtype=torch.float32).dtype == torch.float32
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        assert torch.equal(torch.nn.functional.scaled_dot_product_attention(a, a, a), a)
+    with pytest.raises(tilewright.UnsupportedError, match="graph"):
+        torch.cuda.CUDAGraph()
+
+
+def test_threads_simulate_for_as_long_as_their_parent():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with tilewright.simulate():
+            tensor = pool.submit(lambda: torch.ones(1, device="cuda")).result()
+            assert pool.submit(lambda: tensor.is_cuda).result()
+        assert not pool.submit(lambda: tensor.is_cuda).result()
+
+
+def test_a_long_launch_shows_progress_on_a_terminal_and_can_be_interrupted(tmp_path):
+    script = """
+        import numpy as np, tilewright, tilewright.language as T
+
+        @T.prim_func
+        def endless(x: T.Tensor((1,), "int32")):
+            with T.Kernel(2**30, threads=32):
+                T.atomic_add(x[0], 1)
+
+        tilewright.compile(endless, target="cuda").simulate(np.zeros(1, np.int32))
+    """
+    (tmp_path / "endless.py").write_text(textwrap.dedent(script))
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    # A job in the background inherits a SIGINT that is ignored.
+    hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    child = subprocess.Popen([sys.executable, tmp_path / "endless.py"], stderr=terminal, preexec_fn=hear_ctrl_c)
+    try:
+        shown = b""
+        while f"/{2**30}".encode() not in shown:
+            assert select.select([screen], [], [], 60)[0], shown
+            shown += os.read(screen, 4096)
+        assert b"simulating endless" in shown
+        child.send_signal(signal.SIGINT)
+        assert child.wait(60) == -signal.SIGINT
+    finally:
+        child.kill()
+        os.close(screen)
+        os.close(terminal)
+
+
 def test_kernels_take_and_give_gpu_tensors(simulated):
     x = torch.randn(64, device="cuda")
     y = reversal(True)(x)
@@ -180,8 +247,14 @@ def test_the_command_reaches_pytest_workers(tmp_path):
             x = torch.zeros(32, dtype=torch.int32, device="cuda")
             tilelang.compile(fill)(x)
             assert x.tolist() == list(range(32))
+
+        def test_an_optimiser():  # It imports torch's compiler, which inspects all of torch.cuda.
+            weight = torch.ones(1, device="cuda", requires_grad=True)
+            weight.sum().backward()
+            torch.optim.SGD([weight], lr=0.5).step()
+            assert weight.item() == 0.5
     """
     (tmp_path / "test_gpu_program.py").write_text(textwrap.dedent(test))
     command = [sys.executable, "-m", "tilewright", "run", "--simulate", "--arch", "sm_80", "-m", "pytest", "-n", "2"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "1 passed" in finished.stdout, finished.stdout + finished.stderr
+    assert "2 passed" in finished.stdout, finished.stdout + finished.stderr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -11,9 +12,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.attention
 import torch.utils._device
 
 from tilewright import _core
+from tilewright.errors import UnsupportedError
 from tilewright.simulation import disown_timings, settings
 from tilewright.simulation.torch_tensors import GPU, GPU_IN_DISGUISE, PretendGpuMode, is_gpu, keep_on_host
 
@@ -44,6 +47,11 @@ def _returning(value: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+def _all_returning(names: str, value: object) -> dict[str, Any]:
+    """A function for each name: torch's compiler, which its optimisers import, tells them apart by identity."""
+    return {name: _returning(value) for name in names.split()}
+
+
 class _Event:
     """Work is done by the time that its call returns, so an event is a reading of the host's clock."""
 
@@ -61,12 +69,16 @@ class _Event:
     synchronize = wait = _returning(None)
 
 
-class _Stream(contextlib.nullcontext):  # type: ignore[type-arg]
-    cuda_stream = 0
-    device = GPU
+class _Scope(contextlib.nullcontext):  # type: ignore[type-arg]
+    """Chooses among devices or streams that are all the same."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(self)
+
+
+class _Stream(_Scope):
+    cuda_stream = 0
+    device = GPU
 
     def record_event(self, event: _Event | None = None) -> _Event:
         event = event or _Event()
@@ -77,20 +89,25 @@ class _Stream(contextlib.nullcontext):  # type: ignore[type-arg]
     synchronize = wait_event = wait_stream = _returning(None)
 
 
+class _Graph:
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise UnsupportedError("a CUDA graph cannot be simulated: call the kernels directly")
+
+
 def _cuda_stand_ins() -> dict[str, object]:
     no_effect = (
-        "init set_device set_stream synchronize empty_cache manual_seed_all set_per_process_memory_fraction "
-        "reset_peak_memory_stats"
+        "init set_device set_stream synchronize empty_cache set_per_process_memory_fraction reset_peak_memory_stats "
+        "reset_max_memory_allocated"
     )
     zero = "current_device memory_allocated memory_reserved max_memory_allocated max_memory_reserved"
     return {
-        **dict.fromkeys(no_effect.split(), _returning(None)),
-        **dict.fromkeys(zero.split(), _returning(0)),
-        **dict.fromkeys(["is_available", "is_bf16_supported"], _returning(True)),
-        **dict.fromkeys(["current_stream", "default_stream"], _returning(_Stream())),
-        **dict.fromkeys(["device", "stream"], _returning(contextlib.nullcontext())),
+        **_all_returning(no_effect, None),
+        **_all_returning(zero, 0),
+        **_all_returning("is_available is_bf16_supported", True),
+        **_all_returning("current_stream default_stream", _Stream()),
         # The GPU's random numbers come from the CPU's generator.
-        **dict.fromkeys(["manual_seed", "manual_seed_all"], torch.default_generator.manual_seed),
+        "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
+        "manual_seed_all": lambda seed: torch.default_generator.manual_seed(seed),
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
         "is_current_stream_capturing": _returning(False),
@@ -101,6 +118,9 @@ def _cuda_stand_ins() -> dict[str, object]:
         "get_device_capability": lambda device=None: (_properties().major, _properties().minor),
         "Event": _Event,
         "Stream": _Stream,
+        "CUDAGraph": _Graph,
+        "device": _Scope,
+        "stream": lambda stream: _Scope(),
     }
 
 
@@ -119,31 +139,59 @@ def _uncompiled(model: Any = None, **options: object) -> Any:
     return _uncompiled if model is None else model
 
 
+def _pretending(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        with PretendGpuMode():
+            return function(*args)
+
+    return call
+
+
+@contextlib.contextmanager
+def _any_backend(*args: object, **kwargs: object) -> Iterator[None]:
+    yield
+
+
 @contextlib.contextmanager
 def pretend_to_have_gpu() -> Iterator[None]:
     device_context = torch.utils._device.DeviceContext
     backward = torch.autograd.function.BackwardCFunction
-    set_device, run_backward, from_numpy = device_context.__init__, backward.apply, torch.from_numpy
+    set_device, from_numpy = device_context.__init__, torch.from_numpy
+    autocast, start_thread = torch.autocast.__init__, threading.Thread.start
+    restore = torch.serialization.default_restore_location
+
+    def autocast_on_cpu(self: Any, device_type: str, dtype: object = None, *args: Any, **kwargs: Any) -> None:
+        if is_gpu(device_type):
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        autocast(self, device_type, dtype, *args, **kwargs)
+
+    # A mode belongs to one thread.
+    def start_pretending(thread: Any) -> None:
+        thread.run = _pretending(thread.run)
+        start_thread(thread)
 
     def set_default_device(self: Any, device: object) -> None:
         set_device(self, GPU_IN_DISGUISE if is_gpu(device) else device)
 
-    # torch leaves the mode for the whole of `backward()`, which may call the program's own code.
-    @functools.wraps(run_backward)
-    def run_backward_pretending(*args: Any) -> Any:
-        with PretendGpuMode():
-            return run_backward(*args)
-
     replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: _cuda_stand_ins(),
-        torch.cuda.nvtx: dict.fromkeys(["range_push", "range_pop", "range_start", "range_end"], _returning(0)),
+        torch.cuda.nvtx: _all_returning("range_push range_pop range_start range_end", 0),
+        torch.accelerator: _all_returning("synchronize", None),
+        torch.nn.attention: {"sdpa_kernel": _any_backend},
+        torch.serialization: {
+            "default_restore_location": lambda storage, device: restore(storage, "cpu" if is_gpu(device) else device)
+        },
+        torch.autocast: {"__init__": autocast_on_cpu},
+        threading.Thread: {"start": start_pretending},
         torch: {
             "compile": _uncompiled,
             "Generator": _GeneratorType("Generator", (), {}),
             "from_numpy": lambda array: keep_on_host(from_numpy(array)),
         },
         device_context: {"__init__": set_default_device},
-        backward: {"apply": run_backward_pretending},
+        # torch leaves the mode for the whole of `backward()`, which may call the program's own code.
+        backward: {"apply": _pretending(backward.apply)},
     }
     with contextlib.ExitStack() as stack:
         for owner, attributes in replacements.items():

@@ -12,6 +12,8 @@ import torch.utils._device
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from tilewright.simulation import active_arch
+
 GPU = torch.device("cuda", 0)
 #: Stands for the GPU where torch keeps a device for later. Tensors made with it are plain CPU tensors.
 GPU_IN_DISGUISE = torch.device("cpu", 0)
@@ -71,6 +73,8 @@ class PretendGpuMode(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        if not active_arch():  # In a thread that has outlived the simulation.
+            return func(*args, **kwargs)
         if func in _ANSWERS:
             # Libraries that go on to touch the memory need the truth.
             honest = args[0] in _on_host or args[0].is_meta or _calling_package() in ("torch", "tilewright")
@@ -83,6 +87,10 @@ class PretendGpuMode(TorchFunctionMode):
             return keep_on_host(args[0].clone())
         if func is torch.Tensor.record_stream:
             return None
+        if func == torch.Tensor.data.__set__:  # How a module moves its parameters.
+            _on_host.pop(args[0], None)
+            _inherit(args[0], [args[1]])
+            return func(*args)
         kwargs.pop("pin_memory", None)
 
         if func is torch.Tensor.to and len(args) > 1:
@@ -100,8 +108,9 @@ class PretendGpuMode(TorchFunctionMode):
         inputs = list(_tensors([*args, *kwargs.values()]))
         if func in _PRODUCTS and "out" not in kwargs and inputs[0].dtype in _HALVES:
             if all(tensor.dtype in (inputs[0].dtype, torch.bool) for tensor in inputs):
+                dtype = kwargs.pop("out_dtype", inputs[0].dtype)
                 result = func(*_widened(args), **{name: _widened(value) for name, value in kwargs.items()})
-                return _inherit(result.to(inputs[0].dtype), inputs)
+                return _inherit(result.to(dtype), inputs)
         result = func(*args, **kwargs)
         if not inputs and (is_gpu(torch.utils._device.CURRENT_DEVICE) or _calling_package() == "tilewright"):
             return result
