@@ -31,8 +31,7 @@ Driver open_driver() {
     library.find(driver.load_module, "cuModuleLoadData");
     library.find(driver.find_function, "cuModuleGetFunction");
     library.find(driver.set_function_attribute, "cuFuncSetAttribute");
-    library.find(driver.launch, "cuLaunchKernel");
-    library.find(driver.launch_cooperative, "cuLaunchCooperativeKernel");
+    library.find(driver.launch, "cuLaunchKernelEx");
     library.find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
     library.find(driver.allocate, "cuMemAlloc_v2");
     library.find(driver.release, "cuMemFree_v2");
@@ -52,6 +51,26 @@ int device_at(const Driver& driver, int index) {
 }
 
 }  // namespace
+
+int map_data_type(Type type) {
+  switch (type.lanes == 1 ? type.scalar : Scalar::Void) {
+    case Scalar::Int32: return 3;
+    case Scalar::Int64: return 5;
+    case Scalar::Float16: return 6;
+    case Scalar::TFloat32:
+    case Scalar::Float32: return 7;
+    case Scalar::Float64: return 8;
+    case Scalar::BFloat16: return 9;
+    default: break;
+  }
+  switch (type.bits()) {
+    case 8: return 0;
+    case 16: return 1;
+    case 32: return 2;
+    case 64: return 4;
+    default: TW_UNREACHABLE();
+  }
+}
 
 const Driver& Driver::get() {
   static const Driver driver = open_driver();
@@ -97,8 +116,11 @@ int driver_version() {
 }
 
 int current_gpu() {
+  const Driver& driver = Driver::get();
+  Driver::Handle context = nullptr;
   int device = 0;
-  return Driver::get().context_device(&device) == 0 ? device : 0;
+  const bool has_context = driver.current_context(&context) == 0 && context != nullptr;
+  return has_context && driver.context_device(&device) == 0 ? device : 0;
 }
 
 Driver::Handle primary_context(int device) {

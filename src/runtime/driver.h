@@ -1,15 +1,42 @@
 // The few entry points of the CUDA driver that we call, resolved on first use.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "ir/type.h"
+
 namespace tw::runtime {
 
 struct alignas(128) EncodedTensorMap {
   uint64_t opaque[16];
+};
+
+/// The CUtensorMapDataType. It decides how TMA adds; a plain copy needs only the size.
+int map_data_type(Type type);
+/// The CUtensorMapSwizzle.
+inline int map_swizzle(int bytes) { return bytes == 128 ? 3 : bytes / 32; }
+
+inline constexpr std::array<int64_t, 3> kMaxGrid = {INT32_MAX, 65535, 65535};
+
+/// Larger clusters have to be asked for.
+inline constexpr int kPortableClusterSize = 8;
+
+struct LaunchAttribute {
+  enum Id { kCooperative = 2, kDependent = 6 } id;
+  alignas(8) int value[16] = {1};
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
 };
 
 struct Driver {
@@ -42,11 +69,7 @@ struct Driver {
   Status (*load_module)(Handle* module, const void* image);
   Status (*find_function)(Handle* function, Handle module, const char* name);
   Status (*set_function_attribute)(Handle function, int attribute, int value);
-  Status (*launch)(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Handle stream, void** params,
-                   void** extra);
-  Status (*launch_cooperative)(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                               unsigned block_y, unsigned block_z, unsigned shared_bytes, Handle stream, void** params);
+  Status (*launch)(const LaunchConfig* config, Handle function, void** params, void** extra);
   Status (*encode_tensor_map)(EncodedTensorMap* map, int type, unsigned rank, void* base, const uint64_t* extents,
                               const uint64_t* byte_strides, const unsigned* box, const unsigned* element_strides,
                               int interleave, int swizzle, int l2_promotion, int out_of_bounds_fill);

@@ -1,6 +1,5 @@
 // Launching on a GPU. Nothing here allocates on the device or synchronises, so a call can be captured in a graph.
 #include <array>
-#include <climits>
 #include <mutex>
 
 #include "runtime/driver.h"
@@ -9,35 +8,10 @@
 namespace tw::runtime {
 namespace {
 
-constexpr int kMaxDynamicSharedBytes = 8;  // CUfunction_attribute
-constexpr int kPromoteTo128Bytes = 2;      // CUtensorMapL2promotion
+constexpr int kMaxDynamicSharedBytes = 8, kLargeClusters = 14;  // CUfunction_attribute
+constexpr int kPromoteTo128Bytes = 2;                           // CUtensorMapL2promotion
 constexpr Driver::Status kCooperativeLaunchTooLarge = 720;
 constexpr size_t kMaxMapRank = 5;
-constexpr std::array<int64_t, 3> kMaxGrid = {INT_MAX, 65535, 65535};
-
-/// The CUtensorMapDataType. It decides how TMA adds; a plain copy needs only the size.
-int map_data_type(Type type) {
-  switch (type.lanes == 1 ? type.scalar : Scalar::Void) {
-    case Scalar::Int32: return 3;
-    case Scalar::Int64: return 5;
-    case Scalar::Float16: return 6;
-    case Scalar::TFloat32:
-    case Scalar::Float32: return 7;
-    case Scalar::Float64: return 8;
-    case Scalar::BFloat16: return 9;
-    default: break;
-  }
-  switch (type.bits()) {
-    case 8: return 0;
-    case 16: return 1;
-    case 32: return 2;
-    case 64: return 4;
-    default: TW_UNREACHABLE();
-  }
-}
-
-/// The CUtensorMapSwizzle.
-int map_swizzle(int bytes) { return bytes == 128 ? 3 : bytes / 32; }
 
 /// Encodes one of a kernel's tensor maps, and remembers the latest few by every field that a call can change.
 class MapEncoder {
@@ -117,6 +91,12 @@ class GpuExecutable final : public Executable {
                                                      static_cast<int>(kernel.shared_bytes)),
                       format("reserving {} bytes of shared memory for {}", kernel.shared_bytes, kernel.name));
       }
+      if (kernel.cluster_size() > kPortableClusterSize) {
+        driver_.check(driver_.set_function_attribute(loaded.function, kLargeClusters, 1),
+                      format("allowing {} clusters of {} blocks", kernel.name, kernel.cluster_size()));
+      }
+      if (kernel.cooperative) loaded.attributes.push_back({LaunchAttribute::kCooperative});
+      if (kernel.dependent) loaded.attributes.push_back({LaunchAttribute::kDependent});
       loaded.encoders = std::make_unique<MapEncoder[]>(kernel.tensor_maps.size());
     }
   }
@@ -135,6 +115,7 @@ class GpuExecutable final : public Executable {
  private:
   struct Loaded {
     Driver::Handle function = nullptr;
+    std::vector<LaunchAttribute> attributes;
     std::unique_ptr<MapEncoder[]> encoders;
   };
 
@@ -170,12 +151,14 @@ class GpuExecutable final : public Executable {
     for (EncodedTensorMap& map : maps) params.push_back(&map);
     for (int slot : slots.scalar_slots) params.push_back(const_cast<int64_t*>(&frame.slots[slot].value));
 
-    auto start = [&](auto entry_point, auto... extra) {
-      return entry_point(kernels_[index].function, grid[0], grid[1], grid[2], kernel.threads[0], kernel.threads[1],
-                         kernel.threads[2], kernel.shared_bytes, stream, params.data(), extra...);
-    };
-    const Driver::Status status =
-        kernel.cooperative ? start(driver_.launch_cooperative) : start(driver_.launch, nullptr);
+    const std::vector<LaunchAttribute>& attributes = kernels_[index].attributes;
+    LaunchConfig config{.shared_bytes = static_cast<unsigned>(kernel.shared_bytes),
+                        .stream = stream,
+                        .attributes = attributes.data(),
+                        .attribute_count = static_cast<unsigned>(attributes.size())};
+    std::copy(grid.begin(), grid.end(), config.grid.begin());
+    std::copy(kernel.threads.begin(), kernel.threads.end(), config.block.begin());
+    const Driver::Status status = driver_.launch(&config, kernels_[index].function, params.data(), nullptr);
     if (status == kCooperativeLaunchTooLarge) {
       throw CallError(
           format("kernel {} calls T.sync_grid, so all its ({}) blocks must be resident at once, and this GPU "
