@@ -24,15 +24,15 @@ def attention(
     block_N: int = 128,
     stages: int = 2,
     threads: int = 256,
+    for_training: bool = False,
 ):
+    """`for_training` adds the output that the backward pass needs: the logarithm of each softmax's denominator."""
     shape = (batch, heads, length, size)
     scale = math.log2(math.e) / math.sqrt(size)  # The hardware's exponential is a power of two.
     whole_rows = T.GemmWarpPolicy.FullRow
 
-    @T.prim_func
-    def attend(
-        Q: T.Tensor(shape, dtype), K: T.Tensor(shape, dtype), V: T.Tensor(shape, dtype), Out: T.Tensor(shape, dtype)
-    ):
+    @T.macro
+    def walk_keys(Q, K, V, Out, LogMass):
         T.annotate_pass_configs({tilelang.PassConfigKey.TL_ENABLE_FAST_MATH: True})
         with T.Kernel(T.ceildiv(length, block_M), heads, batch, threads=threads) as (bx, head, sample):
             Q_tile = T.alloc_shared((block_M, size), dtype)
@@ -82,8 +82,19 @@ def attention(
             for i, j in T.Parallel(block_M, size):
                 total[i, j] /= mass[i]
             T.copy(total, Out[sample, head, bx * block_M : (bx + 1) * block_M, :])
+            if for_training:
+                for i in T.Parallel(block_M):
+                    LogMass[sample, head, bx * block_M + i] = T.log(mass[i]) + peak[i] / math.sqrt(size)
 
-    return attend
+    Rows, Numbers = T.Tensor(shape, dtype), T.Tensor(shape[:3], T.float32)
+
+    def attend(Q: Rows, K: Rows, V: Rows, Out: Rows):
+        walk_keys(Q, K, V, Out, None)
+
+    def attend_and_keep(Q: Rows, K: Rows, V: Rows, Out: Rows, LogMass: Numbers):
+        walk_keys(Q, K, V, Out, LogMass)
+
+    return T.prim_func(attend_and_keep if for_training else attend)
 
 
 def scaled_scores(q: np.ndarray, k: np.ndarray, causal: bool) -> np.ndarray:

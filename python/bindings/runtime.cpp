@@ -11,6 +11,7 @@
 #include "runtime/executable.h"
 #include "runtime/library.h"
 #include "runtime/nvrtc.h"
+#include "runtime_arguments.h"
 
 namespace tw::python {
 namespace {
@@ -20,6 +21,13 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 nb::bytes to_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+nb::object to_list(const std::optional<Sections>& sections) {
+  if (!sections) return nb::none();
+  nb::list list;
+  for (const std::string& section : *sections) list.append(to_bytes(section));
+  return list;
+}
 
 void bind_devices(nb::module_& m) {
   nb::class_<Gpu>(m, "Gpu")
@@ -45,14 +53,11 @@ void bind_cache(nb::module_& m) {
   nb::class_<DiskCache>(m, "DiskCache")
       .def("__init__", [](DiskCache* self, const nb::bytes& folder,
                           int64_t max_bytes) { new (self) DiskCache(std::string(view_of(folder)), max_bytes); })
-      .def("read",
-           [](const DiskCache& cache, const nb::bytes& key) -> nb::object {
-             const std::optional<Sections> sections = cache.read(view_of(key));
-             if (!sections) return nb::none();
-             nb::list list;
-             for (const std::string& section : *sections) list.append(to_bytes(section));
-             return list;
-           })
+      .def("read", [](const DiskCache& cache, const nb::bytes& key) { return to_list(cache.read(view_of(key))); })
+      .def_static("read_prebuilt",
+                  [](const nb::bytes& folder, const nb::bytes& key) {
+                    return to_list(DiskCache::read_prebuilt(std::string(view_of(folder)), view_of(key)));
+                  })
       .def("write",
            [](const DiskCache& cache, const nb::bytes& key, const std::vector<nb::bytes>& parts) {
              Sections sections;
@@ -92,6 +97,7 @@ void bind_runtime(nb::module_& m) {
   bind_cache(m);
   bind_loaders(m);
   bind_launcher(m);
+  bind_staging(m);
 }
 
 }  // namespace tw::python

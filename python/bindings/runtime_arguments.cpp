@@ -18,6 +18,7 @@ struct TensorClass {
   PyObject* type;
   const dlpack::ExchangeTable* table;
   PyObject* is_negated;  ///< torch's lazy negation does not cross DLPack, so it has to be asked for.
+  bool may_be_traced;
 };
 
 TensorClass class_of(nb::handle object) {
@@ -35,7 +36,8 @@ TensorClass class_of(nb::handle object) {
   while (table != nullptr && table->major != dlpack::kMajorVersion) table = table->older;
   if (table != nullptr && table->view == nullptr) table = nullptr;
   PyObject* is_negated = nb::hasattr(type, "is_neg") ? nb::getattr(type, "is_neg").release().ptr() : nullptr;
-  return known.emplace_back(TensorClass{type.inc_ref().ptr(), table, is_negated});
+  const bool may_be_traced = nb::cast<bool>(frameworks().attr("may_be_traced")(object));
+  return known.emplace_back(TensorClass{type.inc_ref().ptr(), table, is_negated, may_be_traced});
 }
 
 Scalar by_width(int bits, std::initializer_list<Scalar> candidates) {
@@ -98,9 +100,14 @@ Argument ArgumentReader::read(nb::handle object) {
   if (type.is_negated != nullptr && nb::handle(type.is_negated)(object).ptr() == Py_True) {
     return other("a lazily negated view: call .resolve_neg() on it");
   }
-  if (type.table == nullptr) return read_described(object);
+  return read_new(object);
+}
+
+Argument ArgumentReader::read_new(nb::handle object) {
+  const dlpack::ExchangeTable* table = class_of(object).table;
+  if (table == nullptr) return read_described(object);
   dlpack::Tensor tensor{};
-  if (type.table->view(raw, &tensor) == 0) return from_dlpack(object, &tensor);
+  if (table->view(object.ptr(), &tensor) == 0) return from_dlpack(object, &tensor);
   PyErr_Clear();
   return other("a tensor with no dense memory of its own");
 }
@@ -162,6 +169,8 @@ Argument ArgumentReader::from_dlpack(nb::handle object, const void* dlpack_tenso
 std::string_view ArgumentReader::keep_text(nb::object text) {
   return nb::cast<std::string_view>(objects_.emplace_back(std::move(text)));
 }
+
+bool may_be_traced(nb::handle object) { return class_of(object).may_be_traced; }
 
 void* current_stream(nb::handle tensor, int device) {
   const dlpack::ExchangeTable* table = class_of(tensor).table;

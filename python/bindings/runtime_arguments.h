@@ -13,6 +13,8 @@ namespace tw::python {
 class ArgumentReader {
  public:
   runtime::Argument read(nb::handle object);
+  /// For a tensor that was just allocated, and so is no lazy view.
+  runtime::Argument read_new(nb::handle object);
 
  private:
   runtime::Argument read_described(nb::handle object);
@@ -26,6 +28,11 @@ class ArgumentReader {
 
 /// The stream on which the framework that owns `tensor` is now working.
 void* current_stream(nb::handle tensor, int device);
+
+/// Might `object` stand for a tensor in a program that its framework is tracing? Cheap, as it goes by the class.
+bool may_be_traced(nb::handle object);
+
+void bind_staging(nb::module_& m);  ///< Part of `bind_runtime`.
 
 /// tilewright.frameworks, which knows what only Python can.
 nb::module_ frameworks();

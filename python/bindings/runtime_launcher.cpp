@@ -1,6 +1,9 @@
 // The warm call: look up, check, allocate, launch.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <deque>
 
 #include "runtime/bind.h"
 #include "runtime/executable.h"
@@ -18,6 +21,20 @@ nb::object tuple_of(const std::vector<int64_t>& values) {
   return tuple;
 }
 
+/// The arguments of one call.
+struct Inputs {
+  explicit Inputs(size_t count) { arguments.reserve(count); }
+
+  void add(nb::handle object) {
+    const bool is_tensor = arguments.emplace_back(reader.read(object)).kind == Argument::Kind::Tensor;
+    if (is_tensor && first_tensor.is_none()) first_tensor = object;
+  }
+
+  ArgumentReader reader;
+  std::vector<Argument> arguments;
+  nb::handle first_tensor = Py_None;
+};
+
 /// The base of JITKernel, whose `_executable(how, gpu, on_host, aligned, disjoint)` it asks for what it does not know
 /// yet. `how` is None for a plain call. Its members are only touched under the GIL.
 class Launcher {
@@ -30,13 +47,21 @@ class Launcher {
                                    inputs_.size(), args.size(), name_, join(inputs_))
                                 .c_str());
     }
-    ArgumentReader reader;
-    std::vector<Argument> arguments;
-    arguments.reserve(inputs_.size());
-    for (nb::handle arg : args) arguments.push_back(reader.read(arg));
+    for (nb::handle arg : args) {
+      if (!how.is_none() || !may_be_traced(arg)) continue;
+      if (nb::object record = frameworks().attr("recorder")(arg); !record.is_none()) return record(self, args);
+    }
+    Inputs inputs(args.size());
+    for (nb::handle arg : args) inputs.add(arg);
+    return launch(self, how, inputs);
+  }
+
+  nb::object launch(nb::handle self, nb::handle how, Inputs& inputs) {
+    const std::vector<Argument>& arguments = inputs.arguments;
+    ArgumentReader& reader = inputs.reader;
     const int first = first_tensor(arguments);
     const std::optional<Device> device = first < 0 ? std::nullopt : std::optional(arguments[first].tensor.device);
-    nb::handle like = first < 0 ? nb::handle(Py_None) : nb::handle(PyTuple_GetItem(args.ptr(), first));
+    nb::handle like = inputs.first_tensor;
 
     Assumed assumed;
     Variant variant = find_variant(self, how, device, assumed, first);
@@ -129,7 +154,7 @@ class Launcher {
                       Slot& slot, ArgumentReader& reader) {
     nb::object tensor =
         find_allocator(like, executable.device(), type)(tuple_of(storage.shape), tuple_of(storage.strides));
-    const Argument made = reader.read(tensor);
+    const Argument made = reader.read_new(tensor);
     if (made.kind != Argument::Kind::Tensor || made.tensor.device != executable.device()) {
       throw CallError(format("kernel {} could not allocate a tensor on {}", name_, executable.device()));
     }
@@ -167,15 +192,105 @@ class Launcher {
   std::vector<Allocator> allocators_;
 };
 
+/// Finds and launches an eager function's kernel, for one way of writing a call, without binding a signature.
+/// A call's *values* are its positional arguments, its keyword arguments, then the defaults that it leaves in place.
+class Shortcut {
+ public:
+  /// Where a constant is read: the number of an input, an axis, and whether it is the stride.
+  using Source = std::tuple<size_t, size_t, bool>;
+
+  /// `inputs` and `statics` are positions among the values.
+  Shortcut(std::vector<size_t> inputs, std::vector<size_t> statics, nb::tuple defaults)
+      : inputs_(std::move(inputs)), statics_(std::move(statics)), defaults_(std::move(defaults)) {}
+
+  /// None if no such call has been learnt.
+  nb::object launch(const nb::tuple& args, const nb::dict& kwargs) {
+    const std::vector<nb::handle> values = values_of(args, kwargs);
+    PyObject* number = PyDict_GetItemWithError(family_numbers_.ptr(), static_key(values).ptr());
+    if (number == nullptr) return PyErr_Clear(), nb::none();
+    Family& family = families_[PyLong_AsSize_t(number)];
+    Inputs inputs(inputs_.size());
+    const std::optional<Constants> constants = read(values, family.sources, inputs);
+    const auto found = constants ? family.kernels.find(*constants) : family.kernels.end();
+    if (found == family.kernels.end()) return nb::none();
+    return nb::inst_ptr<Launcher>(found->second)->launch(found->second, Py_None, inputs);
+  }
+
+  void learn(const nb::tuple& args, const nb::dict& kwargs, const std::vector<Source>& sources,
+             nb::pointer_and_handle<Launcher> kernel) {
+    const std::vector<nb::handle> values = values_of(args, kwargs);
+    Inputs inputs(inputs_.size());
+    const std::optional<Constants> constants = read(values, sources, inputs);
+    if (!constants) return;
+    const auto number = nb::cast<size_t>(family_numbers_.attr("setdefault")(static_key(values), families_.size()));
+    if (number == families_.size()) families_.push_back({sources, {}});
+    families_[number].kernels.emplace(*constants, nb::borrow(kernel.h));
+  }
+
+ private:
+  using Constants = std::vector<int64_t>;
+  /// The kernels for one choice of static arguments.
+  struct Family {
+    std::vector<Source> sources;
+    std::map<Constants, nb::object> kernels;
+  };
+
+  std::vector<nb::handle> values_of(const nb::tuple& args, const nb::dict& kwargs) const {
+    std::vector<nb::handle> values;
+    values.reserve(args.size() + kwargs.size() + defaults_.size());
+    for (nb::handle value : args) values.push_back(value);
+    for (const auto& [name, value] : kwargs) values.push_back(value);
+    for (nb::handle value : defaults_) values.push_back(value);
+    return values;
+  }
+
+  /// With their types, since 1, 1.0 and True are equal, and may trace differently.
+  nb::object static_key(const std::vector<nb::handle>& values) const {
+    nb::object key = nb::steal(PyTuple_New(2 * std::ssize(statics_)));
+    Py_ssize_t index = 0;
+    for (size_t position : statics_) {
+      const nb::handle value = values.at(position);
+      for (nb::handle part : {value.type(), value}) PyTuple_SetItem(key.ptr(), index++, part.inc_ref().ptr());
+    }
+    return key;
+  }
+
+  std::optional<Constants> read(const std::vector<nb::handle>& values, const std::vector<Source>& sources,
+                                Inputs& inputs) const {
+    for (size_t position : inputs_) {
+      if (may_be_traced(values.at(position))) return std::nullopt;
+      inputs.add(values[position]);
+    }
+    Constants constants;
+    constants.reserve(sources.size());
+    for (const auto& [input, axis, is_stride] : sources) {
+      const Argument& argument = inputs.arguments.at(input);
+      const std::span<const int64_t> sizes = is_stride ? argument.tensor.strides : argument.tensor.shape;
+      if (argument.kind != Argument::Kind::None && axis >= sizes.size()) return std::nullopt;
+      constants.push_back(axis < sizes.size() ? sizes[axis] : 0);
+    }
+    return constants;
+  }
+
+  std::vector<size_t> inputs_, statics_;
+  nb::tuple defaults_;
+  nb::dict family_numbers_;
+  std::deque<Family> families_;
+};
+
 }  // namespace
 
 void bind_launcher(nb::module_& m) {
   using Self = nb::pointer_and_handle<Launcher>;
   nb::class_<Launcher>(m, "Launcher")
       .def(nb::init<std::string, std::vector<std::string>>())
-      .def("__call__", [](Self self, const nb::args& args) { return self.p->call(self.h, Py_None, args); })
+      .def("_launch", [](Self self, const nb::tuple& args) { return self.p->call(self.h, Py_None, args); })
       .def("_call",
            [](Self self, const nb::str& how, const nb::tuple& args) { return self.p->call(self.h, how, args); });
+  nb::class_<Shortcut>(m, "Shortcut")
+      .def(nb::init<std::vector<size_t>, std::vector<size_t>, nb::tuple>())
+      .def("launch", &Shortcut::launch)
+      .def("learn", &Shortcut::learn);
 }
 
 }  // namespace tw::python

@@ -3,8 +3,12 @@
 Programs import it as `tilelang`. This package has the same entry points, and what is Tilewright's alone.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tilewright.alias import activate
 from tilewright.compilation import JITImpl, JITKernel, compile, jit, lower, par_compile
+from tilewright.compilation.hooks import Compilation, CompileForbidden, forbid_compiling, on_compile
 from tilewright.env import disable_cache, enable_cache, is_cache_enabled
 from tilewright.errors import InternalError, KernelError, KernelWarning, SimulationError, UnsupportedError
 from tilewright.log import set_log_level
@@ -14,6 +18,8 @@ from tilewright.target import Target
 from tilewright.version import __version__
 
 __all__ = [
+    "Compilation",
+    "CompileForbidden",
     "InternalError",
     "JITImpl",
     "JITKernel",
@@ -28,10 +34,20 @@ __all__ = [
     "compile",
     "disable_cache",
     "enable_cache",
+    "forbid_compiling",
     "is_cache_enabled",
     "jit",
     "lower",
+    "on_compile",
     "par_compile",
     "set_log_level",
     "simulate",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Each of these modules imports its framework, so it waits until it is asked for."""
+        if name not in ("jax", "torch"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from tilewright import _core
 from tilewright.env import env
+from tilewright.errors import InternalError
 
 Product = TypeVar("Product")
 
@@ -24,6 +25,12 @@ def folder() -> str:
 
 def disk() -> _core.DiskCache:
     return _core.DiskCache(os.fsencode(folder()), int(env.TILEWRIGHT_CACHE_MAX_MB * 2**20))
+
+
+def read(key: bytes) -> list[bytes] | None:
+    """From this user's folder, or else from the one that a build machine filled."""
+    sections, prebuilt = disk().read(key), env.TILEWRIGHT_PREBUILT_CACHE
+    return _core.DiskCache.read_prebuilt(os.fsencode(prebuilt), key) if sections is None and prebuilt else sections
 
 
 def make_key(*parts: object) -> bytes:
@@ -59,10 +66,10 @@ class Cache(Generic[Product]):
             report("cache hit (process)")
             return self._memory[key]
         store = disk()
-        product = self._read(store, key)
+        product = self._read(key)
         if product is None:
             with _claimed(store, key):
-                product = self._memory.get(key) or self._read(store, key)
+                product = self._memory.get(key) or self._read(key)
                 if product is None:
                     report("cache miss")
                     product = self._memory[key] = make()
@@ -71,9 +78,9 @@ class Cache(Generic[Product]):
         report("cache hit (disk)")
         return self._memory.setdefault(key, product)
 
-    def _read(self, store: _core.DiskCache, key: bytes) -> Product | None:
-        sections = store.read(key)
+    def _read(self, key: bytes) -> Product | None:
+        sections = read(key)
         try:
             return None if sections is None else self._decode(sections)
-        except (ValueError, RuntimeError):
+        except (ValueError, RuntimeError, InternalError):
             return None

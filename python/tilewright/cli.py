@@ -65,6 +65,21 @@ def _explain(args: argparse.Namespace) -> int:
     return 0
 
 
+def _export(args: argparse.Namespace) -> int:
+    from tilewright.explain import program
+
+    if not os.path.isfile(args.file):
+        args.parser.error(f"there is no file {args.file}")
+    _stand_in_for_python([args.file], os.path.dirname(os.path.realpath(args.file)))
+    try:
+        header, source = program.evaluate(args.file, args.kernel).export(args.output, *args.arch)
+    except (KernelError, ValueError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    print(f"Wrote {header} and {source}")
+    return 0
+
+
 def _cache(args: argparse.Namespace) -> int:
     if args.action == "clear":
         cache.disk().clear()
@@ -110,6 +125,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     extent.add_argument("--all", action="store_true", help="run the file to its end, on the GPU or in the simulator")
     extent.add_argument("--kernel", metavar="CALL", help="only import the file, and explain what this expression gives")
     explain.set_defaults(command=_explain, parser=explain)
+
+    export = commands.add_parser("export", help="write a kernel as C that needs only the CUDA driver")
+    export.add_argument("file", metavar="FILE", help="a Python file, which is imported")
+    export.add_argument("--kernel", metavar="CALL", required=True, help="an expression that gives the kernel")
+    export.add_argument("--output", metavar="PATH", required=True, help="writes PATH.h and PATH.c; names the function")
+    export.add_argument("--arch", nargs="+", default=[], help=f"the GPUs, if not this one or {target.ARCH_WITHOUT_GPU}")
+    export.set_defaults(command=_export, parser=export)
 
     cached = commands.add_parser("cache", help="show or clear the disk cache")
     cached.add_argument("action", nargs="?", choices=["show", "clear"], default="show")

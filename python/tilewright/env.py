@@ -60,6 +60,7 @@ class Environment:
     TILELANG_AUTO_TUNING_MAX_CPU_COUNT = _Variable(int, lambda: -1)
     TILEWRIGHT_CACHE_MAX_MB = _Variable(float, lambda: 2048.0)
     TILEWRIGHT_LINE_INFO = _Variable(_is_on, lambda: False)
+    TILEWRIGHT_PREBUILT_CACHE = _Variable(_path, lambda: "")
     CUDA_HOME = _Variable(str, _default_cuda_home)
 
     def __init__(self) -> None:

@@ -3,33 +3,92 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import numbers
 import sys
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-_CPU, _CUDA, _ELSEWHERE = 1, 2, 0  # DLPack's device types.
+CPU, _CUDA, _ELSEWHERE = 1, 2, 0  # DLPack's device types.
 _LEGACY_STREAM = 1
 _STORED_AS = {"tfloat32": "float32", "int4x2": "int8", "uint4x2": "uint8", "float4_e2m1fnx2": "uint8"}
 _TORCH_NAMES = {**_STORED_AS, "float4_e2m1fnx2": "float4_e2m1fn_x2"}
 
 Sizes = tuple[int, ...]
 
+#: Kernels and jit functions, by names that a traced program can hold.
+handles: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_handle_numbers = itertools.count()
+
+
+class Description(NamedTuple):
+    address: int
+    device_type: int
+    device_index: int
+    dtype: str
+    shape: Sizes
+    strides: Sizes
+    is_read_only: bool
+
+
+def new_handle(owner: object) -> str:
+    handle = f"kernel_{next(_handle_numbers)}"
+    handles[handle] = owner
+    return handle
+
+
+def is_read_by_dynamo() -> bool:
+    """Dynamo, which traces for torch.compile, reads another function in place of this one. No call is cheaper."""
+    return False
+
+
+is_read_by_dynamo._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+
 
 def _is_from(library: str, class_name: str, value: object) -> bool:
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
 
 
+def _is_fake(value: object) -> bool:
+    return _is_from("torch._subclasses.fake_tensor", "FakeTensor", value) or _is_from(
+        "torch._subclasses.functional_tensor", "FunctionalTensor", value
+    )
+
+
+def may_be_traced(value: object) -> bool:
+    """The same for every object of a class."""
+    return _is_fake(value) or _is_from("jax", "Array", value) or _is_from("jax.core", "Tracer", value)
+
+
+def is_traced_by_torch(value: object) -> bool:
+    """By a tracer that runs the program, as torch.export does, and torch.compile does for a backward pass."""
+    return _is_fake(value) and sys.modules["torch"]._C._len_torch_dispatch_stack() > 0
+
+
+def recorder(value: object) -> Callable[[Any, tuple[Any, ...]], Any] | None:
+    """What puts a kernel's call into the program that `value` is part of, if there is one."""
+    if not _is_fake(value):
+        from tilewright.jax import record
+
+        return record
+    if is_traced_by_torch(value):
+        from tilewright.torch.tracers import call
+
+        return lambda kernel, inputs: call(kernel._handle, inputs)
+    return None
+
+
 def describe(value: Any) -> Any:
-    """For an argument that offers no DLPack C table, one of: a plain number; a DLPack capsule; the tuple (address,
-    device type, device index, dtype, shape, strides, read-only); or words for something that is none of these.
-    """
+    """For an argument with no DLPack C table: a plain number, a DLPack capsule, a Description, or else words for it."""
+    if isinstance(value, Description):
+        return value
     if _is_from("numpy", "ndarray", value):
         return _describe_array(value)
     if _is_from("torch", "Tensor", value):
-        kind = {"cpu": _CPU, "cuda": _CUDA}.get(value.device.type, _ELSEWHERE)
+        kind = {"cpu": CPU, "cuda": _CUDA}.get(value.device.type, _ELSEWHERE)
         name = str(value.dtype).removeprefix("torch.").replace("_x2", "x2")
-        return value.data_ptr(), kind, value.device.index or 0, name, tuple(value.shape), value.stride(), False
+        return Description(value.data_ptr(), kind, value.device.index or 0, name, value.shape, value.stride(), False)
     if _is_from("numpy", "generic", value):
         value = value.item()
     if isinstance(value, numbers.Real):
@@ -37,7 +96,7 @@ def describe(value: Any) -> Any:
     if not hasattr(value, "__dlpack__"):
         return f"a {type(value).__name__}"
     device_type, index = value.__dlpack_device__()
-    stream = None if device_type == _CPU else current_stream(value, index) or _LEGACY_STREAM
+    stream = None if device_type == CPU else current_stream(value, index) or _LEGACY_STREAM
     try:
         return value.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
     except TypeError:
@@ -51,8 +110,8 @@ def _describe_array(array: Any) -> Any:
     if array.dtype.name in ("int4", "uint4", "float4_e2m1fn"):
         return f"an array with one {array.dtype.name} to a byte; pack two into each uint8"
     address, read_only = array.__array_interface__["data"]
-    strides = [step // array.itemsize for step in array.strides]
-    return address, _CPU, 0, array.dtype.name, array.shape, strides, read_only
+    strides = tuple(step // array.itemsize for step in array.strides)
+    return Description(address, CPU, 0, array.dtype.name, array.shape, strides, read_only)
 
 
 def current_stream(like: object, gpu: int) -> int:
@@ -77,7 +136,7 @@ def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Siz
     if gpu is not None and _is_from("cupy", "ndarray", like):
         return functools.partial(_cupy_array, gpu, dtype)
     if gpu is None and not _is_from("torch", "Tensor", like) and (like is not None or "torch" not in sys.modules):
-        return functools.partial(_numpy_array, _numpy_dtype(dtype))
+        return functools.partial(_numpy_array, numpy_dtype(dtype))
     if like is not None and not _is_from("torch", "Tensor", like):
         raise RuntimeError(
             f"outputs and scratch memory on a GPU are allocated by torch or CuPy, but the inputs are of type "
@@ -92,7 +151,7 @@ def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Siz
     return functools.partial(torch.empty_strided, dtype=element, device=torch.device("cuda", gpu))
 
 
-def _numpy_dtype(name: str) -> Any:
+def numpy_dtype(name: str) -> Any:
     import numpy
 
     if name.startswith(("bfloat", "float8")):
@@ -116,7 +175,7 @@ def _numpy_array(dtype: Any, shape: Sizes, strides: Sizes) -> Any:
 def _cupy_array(gpu: int, name: str, shape: Sizes, strides: Sizes) -> Any:
     import cupy
 
-    dtype = _numpy_dtype(name)
+    dtype = numpy_dtype(name)
     with cupy.cuda.Device(gpu):
         memory = cupy.cuda.alloc(_spanned(shape, strides) * dtype.itemsize)
         return cupy.ndarray(shape, dtype, memory, tuple(step * dtype.itemsize for step in strides))

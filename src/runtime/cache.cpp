@@ -20,6 +20,7 @@ namespace {
 constexpr std::string_view kTag = "tilewright cache 1\n";
 constexpr std::string_view kEntry = ".entry", kLock = ".lock", kDraft = ".draft-";
 constexpr time_t kAbandonedAfterSeconds = 3600;
+constexpr int64_t kLargestPrebuiltEntry = int64_t{1} << 30;
 /// Listing a large folder costs more than a write, so it is done once for about this share of the cap written.
 constexpr int64_t kListingsPerCap = 64;
 
@@ -123,7 +124,14 @@ bool DiskCache::prepare() const {
 }
 
 std::optional<Sections> DiskCache::read(std::string_view key) const {
-  if (!is_private()) return std::nullopt;
+  return is_private() ? read_file(key, true) : std::nullopt;
+}
+
+std::optional<Sections> DiskCache::read_prebuilt(const std::string& folder, std::string_view key) {
+  return DiskCache(folder, kLargestPrebuiltEntry).read_file(key, false);
+}
+
+std::optional<Sections> DiskCache::read_file(std::string_view key, bool counts_as_use) const {
   const std::string path = path_of(key);
   struct stat status {};
   if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > max_bytes_) return std::nullopt;
@@ -132,7 +140,7 @@ std::optional<Sections> DiskCache::read(std::string_view key) const {
   std::string bytes(status.st_size, '\0');
   bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
   std::optional<Sections> sections = decode_entry(key, bytes);
-  if (sections) futimens(fileno(file.get()), nullptr);
+  if (sections && counts_as_use) futimens(fileno(file.get()), nullptr);
   return sections;
 }
 

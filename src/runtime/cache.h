@@ -39,6 +39,8 @@ class DiskCache {
   };
 
   DiskCache(std::string folder, int64_t max_bytes) : folder_(std::move(folder)), max_bytes_(max_bytes) {}
+  /// A copy of another machine's cache, which the user vouches for whoever owns it. It is only read.
+  static std::optional<Sections> read_prebuilt(const std::string& folder, std::string_view key);
 
   std::optional<Sections> read(std::string_view key) const;
   /// Publishes by renaming, so an entry is whole or absent. Past the size cap, the least recently used ones go.
@@ -52,6 +54,7 @@ class DiskCache {
  private:
   std::string path_of(std::string_view key) const;
   bool is_private() const;
+  std::optional<Sections> read_file(std::string_view key, bool counts_as_use) const;
   bool prepare() const;
   void shrink_to(int64_t bytes) const;
 

@@ -44,6 +44,26 @@ TEST(CacheEntry, RandomDamageIsAMiss) {
   }
 }
 
+TEST(CacheEntry, DamageBehindATrueChecksumIsNeverReadOutOfBounds) {
+  const std::string file = encode_entry("key", kSections);
+  const size_t checksum_at = file.find('\n') + 1, body_at = checksum_at + sizeof(uint64_t);
+  std::mt19937 random(2);
+  int accepted = 0;
+  for (int round = 0; round < 20000; ++round) {
+    std::string body = file.substr(body_at);
+    body.replace(random() % body.size(), random() % 9, random() % 9, static_cast<char>(random() % 3 - 1));
+    uint64_t hash = 0xcbf29ce484222325;
+    for (const unsigned char byte : body) hash = (hash ^ byte) * 0x100000001b3;
+    const std::string forged =
+        file.substr(0, checksum_at).append(reinterpret_cast<const char*>(&hash), sizeof hash).append(body);
+    if (const std::optional<Sections> sections = decode_entry("key", forged)) {
+      EXPECT_EQ(encode_entry("key", *sections), forged);
+      ++accepted;
+    }
+  }
+  EXPECT_GT(accepted, 0);
+}
+
 bool visits_each_once(int64_t count) {
   std::vector<std::atomic<int>> visits(count);
   parallel_ranges(count, [&](int64_t first, int64_t last) {

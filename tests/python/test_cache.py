@@ -1,6 +1,7 @@
 """The process cache and the disk cache: never a wrong kernel, and never a stopped run."""
 
 import os
+import random
 import re
 import resource
 import signal
@@ -109,6 +110,41 @@ def test_damage_is_a_miss_and_is_mended(outcomes, folder, damage):
         assert outcomes() == [expected] * 2
 
 
+def test_nonsense_in_an_intact_entry_never_stops_a_run():
+    def on_hopper(n=T.dynamic("n")):
+        @T.prim_func
+        def main(A: T.Tensor((n, 64), "float16"), B: T.Tensor((n, 64), "float16")):
+            with T.Kernel(T.ceildiv(n, 64), threads=128) as b:
+                tile = T.alloc_shared((64, 64), "float16")
+                for _ in T.Pipelined(2, num_stages=2):
+                    T.copy(A[b * 64, 0], tile)
+                    T.copy(tile, B[b * 64, 0])
+
+        return tilelang.compile(main, target="cuda -arch=sm_90")
+
+    plan, rng = on_hopper().get_host_source().encode(), random.Random(0)
+    words = re.findall(rb"\w+|\W", plan)
+    decoded = []
+    for _ in range(500):
+        altered = list(words)
+        at = rng.randrange(len(words))
+        altered[at : at + rng.randrange(3)] = rng.choices([*words, b"\xff", b"9" * 30, b"-"], k=rng.randrange(3))
+        cache.disk().write(b"key", [b"".join(altered), b"source", b"surplus"][: rng.choice([0, 1, 2, 2, 2, 2, 3])])
+        decoded.append(build._lowerings._read(b"key") is not None)
+    assert any(decoded) and not all(decoded)
+
+
+@pytest.mark.parametrize("obstruct", [os.mkdir, os.mkfifo, lambda path: os.symlink(path, path)])
+def test_other_things_in_the_place_of_entries_and_locks_stop_nothing(outcomes, folder, obstruct):
+    outcomes()
+    for entry in list(folder.iterdir()):
+        entry.unlink()
+        obstruct(entry)
+        obstruct(f"{entry}.lock")
+    forget()
+    assert outcomes() == ["miss"] * 2
+
+
 def test_another_kernels_entry_is_a_miss(outcomes, folder):
     outcomes(1)
     first = set(folder.iterdir())
@@ -168,6 +204,23 @@ def test_eight_processes_compile_once(tmp_path):
     assert [out for out, _ in results] == ["5\n"] * 8
     log = "".join(err for _, err in results)
     assert log.count("cache miss: source") == log.count("cache miss: machine code") == 1
+
+
+def test_a_process_killed_in_mid_write_leaves_a_draft_that_is_never_read(folder):
+    dying = """
+import resource, signal
+from tilewright import cache
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+cache.disk().write(b"key", [bytes(1000)])
+"""
+    assert subprocess.run([sys.executable, "-B", "-c", dying]).returncode == -signal.SIGXFSZ
+    (draft,) = folder.iterdir()
+    assert cache.read(b"key") is None and cache.disk().write(b"key", [b"whole"]) and cache.read(b"key") == [b"whole"]
+    os.utime(draft, (0, 0))
+    cache.disk().clear()
+    assert list(folder.iterdir()) == []
 
 
 def test_a_process_killed_while_compiling_holds_nobody_up(tmp_path, folder):

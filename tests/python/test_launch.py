@@ -1,18 +1,22 @@
 """Launches: against a mock of the driver, and on a real GPU where there is one."""
 
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tilelang
 import tilelang.language as T
+from tilewright import target
 from tilewright.toolchain import nvrtc
 
 MOCK = Path(__file__).with_name("mock_driver")
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_against_the_mock_driver(tmp_path):
@@ -22,7 +26,7 @@ def test_against_the_mock_driver(tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", *headers, "-o", library, MOCK / "libcuda.c"], check=True)
     search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", MOCK / "launches.py"],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", MOCK / "launches.py", MOCK / "exports.py"],
         env={**os.environ, "LD_LIBRARY_PATH": search_path},
         capture_output=True,
         text=True,
@@ -75,6 +79,132 @@ def test_a_graph_captures_even_the_first_call(torch):
     a.fill_(5)
     graph.replay()
     assert b.unique().tolist() == [7]
+
+
+@tilelang.jit
+def multiply(A, B, C):
+    rows = T.dynamic("rows")
+    A: T.Tensor((rows, 64), "float16")
+    B: T.Tensor((64, 64), "float16")
+    C: T.Tensor((rows, 64), "float16")
+    with T.Kernel(T.ceildiv(rows, 64), threads=128) as b:
+        a_tile, b_tile = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+        total = T.alloc_fragment((64, 64), "float32")
+        T.clear(total)
+        for k in T.Pipelined(2, num_stages=2):
+            T.copy(A[b * 64, k * 32], a_tile)
+            T.copy(B[k * 32, 0], b_tile)
+            T.gemm(a_tile, b_tile, total)
+        T.copy(total, C[b * 64, 0])
+
+
+@pytest.mark.parametrize("rows, skip, in_place", [(0, 0, False), (100, 1, False), (100, 0, True), (100, 3, True)])
+def test_a_product_of_empty_odd_and_repeated_tensors(device, rows, skip, in_place):
+    memory = np.random.default_rng(0).integers(-3, 4, 264 * 64 + skip).astype("float16")[skip:].reshape(-1, 64)
+    b, a, c = memory[:64], memory[64:][:rows], memory[64 if in_place else 164 :][:rows]
+    expected = memory.copy()
+    expected[64 if in_place else 164 :][:rows] = a.astype("f") @ b.astype("f")
+    device.compile(multiply)(a, b, c)
+    np.testing.assert_array_equal(memory, expected)
+
+
+def test_rows_beyond_two_to_the_31_on_the_cpu():
+    @tilelang.jit(target="c")
+    def copy_last_row(A):
+        A: T.Tensor((65538, 32768), "uint8")
+        with T.Kernel(2) as b:
+            T.copy(A[65536 + b, :16], A[65536 + b, 16:32])
+
+    a = np.zeros((65538, 32768), "uint8")  # Pages that are never touched take no memory.
+    a[-2:, :16] = 7
+    copy_last_row(a)
+    assert a[-2:].sum(axis=1).tolist() == [7 * 32] * 2
+
+
+@pytest.mark.gpu
+def test_a_product_beyond_two_to_the_31(torch):
+    a = torch.randint(-3, 4, (2**25 + 70, 64), device="cuda", dtype=torch.float16)
+    b, c = a[:64].clone(), torch.empty_like(a)
+    multiply(a, b, c)
+    for rows in (slice(0, 200), slice(2**24 - 100, 2**24 + 100), slice(-200, None)):
+        assert torch.equal(c[rows], a[rows] @ b)
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_its_tensor_maps_while_threads_make_others(torch):
+    def operands(rows):
+        return [torch.randint(-3, 4, (n, 64), device="cuda", dtype=torch.float16) for n in (rows, 64, rows)]
+
+    def is_right(rows):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            a, b, c = operands(rows)
+            multiply(a, b, c)
+            return torch.equal(c, a @ b)
+
+    (a, b, c), graph = operands(300), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        multiply(a, b, c)
+    assert all(ThreadPoolExecutor(8).map(is_right, range(1, 400, 7)))
+    a.neg_()
+    graph.replay()
+    assert torch.equal(c, a @ b)
+
+
+FORKING = """
+import os, numpy as np
+from test_launch import increment
+
+def in_child(action):
+    if os.fork() == 0:
+        try:
+            print(action(), flush=True)
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+
+zero = np.zeros(1, "float16")
+on_gpu = lambda: increment.compile().offload(zero)
+in_child(on_gpu)
+print(on_gpu(), flush=True)
+in_child(on_gpu)
+in_child(lambda: increment(zero))
+print(on_gpu())
+"""
+
+
+@pytest.mark.gpu
+def test_forking_before_and_after_the_driver_starts():
+    output = subprocess.check_output([sys.executable, "-c", FORKING], cwd=Path(__file__).parent, text=True, timeout=60)
+    before, parent, after, on_cpu, parent_again = output.splitlines()
+    assert before == parent == on_cpu == parent_again == "[1.]" and "spawn it instead" in after
+
+
+@pytest.mark.gpu
+def test_cupy_arrays_stay_cupys_on_its_stream():
+    cupy = pytest.importorskip("cupy")
+    runpy.run_path(str(EXAMPLES / "frameworks/with_cupy.py"), run_name="__main__")
+    dawdle = cupy.ElementwiseKernel("", "float16 x", "for (auto t = clock64(); clock64() - t < 50000000;); x = 4;")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        a = cupy.zeros(5001, "float16")[1:]
+        increment(a)
+        b = increment(dawdle(a))
+        assert isinstance(b, cupy.ndarray) and b.get(stream).tolist() == [5] * 5000
+        stream.begin_capture()
+        multiply(*[b[: 64 * 64].reshape(64, 64)] * 2, a[7 : 7 + 64 * 64].reshape(64, 64))
+        graph = stream.end_capture()
+        assert a[7].item() == 4
+        graph.launch(stream)
+        assert a[7].item() == 64 * 25 and increment(a[:0]).shape == (0,)
+
+
+@pytest.mark.gpu
+def test_the_exported_example_runs_with_no_python(tmp_path):
+    if not os.path.isdir(tilelang.env.CUDA_HOME):
+        pytest.skip("needs a CUDA toolkit, to link with the driver")
+    settings = [f"OUT={tmp_path}", f"CUDA_HOME={tilelang.env.CUDA_HOME}", f"ARCHS={target.gpu_arch()}"]
+    command = ["make", "-C", EXAMPLES / "export", *settings, f"TILEWRIGHT={sys.executable} -m tilewright"]
+    assert "agrees with the CPU" in subprocess.check_output(command, text=True)
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tilewright import target
+from tilewright import frameworks, target
 from tilewright.autotuner.inputs import outline
 from tilewright.autotuner.search import AutotuneResult, Candidate, Config, Search, Trial
 from tilewright.compilation import JITImpl, JITKernel, memo
@@ -38,8 +38,13 @@ class AutoTuneImpl:
         self._trial = trial
         self._ignored = {do_not_specialize} if isinstance(do_not_specialize, str) else set(do_not_specialize)
         self._winners: dict[Hashable, tuple[Candidate, AutotuneResult] | None] = {}
+        self._handle = frameworks.new_handle(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if frameworks.is_read_by_dynamo() or any(map(frameworks.is_traced_by_torch, (*args, *kwargs.values()))):
+            from tilewright.torch import tracers
+
+            return tracers.call_function(self, args, kwargs)
         arguments = self._by_name(args, kwargs)
         winner = self._winner(arguments, args, kwargs)
         if winner is None:

@@ -32,7 +32,7 @@ class Record:
         if env.TILELANG_AUTO_TUNING_DISABLE_CACHE or not env.is_cache_enabled():
             return Record(None)
         record = Record(key := cache.make_key(FORMAT, *key_parts))
-        if sections := cache.disk().read(key):
+        if sections := cache.read(key):
             stored = json.loads(sections[0])
             record.ref_latency, record.is_complete = stored["ref_latency"], stored["complete"]
             for index, program, latency in stored["timed"]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from tilewright import _core, target
 from tilewright.cache import Cache, make_key
-from tilewright.compilation import callbacks
+from tilewright.compilation import callbacks, hooks
 from tilewright.compilation.origins import blame_extern_call
 from tilewright.compilation.settings import Settings
 from tilewright.env import env
@@ -195,7 +195,10 @@ class Build:
         def report(outcome: str) -> None:
             if self._verbose:
                 logger.info("%s: %s of `%s` (%s)", outcome, product, self._func.name, variant)
-            if "hit" not in outcome and self._started is None and env.TILELANG_PRINT_ON_COMPILATION:
+            if "hit" in outcome:
+                return
+            hooks.announce(hooks.Compilation(self._func.name, product, str(variant)))
+            if self._started is None and env.TILELANG_PRINT_ON_COMPILATION:
                 self._started = time.perf_counter()
                 logger.info("compiling `%s` (%s)", self._func.name, variant)
 

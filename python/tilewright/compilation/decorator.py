@@ -8,11 +8,13 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilewright import frameworks
 from tilewright import target as targets
 from tilewright.compilation import eager, functions, memo
 from tilewright.compilation.kernel import FilePath, JITKernel, write_text
 from tilewright.env import env
 from tilewright.errors import NotTracingError
+from tilewright.frameworks import is_read_by_dynamo
 from tilewright.log import logger
 from tilewright.tracing import EagerProgram, PrimFunc, defines_prim_func
 
@@ -51,21 +53,26 @@ class JITImpl:
         self._kernels: dict[Hashable, JITKernel] = {}
         self._shortcuts: dict[Hashable, eager.Shortcut] = {}
         self._factory_calls: dict[Hashable, JITKernel] = {}
+        self._handle = frameworks.new_handle(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_read_by_dynamo():
+            from tilewright.torch import tracers
+
+            return tracers.call_function(self, args, kwargs)
         form = (targets.entered_targets(), len(args), *kwargs)
         if self.mode == "lazy":
             return self._call_lazy(form, args, kwargs)
         shortcut = self._shortcuts.get(form)
-        if shortcut is not None:
-            values = (*args, *kwargs.values(), *shortcut.defaults)
-            kernel = shortcut.find(values)
-            if kernel is not None:
-                return kernel(*shortcut.inputs(values))
+        if shortcut is not None and (outputs := shortcut.launch(args, kwargs)) is not None:
+            return outputs
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
             return self._lazy_kernel(args, kwargs, traced)
         return self._call_eager(form, args, kwargs)
+
+    def __deepcopy__(self, memo: object) -> JITImpl:
+        return self
 
     def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
         """The traced program. An eager function's tensors may be left out if its constants are given by name."""
@@ -105,6 +112,7 @@ class JITImpl:
         other = copy.copy(self)
         other.pass_configs = {**(self.pass_configs or {}), **pass_configs}
         other._kernels, other._shortcuts, other._factory_calls = {}, {}, {}
+        other._handle = frameworks.new_handle(other)
         return other
 
     def _runtime_params(self) -> tuple[str, ...]:
@@ -178,14 +186,17 @@ class JITImpl:
         bound.apply_defaults()
         return self._memoised(memo.key_of(bound.arguments), lambda: traced or self._run_factory(args, kwargs))
 
-    def _call_eager(self, form: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def _call_eager(self, form: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(map(frameworks.is_traced_by_torch, (*args, *kwargs.values()))):
+            from tilewright.torch import tracers
+
+            return tracers.call_function(self, args, kwargs)
         call = self._binder.bind(args, kwargs)
         inputs, kernel = self._binder.inputs(call), self._eager_kernel(call)
         if eager.Shortcut.suits(self._program) and not self._is_verbose():
             if form not in self._shortcuts:
                 self._shortcuts[form] = eager.Shortcut(self._program, len(args), list(kwargs))
-            shortcut = self._shortcuts[form]
-            shortcut.learn((*args, *kwargs.values(), *shortcut.defaults), call, kernel)
+            self._shortcuts[form].remember(args, kwargs, call, kernel)
         return kernel(*inputs)
 
     def _eager_kernel(self, call: eager.Call) -> JITKernel:

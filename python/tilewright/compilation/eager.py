@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from tilewright import _core
 from tilewright.compilation import memo
 from tilewright.tracing import Constant, EagerProgram, Expr
 
@@ -22,6 +24,8 @@ def read_constant(constant: Constant, tensor: Any) -> int:
             return tensor.shape[constant.axis] * constant.scale
         if hasattr(tensor, "stride"):
             return tensor.stride(constant.axis) * constant.scale
+        if not hasattr(tensor, "strides"):
+            return math.prod(tensor.shape[constant.axis + 1 :]) * constant.scale
         return tensor.strides[constant.axis] // tensor.itemsize * constant.scale
     except AttributeError:
         raise RuntimeError(f"input {constant.param} expected a tensor, but got a {type(tensor).__name__}") from None
@@ -83,43 +87,25 @@ class Binder:
         return list(call.runtime.values())
 
 
-def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
-class Shortcut:
-    """Finds the kernel for one way of writing a call, without binding a signature.
-
-    A call's `values` are its positional arguments, its keyword arguments, then the defaults that it leaves in place.
-    """
+class Shortcut(_core.Shortcut):
+    """Launches calls with this many positional arguments and these keywords, once it has learnt their like."""
 
     def __init__(self, program: EagerProgram, positional: int, keywords: Sequence[str]) -> None:
-        parameters = program.signature.parameters
-        names = [*list(parameters)[:positional], *keywords]
-        self.defaults = tuple(param.default for name, param in parameters.items() if name not in names)
-        self._names = names + [name for name in parameters if name not in names]
-        self.inputs = _picker([self._names.index(name) for name in program.runtime_params])
-        self._static = _picker([i for i, name in enumerate(names) if name not in program.runtime_params])
-        self._known: dict[Hashable, tuple[list[tuple[Constant, int]], dict[Hashable, Any]]] = {}
+        parameters, self._inputs = program.signature.parameters, program.runtime_params
+        given = [*list(parameters)[:positional], *keywords]
+        defaults = {name: param.default for name, param in parameters.items() if name not in given}
+        self._static = [position for position, name in enumerate(given) if name not in self._inputs]
+        super().__init__(
+            [[*given, *defaults].index(name) for name in self._inputs], self._static, (*defaults.values(),)
+        )
 
     @staticmethod
     def suits(program: EagerProgram) -> bool:
         parameters = program.signature.parameters.values()
         return not any(param.kind in _VARIADIC or isinstance(param.default, (list, dict, set)) for param in parameters)
 
-    def find(self, values: tuple[Any, ...]) -> Any:
-        static = self._static(values)
-        try:
-            sources, kernels = self._known[(*map(type, static), *static)]
-        except (KeyError, TypeError):
-            return None
-        return kernels.get(tuple([read_constant(constant, values[position]) for constant, position in sources]))
-
-    def learn(self, values: tuple[Any, ...], call: Call, kernel: Any) -> None:
-        static = self._static(values)
-        if all(map(memo.is_plain, static)):
-            sources = [(constant, self._names.index(constant.param)) for constant in call.sources]
-            _, kernels = self._known.setdefault((*map(type, static), *static), (sources, {}))
-            kernels[tuple(call.constants[constant.name] for constant in call.sources)] = kernel
+    def remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call, kernel: _core.Launcher) -> None:
+        values = (*args, *kwargs.values())
+        if all(memo.is_plain(values[position]) for position in self._static):
+            sources = [(self._inputs.index(it.param), it.axis, it.kind == "stride") for it in call.sources]
+            self.learn(args, kwargs, sources, kernel)

@@ -7,17 +7,20 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tilewright import _core, simulation
+from tilewright import _core, frameworks, simulation
 from tilewright import target as targets
 from tilewright.compilation.build import Build, Variant
 from tilewright.compilation.params import KernelParam, output_positions, params_of
 from tilewright.compilation.settings import Settings
 from tilewright.env import env
 from tilewright.errors import UnsupportedError
+from tilewright.frameworks import is_read_by_dynamo
 from tilewright.toolchain import Binary
 from tilewright.tracing import PrimFunc
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from tilewright.explain import Explanation
     from tilewright.profiler import Profiler, TensorSupplyType
 
@@ -67,8 +70,20 @@ class JITKernel(_core.Launcher):
         program = func.for_cpu() if self._named_arch == "c" else func
         self._build = Build(program, Settings.of(func, pass_configs, compile_flags), self.out_idx, self.verbose)
         self._build.prepare(Variant(self._arch()), self._machine_at_hand())
+        self._handle = frameworks.new_handle(self)
         for watcher in watchers:
             watcher.made(self)
+
+    def __call__(self, *inputs: Any) -> Any:
+        if is_read_by_dynamo():
+            from tilewright.torch import tracers
+
+            return tracers.call(self._handle, list(inputs))
+        return self._launch(inputs)
+
+    def __deepcopy__(self, memo: object) -> JITKernel:
+        """Like a function, a kernel is shared by the copies of a model that holds it."""
+        return self
 
     def simulate(self, *arrays: Any) -> Any:
         """As a call, but runs the GPU program in the simulator, on NumPy or torch CPU arrays."""
@@ -77,6 +92,20 @@ class JITKernel(_core.Launcher):
     def offload(self, *arrays: Any) -> Any:
         """As a call, but copies NumPy or torch CPU arrays to the GPU and back. It needs no GPU framework."""
         return self._call("offload", arrays)
+
+    def precompile(self, *archs: str) -> None:
+        """Caches every variant that a call could need on these GPUs, such as "sm_90a". None need be here."""
+        from tilewright.compilation import ahead
+
+        ahead.precompile(self._build, self._lowered_archs(archs))
+
+    def export(self, path: FilePath, *archs: str) -> tuple[Path, Path]:
+        """Writes `path`.h and `path`.c, with a C function of that name that launches the kernel on these GPUs."""
+        from tilewright.compilation import ahead
+
+        if self._named_arch == "c":
+            raise ValueError(f"`{self.prim_func.name}` is compiled for the CPU, but an export is for GPUs")
+        return ahead.export(self._build, self._lowered_archs(archs), path)
 
     @functools.cached_property
     def params(self) -> list[KernelParam]:
@@ -140,7 +169,7 @@ class JITKernel(_core.Launcher):
         write_text(path, self._sass())
 
     def export_library(self, path: FilePath) -> None:
-        raise UnsupportedError("a kernel cannot be exported as a library", "use export_sources, or kernel.cubin")
+        raise UnsupportedError("a kernel cannot be exported as a library", "use kernel.export, which writes C")
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
         from tilewright.profiler import Profiler, TensorSupplyType
@@ -159,6 +188,25 @@ class JITKernel(_core.Launcher):
         """For each input, whether the kernel writes to it."""
         written = _core.written_params(self._build.lowering(Variant(self._arch())).plan)
         return [writes for position, writes in enumerate(written) if position not in self.out_idx]
+
+    def _output_dtypes(self) -> list[str]:
+        """The types in which a framework holds the outputs."""
+        scalars = (self.params[position].dtype.with_lanes(1) for position in self.out_idx)
+        return [str(scalar.with_lanes(2 if scalar.bits < 8 else 1).type) for scalar in scalars]
+
+    def _lowered_archs(self, machines: Sequence[str]) -> dict[str, str]:
+        """For each of these GPUs, or else the one at hand, the architecture that the program is lowered as."""
+        archs = {}
+        for name in machines or [self._machine_at_hand() or self._arch()]:
+            machine = targets.machine(name).arch if name != "c" else name
+            archs[machine] = self._named_arch or machine
+            if archs[machine] != machine and (
+                "c" in (machine, self._named_arch) or not targets.runs_on(archs[machine], machine)
+            ):
+                raise ValueError(
+                    f"`{self.prim_func.name}` is compiled for {self._named_arch}, which {machine} cannot run"
+                )
+        return archs
 
     def _arch(self) -> str:
         return self._named_arch or targets.default_arch()

@@ -1,4 +1,4 @@
-"""Finds the kernels of a Python file, for `tilewright explain`."""
+"""Finds the kernels of a Python file, for `tilewright explain` and `tilewright export`."""
 
 from __future__ import annotations
 
@@ -41,15 +41,16 @@ def _machine(arch: str | None) -> contextlib.AbstractContextManager[None]:
 def explain_file(file: str, expression: str | None, arch: str | None, to_the_end: bool) -> list[Explanation]:
     # What the program prints must not get among the explanations.
     with _machine(arch), contextlib.redirect_stdout(sys.stderr):
-        found = _evaluate(file, expression) if expression else _run(file, to_the_end)
+        found = [evaluate(file, expression)] if expression else _run(file, to_the_end)
         return [kernel.explain() for kernel in found]
 
 
-def _evaluate(file: str, expression: str) -> list[JITKernel]:
+def evaluate(file: str, expression: str) -> JITKernel:
+    """The kernel that an expression gives, among the names of a file that is only imported."""
     value = eval(expression, runpy.run_path(file, run_name="__explained__"))
     if isinstance(value, JITImpl):
-        return [value.compile()]
-    return [value if isinstance(value, JITKernel) else compile(value)]
+        return value.compile()
+    return value if isinstance(value, JITKernel) else compile(value)
 
 
 def _run(file: str, to_the_end: bool) -> list[JITKernel]:

@@ -105,14 +105,23 @@ class EagerProgram:
         return tuple(self._annotations)
 
     def constants(self, static: Mapping[str, Any]) -> tuple[Constant, ...]:
-        """The first pass, which sees constants as symbols and stops at the first kernel."""
+        trace = self._first_pass(static)
+        return tuple(self._find_source(trace, symbol) for symbol in trace.constant_symbols or ())
+
+    def declarations(self, static: Mapping[str, Any]) -> tuple[list[Var | TensorParameter], list[TensorParameter]]:
+        """The parameters and outputs that the first pass meets."""
+        trace = self._first_pass(static)
+        return trace.params, trace.outputs
+
+    def _first_pass(self, static: Mapping[str, Any]) -> Trace:
+        """Sees constants as symbols, and stops at the first kernel."""
         trace = Trace(self._source.name)
         trace.constant_symbols = []
         try:
             _run(trace, self._source, self.signature, self._annotations, static)
         except FirstKernelReached:
             pass
-        return tuple(self._find_source(trace, symbol) for symbol in trace.constant_symbols)
+        return trace
 
     def _find_source(self, trace: Trace, symbol: Var) -> Constant:
         for param in trace.params:

@@ -98,7 +98,7 @@ class Case:
             name: _values("small" if name.startswith("out") else self.inputs, _numpy_type(dtype), int(count), random)
             for name, dtype, count in self.tensors
         }
-        _Launcher(list(arrays), executable)(*arrays.values())
+        _Launcher(list(arrays), executable)._launch(tuple(arrays.values()))
         return {name: array for name, array in arrays.items() if name.startswith("out")}
 
     def differences(self, simulated, recorded):

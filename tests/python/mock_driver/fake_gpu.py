@@ -4,13 +4,16 @@ import contextlib
 import ctypes
 import dataclasses
 import math
+import struct
 import threading
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_uint, c_void_p
 
-from tilewright import frameworks
+from tilewright import _core, frameworks
 
 driver = ctypes.CDLL("libcuda.so.1")
 launches = []
+images = []  # The machine code of each launch.
+_loaded = []
 _state = threading.local()
 _param_sizes = []
 
@@ -29,6 +32,7 @@ class Launch:
     stream: int
     cooperative: bool
     params: list  # Each as an unsigned number, but a tensor map as a list of its words.
+    dependent: bool = False
 
 
 def _read(address, size):
@@ -36,11 +40,45 @@ def _read(address, size):
     return int.from_bytes(data, "little") if size <= 8 else list(memoryview(data).cast("Q"))
 
 
-@CFUNCTYPE(None, c_char_p, c_int, POINTER(c_uint), c_void_p, POINTER(c_void_p), c_int)
-def _on_launch(name, device, sizes, stream, params, cooperative):
-    values = [_read(params[index], size) for index, size in enumerate(_param_sizes)]
+def _sections(address):
+    """Of the ELF file that starts there, by name."""
+    table, count, names = struct.unpack_from("40xQ12xHH", ctypes.string_at(address, 64))
+    headers = [struct.unpack("II16xQQ24x", ctypes.string_at(address + table + 64 * i, 64)) for i in range(count)]
+    text = address + headers[names][2]
+    return {
+        ctypes.string_at(text + name).decode(): ctypes.string_at(address + offset, size)
+        for name, kind, offset, size in headers
+        if ctypes.string_at(text + name).startswith((b".text.", b".nv.info."))
+    }
+
+
+def _declared_sizes(attributes):
+    """Of a kernel's parameters, from the records of its `.nv.info` section."""
+    sizes, at = {}, 0
+    while at < len(attributes):
+        form, kind, length = struct.unpack_from("BBH", attributes, at)
+        if kind == 0x17:
+            ordinal, flags = struct.unpack_from("4xH2xI", attributes, at + 4)
+            sizes[ordinal] = flags >> 18
+        at += 4 + (length if form == 4 else 0)
+    return [sizes[ordinal] for ordinal in sorted(sizes)]
+
+
+@CFUNCTYPE(c_int, c_void_p)
+def _on_load(address):
+    _loaded.append(_sections(address) if ctypes.string_at(address, 5) == b"\x7fELF\x02" else {})
+    return len(_loaded) - 1
+
+
+@CFUNCTYPE(None, c_char_p, c_int, c_int, POINTER(c_uint), c_void_p, POINTER(c_void_p))
+def _on_launch(name, device, image, sizes, stream, params):
+    images.append(_loaded[image])
+    param_sizes = _declared_sizes(_loaded[image][f".nv.info.{name.decode()}"]) if _loaded[image] else _param_sizes
+    values = [_read(params[index], size) for index, size in enumerate(param_sizes)]
     grid, block = tuple(sizes[:3]), tuple(sizes[3:6])
-    launches.append(Launch(name.decode(), device, grid, block, sizes[6], stream or 0, bool(cooperative), values))
+    launches.append(
+        Launch(name.decode(), device, grid, block, sizes[6], stream or 0, bool(sizes[7]), values, bool(sizes[8]))
+    )
     behave(launches[-1])
 
 
@@ -49,9 +87,24 @@ def behave(launch):
 
 
 def expect(*param_sizes):
-    """Starts a fresh record of launches, whose parameters have these sizes."""
+    """Starts a fresh record of launches, whose parameters have these sizes unless real machine code says."""
     launches.clear()
+    images.clear()
     _param_sizes[:] = param_sizes
+
+
+class Launcher(_core.Launcher):
+    """Launches whatever `load(gpu)` gives."""
+
+    def __init__(self, load, inputs):
+        super().__init__("f", inputs.split())
+        self._load = load
+
+    def __call__(self, *inputs):
+        return self._launch(inputs)
+
+    def _executable(self, how, gpu, on_host, aligned, disjoint):
+        return self._load(gpu)
 
 
 class _DLTensor(ctypes.Structure):
@@ -123,4 +176,5 @@ def _allocator(like, gpu, dtype, original=frameworks.allocator):
 
 
 frameworks.allocator = _allocator
+c_void_p.in_dll(driver, "on_load").value = ctypes.cast(_on_load, c_void_p).value
 c_void_p.in_dll(driver, "on_launch").value = ctypes.cast(_on_launch, c_void_p).value

@@ -9,9 +9,11 @@ struct CUctx_st {
 };
 struct CUmod_st {
   int device;
+  int image;
 };
 struct CUfunc_st {
   int device;
+  int image;
   int shared_limit;
   char name[128];
 };
@@ -20,8 +22,11 @@ static struct CUctx_st contexts[2] = {{0}, {1}};
 static _Thread_local CUcontext stack[8];
 static _Thread_local int depth;
 
-int modules_loaded, maps_encoded, live_allocations;
-void (*on_launch)(const char* name, int device, const unsigned* sizes, void* stream, void** params, int cooperative);
+int modules_loaded, maps_encoded, live_allocations, large_clusters, calls_without_context;
+// `sizes` are the grid's, the block's, the bytes of shared memory, and whether it is cooperative and dependent.
+void (*on_launch)(const char* name, int device, int image, const unsigned* sizes, void* stream, void** params);
+// Gives the number by which launches will name this machine code.
+int (*on_load)(const void* image);
 
 CUresult cuInit(unsigned flags) { return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
@@ -49,8 +54,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 }
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = stack[depth], CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice* device) {
-  return depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : (*device = stack[depth]->device, CUDA_SUCCESS);
+  if (depth == 0) return ++calls_without_context, CUDA_ERROR_INVALID_CONTEXT;
+  return *device = stack[depth]->device, CUDA_SUCCESS;
 }
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) { return *id = 7 + context->device, CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return stack[++depth] = context, CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return *context = stack[depth--], CUDA_SUCCESS; }
 CUresult cuCtxSynchronize(void) { return depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS; }
@@ -62,6 +69,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (memcmp(image, "\177ELF", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
   *module = malloc(sizeof **module);
   (*module)->device = current_device();
+  (*module)->image = on_load(image);
   ++modules_loaded;
   return CUDA_SUCCESS;
 }
@@ -69,34 +77,39 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   *function = calloc(1, sizeof **function);
   (*function)->device = module->device;
+  (*function)->image = module->image;
   (*function)->shared_limit = 48 * 1024;
   strncpy((*function)->name, name, sizeof(*function)->name - 1);
   return CUDA_SUCCESS;
 }
 
+CUresult cuModuleUnload(CUmodule module) { return free(module), CUDA_SUCCESS; }
+
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) return large_clusters += value, CUDA_SUCCESS;
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
   return function->shared_limit = value, CUDA_SUCCESS;
 }
 
-// `sizes` are the grid's, the block's, and the bytes of shared memory.
-static CUresult launch(CUfunction function, const unsigned* sizes, CUstream stream, void** params, int cooperative) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** params, void** extra) {
+  int cooperative = 0, dependent = 0;
+  for (const CUlaunchAttribute* it = config->attrs; it != config->attrs + config->numAttrs; ++it) {
+    if (it->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) {
+      cooperative = it->value.cooperative;
+    } else if (it->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      dependent = it->value.programmaticStreamSerializationAllowed;
+    } else {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
   if (function->device != current_device()) return CUDA_ERROR_INVALID_HANDLE;
-  if ((int)sizes[6] > function->shared_limit) return CUDA_ERROR_INVALID_VALUE;
-  if (cooperative && sizes[0] > 1000) return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
-  if (on_launch) on_launch(function->name, function->device, sizes, stream, params, cooperative);
+  if (extra || (int)config->sharedMemBytes > function->shared_limit) return CUDA_ERROR_INVALID_VALUE;
+  if (cooperative && config->gridDimX > 1000) return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+  const unsigned sizes[] = {config->gridDimX,       config->gridDimY,  config->gridDimZ,
+                            config->blockDimX,      config->blockDimY, config->blockDimZ,
+                            config->sharedMemBytes, cooperative,       dependent};
+  if (on_launch) on_launch(function->name, function->device, function->image, sizes, config->hStream, params);
   return CUDA_SUCCESS;
-}
-
-CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                        unsigned bz, unsigned shared, CUstream stream, void** params, void** extra) {
-  if (extra) return CUDA_ERROR_INVALID_VALUE;
-  return launch(function, (unsigned[]){gx, gy, gz, bx, by, bz, shared}, stream, params, 0);
-}
-
-CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                                   unsigned bz, unsigned shared, CUstream stream, void** params) {
-  return launch(function, (unsigned[]){gx, gy, gz, bx, by, bz, shared}, stream, params, 1);
 }
 
 static int element_bytes(CUtensorMapDataType type) {

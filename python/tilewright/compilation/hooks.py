@@ -1,0 +1,51 @@
+"""Watching compilations, and forbidding them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+
+@dataclasses.dataclass(frozen=True)
+class Compilation:
+    """A step that no cache could spare, and that is about to run."""
+
+    kernel: str
+    product: str  #: "source" or "machine code".
+    variant: str  #: The architecture, and any assumption that is dropped: "sm_90a, unaligned".
+
+
+class CompileForbidden(RuntimeError):
+    """A kernel needed compiling after `forbid_compiling`."""
+
+
+_hooks: dict[object, Callable[[Compilation], object]] = {}
+
+
+def on_compile(hook: Callable[[Compilation], object]) -> contextlib.ExitStack:
+    """From now on, calls `hook` before each compilation in any thread. What it raises stops that compilation.
+
+    The result removes the hook when it is closed, or at the end of a `with`.
+    """
+    registration = contextlib.ExitStack()
+    _hooks[registration] = hook
+    registration.callback(_hooks.pop, registration)
+    return registration
+
+
+def forbid_compiling() -> contextlib.ExitStack:
+    """As `on_compile`, with a hook that raises CompileForbidden. Kernels that a cache holds still load."""
+
+    def refuse(compilation: Compilation) -> None:
+        raise CompileForbidden(
+            f"the {compilation.product} of `{compilation.kernel}` ({compilation.variant}) is in no cache, and "
+            "compiling is forbidden: make this call during the warm-up, or use kernel.precompile()"
+        )
+
+    return on_compile(refuse)
+
+
+def announce(compilation: Compilation) -> None:
+    for hook in list(_hooks.values()):
+        hook(compilation)

@@ -1,0 +1,149 @@
+"""Exported C must send the driver what the runtime sends it. test_launch.py runs these beside launches.py."""
+
+import ctypes
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_char_p, c_float, c_int32, c_size_t, c_uint16, c_void_p
+
+import fake_gpu
+import pytest
+from fake_gpu import Tensor
+
+import tilelang
+import tilelang.language as T
+from tilewright.toolchain import nvrtc
+
+m = T.dynamic("m")
+STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+
+
+def load(kernel, path, *archs):
+    """Builds the export as C, and sees that it is valid C++ too."""
+    _, source = kernel.export(path, *archs)
+    headers = [f"-isystem{folder}" for folder in nvrtc.find().include_folders()]
+    driver = os.path.join(os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0], "libcuda.so.1")
+    subprocess.run(["cc", "-std=c11", *STRICT, *headers, "-shared", "-fPIC", "-o", path, source, driver], check=True)
+    subprocess.run(["c++", "-std=c++11", *STRICT, *headers, "-fsyntax-only", source], check=True)
+    return ctypes.CDLL(str(path))
+
+
+def on_gpu(device, function, *args):
+    """In a thread of its own, whose context is that GPU's."""
+
+    def call():
+        if device is not None:
+            fake_gpu.driver.enter_device(device)
+        function.restype = c_char_p
+        return (function(*args) or b"").decode()
+
+    return ThreadPoolExecutor(1).submit(call).result()
+
+
+@pytest.fixture(scope="module")
+def product(tmp_path_factory):
+    @T.prim_func
+    def main(
+        A: T.Tensor((m, 128), "float16"), gain: T.float16, B: T.Tensor((64, 128), "float16"), C: T.Tensor((m, 64))
+    ):
+        with T.Kernel(T.ceildiv(m, 64), threads=128) as b:
+            a_tile, b_tile = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.fill(total, gain)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[b * 64, k * 64], a_tile)
+                T.copy(B[0, k * 64], b_tile)
+                T.gemm(a_tile, b_tile, total, transpose_B=True)
+            T.copy(total, C[b * 64, 0])
+
+    kernel = tilelang.compile(main)
+    return kernel, load(kernel, tmp_path_factory.mktemp("export") / "product", "sm_86", "sm_90").product
+
+
+@pytest.mark.parametrize(
+    "device, rows, a_address, c_address",
+    [
+        (0, 300, None, None),
+        (0, 100_000, None, None),
+        (1, 300, None, None),
+        (0, 0, None, None),
+        (0, 300, 4098, None),
+        (0, 300, 1 << 20, (1 << 20) + 300 * 256),
+        (0, 300, 1 << 20, (1 << 20) + 300 * 256 - 16),
+    ],
+)
+def test_an_export_launches_as_the_runtime_does(product, device, rows, a_address, c_address):
+    kernel, exported = product
+    a, b = Tensor((rows, 128), "float16", device, a_address), Tensor((64, 128), "float16", device)
+    c = Tensor((rows, 64), "float32", device, c_address)
+    fake_gpu.expect()
+    addresses = [c_void_p(tensor.address) for tensor in (a, b, c)]
+    assert not on_gpu(device, exported, addresses[0], c_uint16(0x3C00), *addresses[1:], c_int32(rows), c_void_p(77))
+
+    # An export has one general variant, where the runtime has three.
+    is_fast = rows > 0 and a.address % 16 == 0 and not a.address < c.address < a.address + rows * 256
+    runtime = fake_gpu.Launcher(lambda gpu: kernel._on_gpu(gpu, [is_fast, is_fast]), "A gain B C")
+    with fake_gpu.stream(device, 77):
+        runtime(a, 1.0, b, c)
+    assert len(fake_gpu.launches) == (2 if rows else 0)
+    assert fake_gpu.launches[:1] == fake_gpu.launches[1:] and fake_gpu.images[:1] == fake_gpu.images[1:]
+
+
+def test_an_export_loads_its_code_once_in_each_context(product):
+    arguments = [c_void_p(1 << 20), c_uint16(0), c_void_p(2 << 20), c_void_p(3 << 20), c_int32(8), None]
+    fake_gpu.expect()
+    counts = []
+    for device in (0, 1, 0, 1):
+        assert not on_gpu(device, product[1], *arguments)
+        counts.append(fake_gpu.counter("modules_loaded"))
+    assert counts[1] == counts[3] and [launch.device for launch in fake_gpu.launches] == [0, 1, 0, 1]
+
+
+@pytest.fixture(scope="module")
+def two_steps(tmp_path_factory):
+    """Its names are ones that C, or the export itself, has a use for."""
+
+    @T.prim_func
+    def main(stream: T.Tensor((m, 3)), int: T.int32, tw_here: T.float32, 输出: T.Tensor((m - 1,))):
+        First, Second = T.alloc_global((m, 3), "uint8"), T.alloc_global((m,), "float32")
+        T.assume(m % 2 == 0)
+        with T.Kernel(m // int, threads=32) as b:
+            First[b, 0] = stream[b, 0]
+            Second[b] = tw_here
+        with T.Kernel(1, m, threads=32) as (_, b):
+            输出[b] = First[b, 0] + Second[b]
+
+    return load(tilelang.compile(main), tmp_path_factory.mktemp("export") / "steps", "sm_90a")
+
+
+def call_steps(library, device=0, source=1 << 20, divisor=4, size=102, workspace=3 << 20):
+    arguments = [c_void_p(source), c_int32(divisor), c_float(1), c_void_p(2 << 20), c_int32(size), c_void_p(workspace)]
+    fake_gpu.expect()
+    return on_gpu(device, library.steps, *arguments, None)
+
+
+def test_scratch_is_carved_from_the_workspace(two_steps):
+    two_steps.steps_workspace_bytes.restype = c_size_t
+    assert two_steps.steps_workspace_bytes(4, 102) == 512 + 512
+    assert not call_steps(two_steps)
+    assert [launch.grid for launch in fake_gpu.launches] == [(25, 1, 1), (1, 102, 1)]
+    assert all({3 << 20, (3 << 20) + 512} <= set(launch.params) for launch in fake_gpu.launches)
+
+
+@pytest.mark.parametrize(
+    "mistake, message",
+    [
+        ({"size": -2}, "size `m` is negative"),
+        ({"size": 0}, "size `m - 1` is negative"),
+        ({"size": 3}, "Assume: (m % 2) == 0 does not hold"),
+        ({"source": 0}, "input stream is null"),
+        ({"source": 4098}, "input stream does not start on 4 bytes"),
+        ({"workspace": 0}, "the workspace is null"),
+        ({"divisor": 0}, "divides a size by zero"),
+        ({"size": 65536}, "has a grid of (1, 65536, 1) blocks"),
+        ({"device": 1}, "exported for sm_90a, and this GPU is sm_86"),
+        ({"device": None}, "this thread has no CUDA context"),
+    ],
+)
+def test_an_export_refuses_before_it_launches(two_steps, mistake, message):
+    assert message in call_steps(two_steps, **mistake) and fake_gpu.launches == []
