@@ -18,12 +18,14 @@ endif()
 
 find_package(Threads REQUIRED)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(tilewright_core STATIC ${core_sources})
+file(GLOB_RECURSE digested_sources CONFIGURE_DEPENDS src/* python/bindings/*)
+add_custom_command(OUTPUT build_id.cpp DEPENDS ${digested_sources} VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=build_id.cpp
+                           -P ${PROJECT_SOURCE_DIR}/cmake/build_id.cmake)
+add_library(tilewright_core STATIC ${core_sources} ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 target_include_directories(tilewright_core PUBLIC src)
 target_compile_options(tilewright_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(tilewright_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
-# The caches are keyed on the build id.
-target_link_options(tilewright_core PUBLIC LINKER:--build-id)
 
 if(TILEWRIGHT_TESTS)
   find_package(GTest QUIET)
@@ -54,9 +56,17 @@ file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE tilewright_core)
 # Export the entry point alone, so that nothing of ours can stand in for another library's symbol.
-file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };\n")
-target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+if(APPLE)
+  target_link_options(_core PRIVATE LINKER:-exported_symbol,_PyInit__core)
+else()
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };\n")
+  target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+endif()
 install(TARGETS _core LIBRARY DESTINATION tilewright)
+if(NOT SKBUILD_STATE STREQUAL "editable")
+  install(CODE "execute_process(COMMAND [[${Python_EXECUTABLE}]] [[${PROJECT_SOURCE_DIR}/cmake/write_stubs.py]]
+                  [[$<TARGET_FILE:_core>]] \"\${CMAKE_INSTALL_PREFIX}/tilewright/_core\" COMMAND_ERROR_IS_FATAL ANY)")
+endif()
 
 # Appends our `tilelang` to the path, behind any that is installed in its own right.
 set(alias_folder tilewright/compat)

@@ -1,6 +1,6 @@
 # Each target installs what it needs from PyPI into .venv. All share one build of the core.
 PYTHON ?= python3
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 VENV := $(CURDIR)/.venv
 BUILD := build/venv
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
@@ -10,7 +10,7 @@ export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CXX_FILES := $(shell find src python/bindings tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
-CORE_INPUTS := CMakeLists.txt pyproject.toml $(shell find src python/bindings -type f)
+CORE_INPUTS := CMakeLists.txt pyproject.toml $(shell find cmake src python/bindings -type f)
 
 .PHONY: demo test cpp-tests lint format wheel clean
 

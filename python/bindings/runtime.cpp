@@ -11,6 +11,7 @@
 #include "runtime/executable.h"
 #include "runtime/library.h"
 #include "runtime/nvrtc.h"
+#include "runtime/thread_pool.h"
 #include "runtime_arguments.h"
 
 namespace tw::python {
@@ -49,6 +50,7 @@ void bind_devices(nb::module_& m) {
 
 void bind_cache(nb::module_& m) {
   m.def("build_id", &build_id);
+  m.def("usable_cores", &usable_cores);
   nb::class_<DiskCache::Claim>(m, "Claim").def("release", &DiskCache::Claim::release);
   nb::class_<DiskCache>(m, "DiskCache")
       .def("__init__", [](DiskCache* self, const nb::bytes& folder,
@@ -65,10 +67,12 @@ void bind_cache(nb::module_& m) {
              return cache.write(view_of(key), sections);
            })
       .def("try_claim", [](const DiskCache& cache, const nb::bytes& key) { return cache.try_claim(view_of(key)); })
-      .def("usage",
+      .def("list",
            [](const DiskCache& cache) {
-             const DiskCache::Usage usage = cache.usage();
-             return nb::make_tuple(usage.entries, usage.bytes);
+             nb::list entries;
+             for (const DiskCache::Entry& entry : cache.list())
+               entries.append(nb::make_tuple(to_bytes(entry.start_of_key), entry.bytes, entry.last_used));
+             return entries;
            })
       .def("clear", &DiskCache::clear);
 }

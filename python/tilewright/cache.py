@@ -33,9 +33,14 @@ def read(key: bytes) -> list[bytes] | None:
     return _core.DiskCache.read_prebuilt(os.fsencode(prebuilt), key) if sections is None and prebuilt else sections
 
 
-def make_key(*parts: object) -> bytes:
-    """Each part is written behind its length, so that no two lists of parts give one key."""
-    return "".join(f"{len(text)}:{text}\n" for text in map(str, parts)).encode(errors="surrogatepass")
+def make_key(label: str, *parts: object) -> bytes:
+    """Each part is written behind its length, so that no two lists of parts give one key. `label` is for people too."""
+    return "".join(f"{len(text)}:{text}\n" for text in map(str, (label, *parts))).encode(errors="surrogatepass")
+
+
+def label_of(key: bytes) -> str:
+    length, _, rest = key.decode(errors="replace").partition(":")
+    return rest[: int(length)] if length.isdecimal() else "a damaged entry"
 
 
 @contextlib.contextmanager

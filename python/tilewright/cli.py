@@ -6,6 +6,7 @@ import argparse
 import os
 import runpy
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -83,8 +84,12 @@ def _export(args: argparse.Namespace) -> int:
 def _cache(args: argparse.Namespace) -> int:
     if args.action == "clear":
         cache.disk().clear()
-    entries, size = cache.disk().usage()
-    print(f"{cache.folder()}: {entries} entries, {size / 2**20:.1f} MB")
+    entries = sorted(cache.disk().list(), key=lambda entry: entry[2])
+    for key, size, last_used in entries if args.action == "list" else ():
+        print(
+            f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(last_used))} {size / 1024:9.1f} KB  {cache.label_of(key)}"
+        )
+    print(f"{cache.folder()}: {len(entries)} entries, {sum(size for _, size, _ in entries) / 2**20:.1f} MB")
     return 0
 
 
@@ -133,8 +138,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--arch", nargs="+", default=[], help=f"the GPUs, if not this one or {target.ARCH_WITHOUT_GPU}")
     export.set_defaults(command=_export, parser=export)
 
-    cached = commands.add_parser("cache", help="show or clear the disk cache")
-    cached.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    cached = commands.add_parser("cache", help="size up, list or clear the disk cache")
+    cached.add_argument("action", nargs="?", choices=["show", "list", "clear"], default="show")
     cached.set_defaults(command=_cache)
     commands.add_parser("doctor", help="say what is installed, and what is missing").set_defaults(command=_doctor)
 

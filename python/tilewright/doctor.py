@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import os
 from collections.abc import Callable
 
 from tilewright import _core, cache, target
@@ -26,10 +25,20 @@ def _headers() -> str:
     return compiler.include_folders()[0]
 
 
+def _nvdisasm() -> str:
+    path = nvrtc.find_nvdisasm()
+    if path is None:
+        raise RuntimeError("only show_sass needs it: pip install nvidia-cuda-nvdisasm")
+    return path
+
+
 def _gpus() -> str:
     gpus, why_none = target.probe_gpus()
     if not gpus:
-        raise RuntimeError(f"{why_none}; kernels can still be compiled and simulated")
+        raise RuntimeError(
+            f"{why_none}. Kernels can still be compiled, explained and simulated. To run them, install NVIDIA's "
+            "driver, see that nvidia-smi works, and that CUDA_VISIBLE_DEVICES hides nothing"
+        )
     major, rest = divmod(_core.driver_version(), 1000)
     names = [f"cuda:{i} {gpu.name} ({target.arch_of(i)}, {gpu.sm_count} multiprocessors)" for i, gpu in enumerate(gpus)]
     return f"{', '.join(names)}; the driver runs CUDA {major}.{rest // 10}"
@@ -45,13 +54,13 @@ def _torch() -> str:
     try:
         return importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
-        raise RuntimeError("the profiler and the autotuner need it") from None
+        raise RuntimeError("the profiler and the autotuner need it: pip install torch") from None
 
 
 def _cache() -> str:
     if not env.is_cache_enabled():
-        raise RuntimeError("TILELANG_DISABLE_CACHE turns it off")
-    if not cache.disk().write(b"doctor", [str(os.getpid()).encode()]):
+        raise RuntimeError("TILELANG_DISABLE_CACHE turns it off: unset that")
+    if not cache.disk().write(cache.make_key("the doctor's trial"), []):
         raise RuntimeError(f"{cache.folder()} is full or read-only, or others can write to it: set TILELANG_CACHE_DIR")
     return cache.folder()
 
@@ -61,6 +70,7 @@ _CHECKS: list[tuple[str, Callable[[], str], bool]] = [
     ("GPUs", _gpus, False),
     ("NVRTC", _nvrtc, True),
     ("CUDA headers", _headers, False),
+    ("nvdisasm", _nvdisasm, False),
     ("C compiler", _c_compiler, False),
     ("torch", _torch, False),
     ("disk cache", _cache, False),

@@ -1,6 +1,8 @@
 #include "ir/lexer.h"
 
 #include <charconv>
+#include <cmath>
+#include <cstdlib>
 
 #include "ir/expr.h"
 #include "ir/syntax.h"
@@ -157,6 +159,21 @@ bool Tokens::accept(std::string_view spelling) {
 
 void Tokens::expect(std::string_view spelling) {
   if (!accept(spelling)) fail_expecting(format("`{}`", spelling));
+}
+
+// libc++ has no from_chars for doubles, and strtod takes its decimal point from the locale, so it is given none.
+std::optional<double> read_real(std::string_view digits) {
+  std::string mantissa(digits.substr(0, digits.find_first_of("eE")));
+  std::string_view power = digits.substr(std::min(mantissa.size() + 1, digits.size()));
+  if (power.starts_with('+')) power.remove_prefix(1);
+  int exponent = 0;
+  if (!power.empty() && std::from_chars(power.data(), power.data() + power.size(), exponent).ec != std::errc())
+    return std::nullopt;
+  const size_t point = std::min(mantissa.find('.'), mantissa.size());
+  const int64_t decimals = std::ssize(mantissa.erase(point, 1)) - static_cast<int64_t>(point);
+  const double value = std::strtod(format("{}e{}", mantissa, exponent - decimals).c_str(), nullptr);
+  const bool vanished = value == 0 && mantissa.find_first_of("123456789") != std::string::npos;
+  return std::isinf(value) || vanished ? std::nullopt : std::optional(value);
 }
 
 void Tokens::skip_line_ends() {

@@ -22,6 +22,9 @@ struct Token {
   bool is_name() const { return kind == Kind::Word || kind == Kind::QuotedName; }
 };
 
+/// The nearest double to the digits of a Real or an Integer, perhaps with a sign; empty if they are out of range.
+std::optional<double> read_real(std::string_view digits);
+
 /// Every failure is a KernelError at the line of the next token.
 class Tokens {
  public:

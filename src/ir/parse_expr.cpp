@@ -15,7 +15,7 @@ using Kind = Token::Kind;
 
 std::string key_of(const Token& name) { return name.text + "." + name.suffix; }
 
-template <class Number>
+template <std::integral Number>
 bool read_number(const std::string& digits, Number& value) {
   return std::from_chars(digits.data(), digits.data() + digits.size(), value).ec == std::errc();
 }
@@ -163,7 +163,9 @@ Expr ExprParser::real_number(bool negative, Type type) {
     is_read = is_read && (token.suffix.empty() || read_number(token.suffix, payload)) && payload - 1 < kNanPayload;
     value = std::bit_cast<double>(std::bit_cast<uint64_t>(value) | payload);
   } else if (token.text != "inf") {
-    is_read = is_read && read_number(token.text, value);
+    const std::optional<double> read = read_real(token.text);
+    is_read = is_read && read;
+    value = read.value_or(0);
   }
   if (!is_read) tokens_.fail(format("{} cannot hold this number", type));
   tokens_.take();

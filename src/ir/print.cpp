@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "ir/lexer.h"
 #include "ir/number.h"
 #include "ir/syntax.h"
 #include "ir/text.h"
@@ -62,9 +63,7 @@ std::string float_digits(double value, Scalar scalar) {
   std::string digits = shortest(value);
   if (scalar == Scalar::Float32) {
     const std::string fewer = shortest(static_cast<float>(value));
-    double read = 0;
-    std::from_chars(fewer.data(), fewer.data() + fewer.size(), read);
-    if (round_to(scalar, read) == value) digits = fewer;
+    if (round_to(scalar, syntax::read_real(fewer).value_or(0)) == value) digits = fewer;
   }
   return digits.find_first_of(".e") == std::string::npos ? digits + ".0" : digits;
 }

@@ -52,7 +52,25 @@ struct Listed {
   int64_t bytes;
   timespec used;
   bool is_entry;
+  bool is_regular;
 };
+
+timespec last_written(const struct stat& status) {
+#ifdef __APPLE__
+  return status.st_mtimespec;
+#else
+  return status.st_mtim;
+#endif
+}
+
+/// Unchecked, as it is only for people to read.
+std::string start_of_key(const std::string& path) {
+  constexpr size_t kKeyStart = kTag.size() + 2 * sizeof(uint64_t), kLength = 512;
+  const std::unique_ptr<FILE, CloseFile> file(std::fopen(path.c_str(), "rbe"));
+  std::string bytes(kKeyStart + kLength, '\0');
+  bytes.resize(file ? std::fread(bytes.data(), 1, bytes.size(), file.get()) : 0);
+  return bytes.erase(0, kKeyStart);
+}
 
 /// Entries, and what killed processes left behind. Files of other names are not ours.
 std::vector<Listed> list_files(const std::string& folder) {
@@ -64,7 +82,7 @@ std::vector<Listed> list_files(const std::string& folder) {
     const std::string path = folder + "/" + item->d_name;
     struct stat status {};
     if (name.find(kEntry) == std::string_view::npos || lstat(path.c_str(), &status) != 0) continue;
-    files.push_back({path, status.st_size, status.st_mtim, name.ends_with(kEntry)});
+    files.push_back({path, status.st_size, last_written(status), name.ends_with(kEntry), S_ISREG(status.st_mode)});
   }
   closedir(listing);
   return files;
@@ -183,13 +201,12 @@ void DiskCache::Claim::release() {
   file_ = -1;
 }
 
-DiskCache::Usage DiskCache::usage() const {
-  Usage usage;
+std::vector<DiskCache::Entry> DiskCache::list() const {
+  std::vector<Entry> entries;
   for (const Listed& file : list_files(folder_)) {
-    usage.entries += file.is_entry ? 1 : 0;
-    usage.bytes += file.bytes;
+    if (file.is_entry && file.is_regular) entries.push_back({start_of_key(file.path), file.bytes, file.used.tv_sec});
   }
-  return usage;
+  return entries;
 }
 
 void DiskCache::shrink_to(int64_t bytes) const {

@@ -19,9 +19,10 @@ std::optional<Sections> decode_entry(std::string_view key, std::string_view file
 /// A flat folder of entries, which only its owner can enter. One that others could write to is not used.
 class DiskCache {
  public:
-  struct Usage {
-    int64_t entries = 0;
+  struct Entry {
+    std::string start_of_key;
     int64_t bytes = 0;
+    int64_t last_used = 0;  ///< In seconds since 1970.
   };
 
   /// Tells other processes that an entry is being made. The system drops it if the process dies.
@@ -48,7 +49,7 @@ class DiskCache {
   /// Empty while someone else holds the claim. Where claims cannot be made, everyone gets one.
   std::optional<Claim> try_claim(std::string_view key) const;
 
-  Usage usage() const;
+  std::vector<Entry> list() const;
   void clear() const { shrink_to(0); }
 
  private:

@@ -21,7 +21,7 @@ class Library {
   void* handle_;
 };
 
-/// Identifies the machine code of this very library, whatever its file's name or date.
+/// A digest of the sources that this library was built from. The build writes its definition.
 std::string build_id();
 
 }  // namespace tw::runtime

@@ -57,12 +57,6 @@ class Pool {
   }
 
  private:
-  static int usable_cores() {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores)
-                                                           : static_cast<int>(std::thread::hardware_concurrency());
-  }
-
   void help() {
     std::unique_lock lock(mutex_);
     for (;;) {
@@ -88,6 +82,14 @@ class Pool {
 };
 
 }  // namespace
+
+int usable_cores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
+}
 
 void parallel_ranges(int64_t count, Callback<void(int64_t, int64_t)> body) {
   if (count == 1) body(0, 1);

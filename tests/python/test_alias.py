@@ -3,6 +3,7 @@
 import importlib
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ import pytest
 import tilelang
 import tilelang.language as T
 import tilewright
-from tilewright import UnsupportedError, alias
+from tilewright import UnsupportedError, alias, cli
+from tilewright.toolchain import nvrtc
 
 
 def python(*args, **options):
@@ -57,6 +59,16 @@ def test_beside_upstream_the_command_says_who_wins_and_activate_can_be_too_late(
 def test_doctor_finds_nvrtc():
     result = python("-m", "tilewright", "doctor")
     assert result.returncode == 0 and "ok       NVRTC" in result.stdout
+
+
+def test_doctor_says_what_to_do(monkeypatch, capsys):
+    monkeypatch.setattr(nvrtc, "installed", list)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert cli.main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert "`import tilelang` gives Tilewright" in printed
+    assert re.search("missing  NVRTC: .*pip install nvidia-cuda-nvrtc", printed)
+    assert re.search("missing  C compiler: .*`no-such-compiler` was not found: install gcc, or set CC", printed)
 
 
 def test_every_alias_module_imports_and_has_only_real_names():

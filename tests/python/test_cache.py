@@ -193,9 +193,11 @@ def test_the_cap_drops_the_least_recently_used(folder):
 def test_clearing_leaves_upstreams_entries(outcomes, folder, capsys):
     outcomes()
     (folder.parent / "kernel.entry").write_text("upstream's")
-    cli.main(["cache"])
+    cli.main(["cache", "list"])
     cli.main(["cache", "clear"])
-    assert re.findall(r"(\d+) entries", capsys.readouterr().out) == ["2", "0"]
+    printed = capsys.readouterr().out
+    assert sorted(re.findall(r"KB  (.*) of `main` \(c\)", printed)) == ["machine code", "source"]
+    assert re.findall(r"(\d+) entries", printed) == ["2", "0"]
     assert (folder.parent / "kernel.entry").exists()
 
 

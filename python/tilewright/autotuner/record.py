@@ -31,7 +31,7 @@ class Record:
     def load(*key_parts: object) -> Record:
         if env.TILELANG_AUTO_TUNING_DISABLE_CACHE or not env.is_cache_enabled():
             return Record(None)
-        record = Record(key := cache.make_key(FORMAT, *key_parts))
+        record = Record(key := cache.make_key("timings of a search", FORMAT, *key_parts))
         if sections := cache.read(key):
             stored = json.loads(sections[0])
             record.ref_latency, record.is_complete = stored["ref_latency"], stored["complete"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -81,7 +80,7 @@ class _GpuLost(RuntimeError):
 
 
 def _workers() -> int:
-    cores, exact = len(os.sched_getaffinity(0)), env.TILELANG_AUTO_TUNING_CPU_COUNTS
+    cores, exact = _core.usable_cores(), env.TILELANG_AUTO_TUNING_CPU_COUNTS
     count = min(exact, cores) if exact > 0 else round(cores * env.TILELANG_AUTO_TUNING_CPU_UTILITIES)
     most = env.TILELANG_AUTO_TUNING_MAX_CPU_COUNT
     return max(1, min(count, most) if most > 0 else count)

@@ -181,7 +181,8 @@ class Build:
         if reads_own_headers(flags) or '#include "' in source:
             report("cache unused, as the author's headers may have changed")
             return make()
-        return _binaries.fetch(make_key("machine code 1", compiler.identity, machine, flags, source), make, report)
+        key = make_key(f"machine code of `{self._func.name}` ({machine})", "format 1", compiler.identity, flags, source)
+        return _binaries.fetch(key, make, report)
 
     @functools.cached_property
     def _program_text(self) -> str:
@@ -189,7 +190,8 @@ class Build:
 
     def _key(self, variant: Variant) -> bytes:
         options = sorted(self._settings.options.items())
-        return make_key("lowering", _BUILD, variant, options, self._settings.layout_formats, self._program_text)
+        label = f"source of `{self._func.name}` ({variant})"
+        return make_key(label, _BUILD, options, self._settings.layout_formats, self._program_text)
 
     def _reporter(self, product: str, variant: Variant) -> Callable[[str], None]:
         def report(outcome: str) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tilewright import _core
 from tilewright import target as targets
 from tilewright.compilation import callbacks
 from tilewright.compilation.build import Variant, edited, lower_afresh
@@ -54,7 +54,7 @@ def in_parallel(jobs: Sequence[Callable[[], JITKernel]], workers: int | None, ig
             logger.warning("a kernel did not compile: %s", error)
             return None
 
-    with ThreadPoolExecutor(workers or len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(workers or _core.usable_cores()) as pool:
         return list(pool.map(run, jobs, [contextvars.copy_context() for _ in jobs]))
 
 

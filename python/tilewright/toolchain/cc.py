@@ -17,6 +17,14 @@ from tilewright.toolchain import Binary, ToolchainError, refusal
 from tilewright.toolchain.flags import for_preprocessor
 
 
+def _processor() -> str:
+    """Its features, where the system lists them. Elsewhere no other machine is taken to have the same."""
+    if not os.path.exists("/proc/cpuinfo"):
+        return f"{os.uname().machine} of {os.uname().nodename}"
+    with open("/proc/cpuinfo") as processors:
+        return next((line for line in processors if line.startswith(("flags", "Features"))), "")
+
+
 @dataclasses.dataclass(frozen=True)
 class CCompiler:
     command: tuple[str, ...]
@@ -24,10 +32,8 @@ class CCompiler:
     @functools.cached_property
     def identity(self) -> str:
         """The compiler, and this processor's features, which the code will use."""
-        with open("/proc/cpuinfo") as processors:
-            features = next((line for line in processors if line.startswith(("flags", "Features"))), "")
         program = os.path.realpath(self.command[0])
-        return f"{program} {os.path.getsize(program)} {self.command[1:]} {_core.C_COMPILER_FLAGS} {features}"
+        return f"{program} {os.path.getsize(program)} {self.command[1:]} {_core.C_COMPILER_FLAGS} {_processor()}"
 
     def compile(self, source: str, name: str, arch: str, flags: Sequence[str]) -> Binary:
         seconds = env.TILELANG_COMPILE_TIMEOUT_SECONDS or None

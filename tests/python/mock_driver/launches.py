@@ -234,7 +234,7 @@ def test_a_cache_filled_with_no_gpu_serves_every_call_on_another_machine(tmp_pat
         for device, a, b in itertools.product((0, 1), (1 << 20, 4100), (1 << 21, 4096)):
             kernel(*(Tensor((512,), device=device, address=address) for address in (a, b)))
         kernel(*[Tensor((512,))] * 2)
-    assert len(fake_gpu.launches) == 9 and cache.disk().usage() == (0, 0)
+    assert len(fake_gpu.launches) == 9 and not cache.disk().list()
 
 
 def test_compiled_offload_copies_there_and_back_with_alignment_and_overlap(monkeypatch):

@@ -20,3 +20,30 @@ from tilewright.tracing import dtype as DataType
 from tilewright.utils import cdiv, next_power_of_2
 
 __version__ = f"0.1.15+tilewright.{__tilewright__.__version__}"
+
+__all__ = [
+    "DataType",
+    "Fragment",
+    "JITImpl",
+    "JITKernel",
+    "Layout",
+    "PassConfigKey",
+    "Profiler",
+    "TensorSupplyType",
+    "autotune",
+    "cdiv",
+    "compile",
+    "disable_cache",
+    "dtypes",
+    "enable_cache",
+    "env",
+    "is_cache_enabled",
+    "jit",
+    "lower",
+    "next_power_of_2",
+    "par_compile",
+    "register_c_postproc",
+    "register_cuda_postproc",
+    "set_log_level",
+    "tvm",
+]

@@ -1,0 +1,39 @@
+# What __init__.py gathers when it runs, for editors and type checkers.
+# ruff: noqa: F403
+from typing import Any
+
+from tilewright.language import dtypes as dtypes
+from tilewright.language import fp8 as fp8
+from tilewright.language._allocation import *
+from tilewright.language._annotations import *
+from tilewright.language._arithmetic import *
+from tilewright.language._atomics import *
+from tilewright.language._clusters import *
+from tilewright.language._control import *
+from tilewright.language._copies import *
+from tilewright.language._debugging import *
+from tilewright.language._externs import *
+from tilewright.language._functions import *
+from tilewright.language._launch import *
+from tilewright.language._mbarriers import *
+from tilewright.language._products import *
+from tilewright.language._random import *
+from tilewright.language._reducers import *
+from tilewright.language._reductions import *
+from tilewright.language._tensors import *
+from tilewright.language._warps import *
+from tilewright.layout import Fragment as Fragment
+from tilewright.layout import Layout as Layout
+from tilewright.tracing import PrimFunc as PrimFunc
+from tilewright.tracing import Var as Var
+from tilewright.tracing import dtype as dtype
+from tilewright.tracing.buffers import Cell
+from tilewright.tracing.expressions import Expr
+from tilewright.tracing.programs import macro as macro
+from tilewright.tracing.programs import prim_func as prim_func
+
+PrimExpr = Expr
+Ref = Cell
+
+def __getattr__(name: str) -> Any:
+    """The dtypes and most mathematical functions are made from tables."""
