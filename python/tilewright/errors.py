@@ -87,6 +87,13 @@ class SimulationError(KernelError):
 class InternalError(Exception):
     """A bug in Tilewright, whatever the program."""
 
+    def __str__(self) -> str:
+        return (
+            "Tilewright has a bug, which this program has run into; the program need not be wrong\n"
+            "help: please report it with the kernel's source. Other tile sizes or pass configs may avoid it meanwhile\n"
+            f"details: {super().__str__()}"
+        )
+
 
 class KernelWarning(UserWarning):
     """Something in a kernel that is legal, and probably not what its author meant."""

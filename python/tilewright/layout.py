@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any
 
 from tilewright import _core
 from tilewright._core import ir
-from tilewright.errors import KernelValueError
+from tilewright.errors import KernelTypeError, KernelValueError
 from tilewright.tracing.buffers import Buffer, as_place, as_shape, flatten, show_shape, simplified, unflatten
 from tilewright.tracing.expressions import Index, Var, as_index, node_of, nodes_of, require_int, wrap
 from tilewright.tracing.frames import index_names
@@ -31,13 +32,21 @@ def _as_indices(result: Any) -> list[Index]:
     return [as_index(index) for index in (result if isinstance(result, (tuple, list)) else [result])]
 
 
+def _applied(function: Callable[..., Any], indices: Sequence[Var]) -> Any:
+    try:
+        inspect.signature(function).bind(*indices)
+    except TypeError:
+        raise KernelTypeError(f"this layout's function must take the indices {show_shape(indices)}") from None
+    return function(*indices)
+
+
 class Layout:
     """Maps an element's indices to its position, or to indices of a row-major array just large enough."""
 
     def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
         self._shape = as_shape(shape)
         self._vars = [Var(name) for name in index_names(len(self._shape))]
-        self._results = _as_indices(forward_fn(*self._vars))
+        self._results = _as_indices(_applied(forward_fn, self._vars))
 
     def _index_map(self, results: Sequence[Index] | None = None) -> ir.IndexMap:
         return ir.make_index_map(nodes_of(self._vars), nodes_of(self._shape), nodes_of(results or self._results))
@@ -143,10 +152,10 @@ class Fragment(Layout):
         self.replicate_size = require_int(replicate, "`replicate`")
         arguments = [*self._vars, self._replica] if self.replicate_size > 1 else self._vars
         if forward_fn is not None:
-            thread, slot = forward_fn(*arguments)
+            thread, slot = _applied(forward_fn, arguments)
         elif forward_thread_fn is not None:
-            thread = forward_thread_fn(*arguments)
-            slot = None if forward_index_fn is None else forward_index_fn(*self._vars)
+            thread = _applied(forward_thread_fn, arguments)
+            slot = None if forward_index_fn is None else _applied(forward_index_fn, self._vars)
         else:
             raise KernelValueError("a Fragment needs `forward_fn` or `forward_thread_fn`")
         self.thread = as_index(thread)

@@ -129,7 +129,8 @@ std::string string_literal(std::string_view text) {
     } else if (static_cast<unsigned char>(c) < ' ') {
       literal += format("\\0{}{}", c / 8, c % 8);
     } else {
-      if (c == '"' || c == '\\') literal += '\\';
+      const bool would_be_trigraph = c == '?' && literal.back() == '?';
+      if (c == '"' || c == '\\' || would_be_trigraph) literal += '\\';
       literal += c;
     }
   }

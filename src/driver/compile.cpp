@@ -26,6 +26,7 @@ struct Pass {
 // What is computed, and where.
 constexpr auto kPlanning = std::to_array<Pass>({
     {"check-overruns", check_overruns},
+    {"check-lost-updates", check_lost_updates},
     {"forward-outputs", forward_outputs},  // while the copies are still whole
     {"lift-launch-waits", lift_launch_waits},
     {"spread-scans", spread_scans},
@@ -56,8 +57,13 @@ constexpr auto kRealizing = std::to_array<Pass>({
 void run(const Pass& pass, Kernel& kernel, const Context& context) {
   try {
     pass.run(kernel, context);
-  } catch (const std::logic_error& error) {
-    throw InternalError(format("in pass {} of {}: {}", pass.name, kernel.name, error.what()));
+  } catch (KernelError& error) {
+    if (!error.loc.known()) error.loc = kernel.loc;
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw InternalError(format("in pass {}, on the kernel at {}: {}", pass.name, kernel.loc, error.what()));
   }
   const char* wanted = std::getenv("TILEWRIGHT_PRINT_AFTER");
   if (wanted != nullptr && (pass.name == wanted || std::string_view(wanted) == "all")) {

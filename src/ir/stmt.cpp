@@ -208,6 +208,9 @@ struct Checker {
     settle(reduce.to, reduce.clear ? Access::Write : Access::ReadWrite);
     for (const Region* region : {&reduce.from, &reduce.to}) check_on_chip("a reduction", *region);
     check_axis("a reduction", reduce.from, reduce.axis);
+    const bool on_bits = reduce.combiner >= Combiner::BitAnd && reduce.combiner <= Combiner::BitXor;
+    if (const Buffer& result = reduce.to.buffer(); on_bits && result->type.is_float())
+      throw KernelError({}, format("a bitwise reduction needs integers, but `{}` is {}", result->name, result->type));
     Region kept = reduce.from;
     kept.extents[reduce.axis] = 1;
     check_paired("a reduction", reduce.from, varying_extents(kept), reduce.to);

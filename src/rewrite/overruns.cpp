@@ -39,9 +39,13 @@ void check_overruns(Kernel& kernel, const Context& context) {
       const Range range = facts.range(e->args[d]);
       if (range.inside(0, shape[d]->integer - 1) || range.max < range.min) continue;
       const bool is_swept = dealt.contains(e->args[d]), is_outside = range.min >= shape[d]->integer || range.max < 0;
-      if (!is_outside && !(is_swept && buffer->space == Space::Fragment)) continue;
+      if (!is_outside && !(is_swept && buffer->space != Space::Local)) continue;
       const std::string fault =
           format("index {} of `{}` reaches {}, but its shape is ({})", d, buffer->name, range.max, join(buffer->shape));
+      if (!is_outside && buffer->space == Space::Shared) {
+        context.report.warn(s->loc, "overrun", fault);
+        continue;
+      }
       if (is_outside || rigid.contains(storage_of(buffer))) {
         throw KernelError(s->loc, fault, "allocate it larger, or guard the access")
             .note(buffer->loc, format("`{}` is allocated here", buffer->name));

@@ -17,6 +17,9 @@ void normalize(Kernel& kernel, const Context& context);
 /// past the end of grows instead, with a warning: real kernels rely on its size following from its loops.
 void check_overruns(Kernel& kernel, const Context& context);
 
+/// Warns of a parallel loop whose iterations plainly update one element of shared or global memory.
+void check_lost_updates(Kernel& kernel, const Context& context);
+
 /// A scan with few lines becomes a Parallel loop in which several lanes of a warp share each.
 void spread_scans(Kernel& kernel, const Context& context);
 

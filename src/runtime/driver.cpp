@@ -8,7 +8,30 @@ namespace tw::runtime {
 namespace {
 
 constexpr int kSmCount = 16, kMajor = 75, kMinor = 76, kSharedBytesOptIn = 97;  // CUdevice_attribute
-constexpr Driver::Status kNotInitialized = 3;
+
+/// What a user can do about a CUresult.
+std::string_view advice_for(Driver::Status status) {
+  switch (status) {
+    case 2: return ". The GPU's memory is full: free some, as with torch.cuda.empty_cache()";
+    case 3: return ". A process that is forked after CUDA has started cannot use it: spawn it instead";
+    case 200:
+    case 209:
+    case 222: return ". The driver may be older than NVRTC: see `tilewright doctor`";
+    case 700:
+    case 710:
+    case 714:
+    case 715:
+    case 716:
+    case 717:
+    case 718:
+    case 719:
+      return ". A kernel has faulted, perhaps an earlier one, and this process cannot use the GPU again: "
+             "`tilewright run --simulate`, or compute-sanitizer with TILEWRIGHT_LINE_INFO=1, finds its line";
+    case 803:
+    case 804: return ". The driver's library and its kernel module differ in version: reboot, or reinstall the driver";
+    default: return "";
+  }
+}
 
 Driver open_driver() {
   Driver driver{};
@@ -82,10 +105,7 @@ void Driver::fail(Status status, std::string_view doing) const {
   if (error_name(status, &name) != 0 || error_text(status, &text) != 0) {
     throw CallError(format("{} failed with the driver's code {}", doing, status));
   }
-  throw CallError(format("{} failed: {} ({}){}", doing, text, name,
-                         status == kNotInitialized
-                             ? ". A process that is forked after CUDA has started cannot use it: spawn it instead"
-                             : ""));
+  throw CallError(format("{} failed: {} ({}){}", doing, text, name, advice_for(status)));
 }
 
 std::vector<Gpu> list_gpus() {

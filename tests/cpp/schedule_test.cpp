@@ -233,7 +233,7 @@ TEST(BulkCopy, TakesABoxForEachPanelAndEach256Rows) {
 }
 
 TEST(BulkCopy, SaysWhichRuleIsBroken) {
-  EXPECT_TRUE(has(refusal_of(bulk_load("float16[64, 100]", "float16[64, 64]", ":, 0 +: 64")), "stride `100`"));
+  EXPECT_TRUE(has(refusal_of(bulk_load("float16[64, 100]", "float16[64, 64]", ":, 0 +: 64")), "200 bytes apart"));
   EXPECT_TRUE(has(refusal_of(bulk_load("float16[64, 128]", "float16[64, 64]", ":, n +: 64")), "column `n`"));
   EXPECT_TRUE(has(refusal_of(bulk_load("float16[M, 64]", "float16[64, 64]", "0 +: 64, :")), "may be empty"));
   EXPECT_TRUE(has(refusal_of(bulk_load("float32[64, 64]", "float16[64, 64]", ":, :")), "converts"));

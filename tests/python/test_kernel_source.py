@@ -1,11 +1,18 @@
 """Kernels are traced from their source, however it was saved and whatever it leaves out of the closure."""
 
+import ast
+import ctypes
+import html.parser
+import linecache
 import runpy
 import subprocess
 import sys
+import xml.etree.ElementTree as ElementTree
 
+import numpy as np
 import pytest
 
+import tilewright
 from tilewright.errors import KernelError
 
 PROGRAM = '''\
@@ -73,3 +80,66 @@ def test_a_kernel_without_source_says_so():
 def test_importing_the_language_loads_nothing_heavy():
     check = "import sys, tilewright.language; print(sorted({'numpy', 'torch', 'pytest'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+AWKWARD = '''\
+import tilelang.language as T
+
+MESSAGE = """100% "sure" */ %s%n \\\\ ??/ </script><b>&amp; 注意 {}
+#error on a new line"""
+
+@T.prim_func
+def template(new: T.Tensor((32,), "int32"), 输出: T.Tensor((32,), "int32"), register: T.int32):
+    with T.Kernel(1, threads=32):
+        共享 = T.alloc_fragment((32,), "int32")  # </script> & 注释 */
+        T.copy(new, 共享)
+        for int in T.Parallel(32):
+            printf = 共享[int] * register
+            T.device_assert(printf >= 0, MESSAGE)
+            输出[int] = printf
+            if int == 5:
+                T.print(printf, msg=MESSAGE)
+'''
+
+
+@pytest.fixture
+def awkward(tmp_path):
+    folder = tmp_path / 'a "b" $(c) 目录\\ %s <i>*'
+    folder.mkdir()
+    return load(folder / "my kernel.py", AWKWARD.replace("\n", "\r\n").encode("utf-8-sig"))
+
+
+@pytest.mark.parametrize("target", ["c", "cuda -arch=sm_80"])
+def test_names_and_messages_stay_text(awkward, target, capfd):
+    program = awkward["template"].with_attr("global_symbol", 'x"*/ 名 %s/..')
+    kernel = tilewright.compile(program, out_idx=1, target=target, pass_configs={"tl.emit_line_directives": True})
+    if target != "c":
+        assert kernel.cubin
+    call = kernel if target == "c" else kernel.offload if tilewright.target.gpu_arch() else kernel.simulate
+    assert call(np.arange(32, dtype=np.int32), 3).tolist() == list(range(0, 96, 3))
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out.count(f"msg='{awkward['MESSAGE']}'") == 1
+
+
+def test_pages_and_pictures_keep_text_as_text(awkward):
+    explanation = tilewright.compile(awkward["template"], target="cuda").explain()
+    assert "共享 = T.alloc_fragment" in str(explanation) and "- loads `new` from global memory" in str(explanation)
+    tags, texts = [], []
+    parser = html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append(tag), texts.append
+    parser.feed(explanation.html())
+    assert tags.count("script") == 2 and "b" not in tags and "# </script> & 注释 */" in texts
+    assert awkward["__file__"] in texts
+    title = ElementTree.fromstring(explanation.layouts["共享"]._repr_svg_()).find("{*}title")
+    assert title.text == "共享 [32]"
+    assert ElementTree.fromstring(tilewright._core.draw_offsets('<a b="&">', [1], [0]))[0].text == '<a b="&"> [1]'
+
+
+def test_a_notebook_cell_is_traced_and_explained(monkeypatch):
+    """IPython and Jupyter keep a cell's text in linecache, under a name that is no file, and run it by statements."""
+    name, names = "<ipython-input-3-5f1c>", {}
+    monkeypatch.setitem(linecache.cache, name, (len(AWKWARD), None, AWKWARD.splitlines(keepends=True), name))
+    for statement in ast.parse(AWKWARD).body:
+        exec(compile(ast.Module([statement], []), name, "exec"), names)
+    explanation = tilewright.compile(names["template"], target="cuda").explain()
+    assert f"{name}\n   6 | @T.prim_func" in str(explanation) and explanation._repr_html_().startswith("<iframe ")

@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from tilewright import frameworks
 from tilewright import target as targets
@@ -38,7 +38,7 @@ class JITImpl:
         debug_root_path: FilePath | None = None,
         compile_flags: str | Iterable[str] | None = None,
     ) -> None:
-        if not callable(func):
+        if not callable(func) or isinstance(func, PrimFunc):
             raise TypeError(f"jit decorates a function, not a {type(func).__name__}; `compile` takes a PrimFunc")
         functools.update_wrapper(self, func, updated=())
         self.func = func
@@ -215,6 +215,10 @@ class JITImpl:
         return bool(env.TILELANG_VERBOSE if self.verbose is None else self.verbose)
 
 
+@overload
+def jit(func: Callable[..., Any], **options: Any) -> JITImpl: ...
+@overload
+def jit(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], JITImpl]: ...
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Decorates a kernel, bare or with the options of JITImpl. Nothing is compiled until it is used."""
     return functools.partial(JITImpl, **options) if func is None else JITImpl(func, **options)

@@ -100,6 +100,7 @@ def _folding(op: str) -> Callable[..., Expr]:
     def function(a: Any, b: Any, *more: Any, dtype: Any = None) -> Expr:
         return functools.reduce(functools.partial(call, op), more, call(op, a, b))
 
+    function.__qualname__ = op
     return function
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright._core import ir
-from tilewright.errors import KernelError, KernelValueError, UnsupportedError
+from tilewright.errors import KernelError, KernelTypeError, KernelValueError, UnsupportedError
 from tilewright.tracing import state
 from tilewright.tracing.buffers import as_shape, flatten, provably, simplified
 from tilewright.tracing.expressions import Expr, Index, Var, as_index, call, convert, node_of, require_int, select, wrap
@@ -66,6 +66,9 @@ class Kernel(Frame):
                 f"a cluster has up to three dimensions and {MAX_CLUSTER_SIZE} blocks, not {cluster_dims}"
             )
 
+    def __iter__(self) -> Any:
+        raise KernelTypeError("T.Kernel is no loop", "write `with T.Kernel(...) as block:`")
+
     def open(self, trace: Trace, names: Sequence[str]) -> Any:
         if trace.launch is not None:
             raise KernelError("a T.Kernel cannot be inside another", "close the first; kernels run in order")
@@ -123,6 +126,8 @@ def _launch(what: str) -> Launch:
 def get_thread_binding(dim: int = 0) -> Expr:
     """threadIdx in one dimension."""
     launch = _launch("T.get_thread_binding")
+    if dim not in range(3):
+        raise KernelValueError(f"a block's threads have the dimensions 0, 1 and 2, not {dim}")
     below, extent = math.prod(launch.threads[:dim]), launch.threads[dim]
     index = launch.thread if below == 1 else launch.thread // below
     return index if below * extent == launch.thread_count else index % extent

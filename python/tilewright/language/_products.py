@@ -39,6 +39,8 @@ def _product(
     operands: tuple[Any, Any, Any], transpose_a: Any, transpose_b: Any, policy: Any, clear: Any, asynchronous: bool
 ) -> Operation:
     a, b, c = (_matrix(operand, name).node for operand, name in zip(operands, "ABC", strict=True))
+    if policy not in list(GemmWarpPolicy):
+        raise KernelValueError(f"`policy` is one of T.GemmWarpPolicy's Square, FullRow and FullCol, not {policy!r}")
     split = ir.Policy[GemmWarpPolicy(policy).name]
     loc, flags = state.here(), (bool(transpose_a), bool(transpose_b), as_condition(clear).node)
     try:

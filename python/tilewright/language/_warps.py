@@ -51,6 +51,7 @@ __all__ = [
 ]
 
 ALL_LANES = 0xFFFFFFFF
+_BARRIERS = 16
 Combine = Callable[[Expr, Expr], Any]
 
 
@@ -65,6 +66,12 @@ def _mask(mask: Any) -> Expr:
 # Barriers.
 
 
+def _barrier(number: Any) -> Any:
+    if isinstance(number, int) and number not in range(_BARRIERS):
+        raise KernelValueError(f"a block's barriers are numbered from 0 to {_BARRIERS - 1}, not {number}")
+    return number
+
+
 def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Operation:
     """Waits for the threads that run this code; or, at a numbered barrier, for `arrive_count` of the block's."""
     if barrier_id is None and arrive_count is None:
@@ -72,7 +79,7 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Operation:
     if barrier_id is None:
         raise KernelValueError("T.sync_threads needs a `barrier_id` to go with `arrive_count`")
     return operation(
-        "named_sync", barrier_id, _thread_count("T.sync_threads") if arrive_count is None else arrive_count
+        "named_sync", _barrier(barrier_id), _thread_count("T.sync_threads") if arrive_count is None else arrive_count
     )
 
 
@@ -82,7 +89,7 @@ def tvm_storage_sync(storage_scope: str) -> Operation:
 
 def named_barrier_arrive(barrier_id: Any, thread_count: Any) -> Operation:
     """Arrives at a numbered barrier without waiting."""
-    return operation("named_arrive", barrier_id, thread_count)
+    return operation("named_arrive", _barrier(barrier_id), thread_count)
 
 
 def sync_warp(mask: Any = None) -> Operation:

@@ -57,7 +57,9 @@ class Nvrtc:
             options.append("--std=c++17")
         if "#include" in source or any(flag.startswith("--pre-include") for flag in flags):
             options += [f"-I{folder}" for folder in self.include_folders()]
-        result = self._run(source, f"{name}.cu", options)
+        # NVRTC copies the names of files into PTX without escaping their quotes.
+        source = re.sub(r'(?m)^(#line \d+ ")(.*)"$', lambda line: line[1] + line[2].replace('\\"', "'") + '"', source)
+        result = self._run(source, name.replace('"', "'") + ".cu", options)
         log = result.log.decode(errors="replace")
         if not result.succeeded:
             remedy = "CUDA's headers come with a toolkit, or with `pip install 'tilewright[headers]'`"

@@ -233,7 +233,10 @@ class Activation:
             value = value.open(self.trace, _names_in(pattern))
         items = [value] if isinstance(value, Expr) else list(value)
         if len(items) != len(pattern):
-            raise KernelValueError(f"cannot unpack {len(items)} values into {len(pattern)} targets")
+            raise KernelValueError(
+                f"cannot unpack {len(items)} value{'s' * (len(items) != 1)} into {len(pattern)} targets",
+                "name one variable for each value; T.Kernel and T.Parallel give one for each extent",
+            )
         return [leaf for part, item in zip(pattern, items, strict=True) for leaf in self.unpack(part, item)]
 
     def store(self, value: Any, container: Any, key: Any) -> None:

@@ -168,13 +168,23 @@ class Buffer:
     def __iter__(self) -> Any:
         raise KernelTypeError(f"the buffer `{self}` is not iterable", "loop over its indices")
 
+    def _refuse_arithmetic(self, *other: object) -> Any:
+        raise KernelTypeError(
+            f"`{self}` is a whole tile, and operators work on single values",
+            "index its elements in a T.Parallel loop, or use T.gemm for a matrix product",
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_arithmetic
+    __matmul__ = __neg__ = _refuse_arithmetic
+
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, (tuple, list)) else (key,)
         if not self.shape and len(parts) == 1 and isinstance(parts[0], int) and parts[0] == 0:
             parts = ()
         if len(parts) != len(self.shape):
+            indices = "index" if len(self.shape) == 1 else "indices"
             raise KernelIndexError(
-                f"`{self}` has the shape {show_shape(self.shape)}, so it takes {len(self.shape)} indices, "
+                f"`{self}` has the shape {show_shape(self.shape)}, so it takes {len(self.shape)} {indices}, "
                 f"not {len(parts)}",
                 "give one index or slice for each dimension",
             )

@@ -68,6 +68,12 @@ class Expr:
             "a loop over range(...) runs on the device too; loop over a list or tuple to get Python values",
         )
 
+    def __float__(self) -> float:
+        raise KernelTypeError(
+            f"`{self}` is known only on the device, and a Python float is needed here",
+            "use T.exp, T.sqrt and their like instead of `math`'s, and T.float32(x) instead of float(x)",
+        )
+
     def __iter__(self) -> Any:
         raise KernelTypeError(f"the device value `{self}` is not iterable", "to count up to it, use range(...)")
 
@@ -387,7 +393,9 @@ def as_index(value: Any, what: str = "an index") -> Index:
             return value
         if kind is BOOL:
             return convert(value, INT32)
-    raise KernelTypeError(f"{what} must be an integer, but is `{value}`", "use // rather than / to divide integers")
+    is_quotient = isinstance(value, (float, Expr))
+    remedy = "use // rather than / to divide integers" if is_quotient else ""
+    raise KernelTypeError(f"{what} must be an integer, but is `{value}`", remedy)
 
 
 def nodes_of(values: Sequence[Any]) -> list[ir.Expr]:

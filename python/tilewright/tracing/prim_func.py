@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright._core import ir
 from tilewright.tracing.buffers import Buffer
@@ -51,6 +51,9 @@ class PrimFunc:
         """The program as written for the `c` target, where `threads` defaults to 1 rather than 128."""
         function = functools.reduce(ir.Function.with_one_thread, self.unsized_kernels, self.function)
         return dataclasses.replace(self, function=function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"`{self.name}` is a program, not yet a kernel: call `tilelang.compile({self.name})` first")
 
     def script(self, **options: Any) -> str:
         """The program in the IR's text form."""
