@@ -46,7 +46,7 @@ void describe_paths(const std::vector<Traffic>& traffic, Report& report) {
   }
 }
 
-void describe_waste(const Traffic& traffic, Report& report) {
+void describe_waste(const Traffic& traffic, const Kernel& kernel, Report& report) {
   const std::string& name = traffic.storage->name;
   if (traffic.sectors >= 2 * kHarmfulWaste && traffic.sectors >= kHarmfulWaste * traffic.least_sectors) {
     report.refused(traffic.loc, "coalescing",
@@ -57,7 +57,10 @@ void describe_waste(const Traffic& traffic, Report& report) {
                           name));
   }
   const std::string conflict = format("{}-way bank conflicts on `{}`", traffic.passes, name);
-  if (traffic.passes >= kHarmfulWaste) {
+  const bool is_our_scratch = kernel.placement(traffic.storage).ordering == Placement::Ordering::Always;
+  if (traffic.passes >= kHarmfulWaste && is_our_scratch) {
+    report.refused(traffic.loc, "banks", conflict);
+  } else if (traffic.passes >= kHarmfulWaste) {
     report.refused(traffic.loc, "banks", conflict,
                    format("let neighbouring threads take neighbours along the last dimension of `{}`, or pad or "
                           "swizzle its rows with T.annotate_layout",
@@ -128,7 +131,7 @@ void describe_instructions(const Kernel& planned, const Kernel& lowered, Report&
   describe_paths(traffic, report);
   for (const Traffic& each : traffic) {
     if (std::find(tile_lines.begin(), tile_lines.end(), each.loc) != tile_lines.end()) describe_pitch(each, report);
-    describe_waste(each, report);
+    describe_waste(each, lowered, report);
   }
   walk(lowered.body, [&](const Stmt& s) {
     for_own_exprs(

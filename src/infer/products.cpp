@@ -119,9 +119,17 @@ class ProductChooser {
   }
 
   /// The reason, and what would remove it.
-  std::pair<std::string, std::string> why_no_wgmma(const Gemm& gemm, const Scope& scope) const {
+  std::pair<std::string, std::string> why_no_wgmma(const Gemm& gemm, const std::vector<Gemm>& plans,
+                                                   const Scope& scope) const {
     const int64_t m = shape_of(gemm).m;
     const std::string &a = gemm.a.buffer()->name, &b = gemm.b.buffer()->name;
+    for (const Gemm& plan : plans) {
+      if (plan.instruction != Gemm::Instruction::Wgmma) continue;
+      const int threads = plan.warps_m * plan.warps_n * kWarpSize;
+      return {format("it could share this {}x{} result among only {} of the {} threads", m, shape_of(gemm).n, threads,
+                     scope.team.count),
+              format("make M a multiple of {}, or use {} threads", scope.team.count / 2, threads)};
+    }
     if (!scope.team.is_made_of(kWarpGroupSize))
       return {format("{} threads are not whole warpgroups", scope.team.count), "use a multiple of 128 threads"};
     if (m % 64 != 0) return {format("it takes 64 rows at a time, and M is {}", m), "make M a multiple of 64"};
@@ -172,7 +180,7 @@ class ProductChooser {
     };
     std::stable_sort(plans.begin(), plans.end(), [&](const Gemm& x, const Gemm& y) { return cost(x) < cost(y); });
     if (try_wgmma && plans.front().instruction != Gemm::Instruction::Wgmma) {
-      auto [why, remedy] = why_no_wgmma(gemm, scope);
+      auto [why, remedy] = why_no_wgmma(gemm, plans, scope);
       context_.report.refused(loc, "product", "no wgmma, as " + why, std::move(remedy));
     }
     return plans;

@@ -174,6 +174,8 @@ class JITKernel(_core.Launcher):
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
         from tilewright.profiler import Profiler, TensorSupplyType
 
+        for watcher in watchers:
+            watcher.launching(self)
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
     def get_tuner_result(self) -> dict[str, Any]:

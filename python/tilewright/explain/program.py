@@ -60,6 +60,8 @@ def _run(file: str, to_the_end: bool) -> list[JITKernel]:
         names = runpy.run_path(file, run_name="__main__")
     except _FirstLaunch:
         print(f"Stopped {file} at its first launch. With --all, it runs to the end.")
+    except KeyboardInterrupt:
+        print(f"Interrupted {file}.")
     except SystemExit as ending:
         if ending.code:
             raise
