@@ -14,7 +14,7 @@ Launches = Mapping[str, Callable[[], object]]
 
 OURS = "ours"
 RATES = {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "TB/s": 1e12, "GB/s": 1e9}
-DURATIONS = {"ms": 1e-3, "us": 1e-6}
+COSTS = {"ms": 1e-3, "us": 1e-6, "MB": 2**20}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The seconds that each contender took: ours first, the peer second, and then any rivals."""
+    """The seconds (for MB, bytes) that each contender took: ours first, the peer second, and then any rivals."""
 
     seconds: dict[str, float]
     unit: str
@@ -34,8 +34,8 @@ class Result:
     tiles: dict[str, int] | None = None
 
     def figures(self) -> dict[str, float]:
-        if self.unit in DURATIONS:
-            return {name: seconds / DURATIONS[self.unit] for name, seconds in self.seconds.items()}
+        if self.unit in COSTS:
+            return {name: seconds / COSTS[self.unit] for name, seconds in self.seconds.items()}
         return {name: self.work / seconds / RATES[self.unit] for name, seconds in self.seconds.items()}
 
 

@@ -1,4 +1,4 @@
-"""Prints the seconds that one thing takes in a new process. `tilelang` is whichever is first on the path."""
+"""Prints the seconds or bytes that one thing takes in a new process. `tilelang` is whichever is first on the path."""
 
 import importlib
 import sys
@@ -49,6 +49,18 @@ def time_first_call() -> float:
     return time.perf_counter() - start
 
 
+def resident_bytes(field: str) -> int:
+    with open("/proc/self/status") as status:
+        return next(1024 * int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def peak_of_compile(name: str) -> int:
+    """Above the bare interpreter, with the imports and NVRTC."""
+    bare = resident_bytes("VmRSS")
+    time_compile(name, "tilewright")
+    return resident_bytes("VmHWM") - bare
+
+
 if __name__ == "__main__":
-    timers = {"import": time_import, "compile": time_compile, "first_call": time_first_call}
+    timers = {"import": time_import, "compile": time_compile, "first_call": time_first_call, "peak": peak_of_compile}
     print(timers[sys.argv[1]](*sys.argv[2:]))
