@@ -21,7 +21,11 @@ constexpr int kFormat = 1;
 constexpr std::string_view kReserved = "stream workspace size_t int32_t CUfunction CUtensorMap";
 
 std::string conjunction(const Texts& conditions) {
-  return conditions.empty() ? "true" : join(conditions, " &&\n      ");
+  Texts distinct;
+  for (const std::string& condition : conditions) {
+    if (std::find(distinct.begin(), distinct.end(), condition) == distinct.end()) distinct.push_back(condition);
+  }
+  return distinct.empty() ? "true" : join(distinct, " &&\n        ");
 }
 
 /// Text for a `//` comment, which nothing in it can end or continue.
@@ -129,7 +133,7 @@ class Variant {
       for (const Kernel& kernel : function.kernels) {
         for (const TensorMap& map : kernel.tensor_maps) {
           for (const Expr& extent : map.extents) {
-            if (as_int(extent).value_or(0) <= 0) conditions.push_back(format("0 < {}", value(extent)));
+            if (as_int(extent).value_or(0) <= 0) conditions.push_back(value(lt(0, extent)));
           }
         }
       }

@@ -50,6 +50,14 @@ def test_forbidding_holds_in_every_thread_and_spoils_nothing():
     assert cold.all()
 
 
+def test_a_search_that_may_not_compile_picks_no_winner():
+    fill = filler(target="c")
+    fill(np.zeros(3, "f"), 2.125)
+    tuned = tilelang.autotune(configs=[{"value": 2.125}, {"value": 2.375}], warmup=1, rep=1)(fill)
+    with tilewright.forbid_compiling(), pytest.raises(tilewright.CompileForbidden):
+        tuned(np.zeros(3, "f"))
+
+
 @pytest.mark.parametrize(
     "target, name, archs, message",
     [

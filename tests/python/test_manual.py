@@ -32,7 +32,9 @@ def own_process(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/language.md", "docs/moving.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/language.md", "docs/moving.md", "docs/deploying.md"]
+)
 def test_examples_run(page, tmp_path, capsys):
     examples = blocks(page, "python")
     assert examples

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import re
 import runpy
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import tilelang
 import tilelang.language as T
 import tilewright
 
+ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 n = T.dynamic("n")
 
@@ -116,12 +118,25 @@ def test_static_arguments_and_the_kernel_itself_are_guarded():
         function(tilelang.compile(scaling(6), out_idx=-1))
 
 
+def test_any_other_static_argument_breaks_the_graph():
+    class Custom:
+        amount = 3
+
+    def function(x, shift):
+        return sum_rows(x + 1, shift) * 2
+
+    x = torch.ones(3, 5, device=DEVICE)
+    with pytest.raises(Exception, match="static_argument_that_is_not_constant"):
+        compiled(function)[0](x, Custom())
+    assert torch.compile(function, backend="eager")(x, Custom()).tolist() == [26] * 3
+
+
 def test_a_factory_may_be_called_inside():
     factory = tilelang.jit(scaling, out_idx=-1)
 
     def twice(x):
         y = factory(x.shape[0])(x, 2.0)
-        return factory(size=2 * len(y), dtype=T.float32)(torch.cat([y, y]), 0.5)
+        return factory.compile(size=2 * len(y), dtype=T.float32)(torch.cat([y, y]), 0.5)
 
     function, _ = compiled(twice)
     for size in (4, 7):
@@ -272,8 +287,16 @@ def test_mistakes_in_registering(kernel, options, message):
         tilewright.torch.op(kernel, **options)
 
 
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.DOTALL)
+    (tmp_path / "examples.py").write_text("\n".join(examples))
+    assert runpy.run_path(str(tmp_path / "examples.py"))["squared"]
+
+
 def test_the_transformer_example_trains():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/frameworks/train_transformer.py"))
+    example = runpy.run_path(str(ROOT / "examples/frameworks/train_transformer.py"))
     example["main"](*((30, "inductor") if DEVICE == "cuda" else (3, "aot_eager")))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import json
 
 from tilewright import cache
@@ -14,6 +13,8 @@ FORMAT = "autotuning 1"
 
 
 def digest(program: PrimFunc) -> str:
+    import hashlib  # It loads OpenSSL, which `import tilelang` should not wait for.
+
     return hashlib.sha256(program.script().encode()).hexdigest()
 
 

@@ -13,6 +13,7 @@ from tilewright import _core, simulation, target
 from tilewright.autotuner.inputs import get_autotune_inputs, outline, restored
 from tilewright.autotuner.record import Record, digest
 from tilewright.compilation import JITImpl, JITKernel
+from tilewright.compilation.hooks import CompileForbidden
 from tilewright.env import env
 from tilewright.log import logger
 from tilewright.profiler import Profiler, TensorSupplyType
@@ -175,6 +176,8 @@ class Search:
             for index, job in _progress(jobs.items(), len(jobs), f"Compiling {self._name}"):
                 try:
                     kernels[index] = job.result()
+                except CompileForbidden:
+                    raise  # It says nothing about the candidate, so no winner may be recorded without it.
                 except Exception as error:
                     self._fail(index, error)
         finally:

@@ -84,6 +84,10 @@ class JITImpl:
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, which are as for `get_tir`. Nothing is launched."""
+        if is_read_by_dynamo():
+            from tilewright.torch import tracers
+
+            return tracers.compile_function(self, args, kwargs)
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
             return self._lazy_kernel(args, kwargs, traced)

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import pathlib
 from collections.abc import Iterator
 from typing import Literal, get_args
 
@@ -80,7 +79,7 @@ def start(arch: str = "sm_90a", checks: Checks = "error") -> None:
     """Simulates for the rest of this process, and in the Python processes that it starts."""
     _for_ever.enter_context(simulate(arch, checks=checks))
     os.environ.update({_ARCH: arch, _CHECKS: checks})
-    startup = str(pathlib.Path(__file__).with_name("startup"))
+    startup = os.path.join(os.path.dirname(__file__), "startup")
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != startup]
     os.environ["PYTHONPATH"] = os.pathsep.join([startup, *others])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
+class _Watcher:
+    """A finder for `sys.meta_path`."""
+
     def __init__(self, name: str, action: Callable[[], object]) -> None:
         self._name = name
         self._action = action

@@ -7,6 +7,7 @@ names kernels by their handles, on which Dynamo guards, and leaves the rest to f
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -53,18 +54,26 @@ def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.assume_constant_result(constant)
 
 
+class _NotConstant(Exception):
+    pass
+
+
 def _to_constant(value: Any) -> Any:
     """A static argument, as a tree of what Dynamo can hold as constants and guard on."""
     if isinstance(value, dtype):
         return "dtype", (value.scalar, value.lanes)
+    if value is None or isinstance(value, (str, enum.Enum, type, types.FunctionType, torch.dtype, torch.device)):
+        return "as is", value
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
         return "as is", guard_scalar(value)
     if isinstance(value, (tuple, list)):
-        return type(value), tuple(_to_constant(item) for item in value)
+        return type(value), tuple([_to_constant(item) for item in value])
     if isinstance(value, dict):
-        return dict, tuple(_to_constant(item) for item in value.items())
+        return dict, tuple([_to_constant(item) for item in value.items()])
     if hasattr(value, "__dataclass_fields__"):
         return type(value), _to_constant({field: getattr(value, field) for field in _fields(type(value))})
+    if frameworks.is_read_by_dynamo():
+        raise _NotConstant
     return "as is", value
 
 
@@ -117,11 +126,35 @@ def _compile(handle: str, args: Any, kwargs: Any) -> tuple[str, bool]:
     return kernel._handle, function.mode == "lazy"
 
 
-def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JITKernel | Any:
+@torch.compiler.disable
+def _call_with_a_static_argument_that_is_not_constant(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Breaks the graph. Dynamo gives this function's name as the reason."""
+    return function(*args, **kwargs)
+
+
+def compile_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JITKernel:
+    """What `function.compile` gives."""
+    try:
+        handle, _ = _compile(function._handle, _to_constant(args), _to_constant(kwargs))
+    except _NotConstant:
+        return _call_with_a_static_argument_that_is_not_constant(function.compile, args, kwargs)
+    return getattr(_made, handle)
+
+
+def call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What calling a jit function gives, with or without an autotuner."""
+    try:
+        return _call_function(function, args, kwargs)
+    except _NotConstant:
+        return _call_with_a_static_argument_that_is_not_constant(function, args, kwargs)
+
+
+def _call_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     names, input_names = _parameters(function._handle)
     if not input_names:
-        handle, is_factory = _compile(function._handle, _to_constant(tuple(args)), _to_constant(dict(kwargs)))
+        handle, is_factory = _compile(function._handle, _to_constant(args), _to_constant(kwargs))
         return getattr(_made, handle) if is_factory else call(handle, [])
     if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
         raise TypeError(f"too many arguments for a kernel whose parameters are {names}")
