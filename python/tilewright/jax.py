@@ -64,7 +64,7 @@ def _register_handler(on_gpu: bool) -> None:
 
 def _gpus_for(kernel: JITKernel) -> tuple[int | None, ...]:
     """Tracing does not tell where a program will run, so it is prepared for each device that it could run on."""
-    if jax.default_backend() != "gpu" or simulation.active_arch() or kernel.target.kind.name == "c":
+    if jax.default_backend() == "cpu" or simulation.active_arch() or kernel.target.kind.name == "c":
         return (None,)
     return tuple(device.local_hardware_id for device in jax.local_devices())
 

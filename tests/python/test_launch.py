@@ -184,7 +184,7 @@ def test_forking_before_and_after_the_driver_starts():
 def test_cupy_arrays_stay_cupys_on_its_stream():
     cupy = pytest.importorskip("cupy")
     runpy.run_path(str(EXAMPLES / "frameworks/with_cupy.py"), run_name="__main__")
-    dawdle = cupy.ElementwiseKernel("", "float16 x", "for (auto t = clock64(); clock64() - t < 50000000;); x = 4;")
+    dawdle = cupy.ElementwiseKernel("", "float16 x", "for (auto t = clock64(); clock64() - t < 50000000;); x = 4.f;")
     with cupy.cuda.Stream(non_blocking=True) as stream:
         a = cupy.zeros(5001, "float16")[1:]
         increment(a)
