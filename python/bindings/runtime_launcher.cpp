@@ -48,8 +48,7 @@ class Launcher {
                                 .c_str());
     }
     for (nb::handle arg : args) {
-      if (!how.is_none() || !may_be_traced(arg)) continue;
-      if (nb::object record = frameworks().attr("recorder")(arg); !record.is_none()) return record(self, args);
+      if (how.is_none() && may_be_traced(arg)) return frameworks().attr("record")(self, args);
     }
     Inputs inputs(args.size());
     for (nb::handle arg : args) inputs.add(arg);

@@ -61,22 +61,21 @@ def may_be_traced(value: object) -> bool:
     return _is_fake(value) or _is_from("jax", "Array", value) or _is_from("jax.core", "Tracer", value)
 
 
-def is_traced_by_torch(value: object) -> bool:
-    """By a tracer that runs the program, as torch.export does, and torch.compile does for a backward pass."""
-    return _is_fake(value) and sys.modules["torch"]._C._len_torch_dispatch_stack() > 0
+def is_exporting() -> bool:
+    """Unlike Dynamo, torch.export runs the program, on fake tensors."""
+    return getattr(sys.modules.get("torch.compiler"), "is_exporting", bool)()
 
 
-def recorder(value: object) -> Callable[[Any, tuple[Any, ...]], Any] | None:
-    """What puts a kernel's call into the program that `value` is part of, if there is one."""
-    if not _is_fake(value):
-        from tilewright.jax import record
+def record(kernel: Any, inputs: tuple[Any, ...]) -> Any:
+    """Puts a call into the program that is being traced."""
+    fakes = [position for position, value in enumerate(inputs) if _is_fake(value)]
+    if not fakes:
+        from tilewright import jax
 
-        return record
-    if is_traced_by_torch(value):
-        from tilewright.torch.tracers import call
+        return jax.record(kernel, inputs)
+    from tilewright.torch import tracers
 
-        return lambda kernel, inputs: call(kernel._handle, inputs)
-    return None
+    return tracers.call(kernel._handle, inputs) if is_exporting() else tracers.refuse(kernel, fakes[0])
 
 
 def describe(value: Any) -> Any:

@@ -202,19 +202,21 @@ def test_kernels_in_an_autograd_function_and_in_torch_export():
     compiled(lambda x: Triple.apply(x).sum())[0](x).backward()
     assert x.grad.tolist() == [3] * 4
 
+    factory = tilelang.jit(scaling, out_idx=-1)
+
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.kernel = kernel
 
         def forward(self, x):
-            return self.kernel(sum_rows(x), 2)
+            return factory(x.shape[1])(x[0], 1).sum() + self.kernel(sum_rows(x), 2)
 
     exported = torch.export.export(
         copy.deepcopy(Model()), (numbers(3, 5),), dynamic_shapes=[{0: torch.export.Dim("n")}]
     )
     x = numbers(6, 5)
-    torch.testing.assert_close(exported.module()(x), 2 * x.sum(1))
+    torch.testing.assert_close(exported.module()(x), x[0].sum() + 2 * x.sum(1))
 
 
 def test_a_tuned_function_searches_when_it_has_real_tensors():
@@ -250,6 +252,7 @@ def test_an_operator_with_a_backward_kernel():
         functools.partial(product, block=64), backward=product_backward, name="test::product"
     )
     a, b = numbers(70, requires_grad=True), numbers(70)
+    assert torch.equal(torch.ops.test.product_backward(b, b, 1), b * b)
     torch.library.opcheck(operator, (a, b, 3))
     slope, c = torch.ops.test.product(a, b, 3)
     c.sum().backward()

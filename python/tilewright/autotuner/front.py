@@ -41,7 +41,7 @@ class AutoTuneImpl:
         self._handle = frameworks.new_handle(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if frameworks.is_read_by_dynamo() or any(map(frameworks.is_traced_by_torch, (*args, *kwargs.values()))):
+        if frameworks.is_read_by_dynamo() or frameworks.is_exporting():
             from tilewright.torch import tracers
 
             return tracers.call_function(self, args, kwargs)

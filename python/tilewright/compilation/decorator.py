@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     from tilewright.explain import Explanation
 
 
+def _tracers() -> Any:
+    from tilewright.torch import tracers
+
+    return tracers
+
+
 class JITImpl:
     """A lazy one returns a JITKernel when called. An eager one launches its kernel and returns the outputs."""
 
@@ -57,9 +63,7 @@ class JITImpl:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_read_by_dynamo():
-            from tilewright.torch import tracers
-
-            return tracers.call_function(self, args, kwargs)
+            return _tracers().call_function(self, args, kwargs)
         form = (targets.entered_targets(), len(args), *kwargs)
         if self.mode == "lazy":
             return self._call_lazy(form, args, kwargs)
@@ -68,7 +72,7 @@ class JITImpl:
             return outputs
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
-            return self._lazy_kernel(args, kwargs, traced)
+            return self._lazy_kernel(args, kwargs, traced) if traced else self._call_lazy(form, args, kwargs)
         return self._call_eager(form, args, kwargs)
 
     def __deepcopy__(self, memo: object) -> JITImpl:
@@ -85,9 +89,7 @@ class JITImpl:
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, which are as for `get_tir`. Nothing is launched."""
         if is_read_by_dynamo():
-            from tilewright.torch import tracers
-
-            return tracers.compile_function(self, args, kwargs)
+            return _tracers().compile_function(self, args, kwargs)
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
             return self._lazy_kernel(args, kwargs, traced)
@@ -180,6 +182,8 @@ class JITImpl:
             return self._factory_calls[key]
         except (KeyError, TypeError):
             pass
+        if frameworks.is_exporting():
+            return _tracers().compile_function(self, args, kwargs)
         kernel = self._lazy_kernel(args, kwargs)
         if all(map(memo.is_plain, values)) and not self._is_verbose():
             self._factory_calls[key] = kernel
@@ -191,10 +195,8 @@ class JITImpl:
         return self._memoised(memo.key_of(bound.arguments), lambda: traced or self._run_factory(args, kwargs))
 
     def _call_eager(self, form: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(map(frameworks.is_traced_by_torch, (*args, *kwargs.values()))):
-            from tilewright.torch import tracers
-
-            return tracers.call_function(self, args, kwargs)
+        if frameworks.is_exporting():
+            return _tracers().call_function(self, args, kwargs)
         call = self._binder.bind(args, kwargs)
         inputs, kernel = self._binder.inputs(call), self._eager_kernel(call)
         if eager.Shortcut.suits(self._program) and not self._is_verbose():

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright.torch.callees import callee_of
-from tilewright.torch.gradients import register_backward
-from tilewright.torch.operators import define
+from tilewright.torch.gradients import check_names, register_backward
+from tilewright.torch.operators import define, unused_name
 
 __all__ = ["op"]
 
@@ -34,7 +34,11 @@ def op(
         raise ValueError(f"`{interface.name}` has no input called {min(strangers)}")
     if backward is not None and written:
         raise ValueError(f"`{interface.name}` writes to {min(written)}, so it can have no backward: return outputs")
+    gradients = None if backward is None else callee_of(backward)
+    if gradients is not None:
+        check_names(forward, gradients)
+    name = name or unused_name(interface, sorted(written), gradients and gradients.interface)
     operator = define(forward, written, len(interface.outputs), name)
-    if backward is not None:
-        register_backward(operator, forward, callee_of(backward))
+    if gradients is not None:
+        register_backward(operator, forward, gradients, f"{name}_backward")
     return operator

@@ -20,7 +20,7 @@ def _listed(outputs: Any) -> Sequence[Any]:
     return [outputs] if isinstance(outputs, torch.Tensor) else outputs
 
 
-def _check_names(forward: Callee, backward: Callee) -> None:
+def check_names(forward: Callee, backward: Callee) -> None:
     inputs, outputs = list(forward.interface.inputs), [output.name for output in forward.interface.outputs]
     rules = [
         ("takes", backward.interface.inputs, [*inputs, *outputs, *(f"d{name}" for name in outputs)]),
@@ -32,10 +32,13 @@ def _check_names(forward: Callee, backward: Callee) -> None:
                 f"the backward kernel `{backward.interface.name}` {verb} `{strangers[0]}`, but what it {verb} must be "
                 f"named after the parameters of `{forward.interface.name}`: {', '.join(allowed)}"
             )
+    if written := backward.written():
+        raise ValueError(f"the backward kernel `{backward.interface.name}` writes to {min(written)}: make it an output")
 
 
-def register_backward(operator: Any, forward: Callee, backward: Callee) -> None:
-    _check_names(forward, backward)
+def register_backward(operator: Any, forward: Callee, backward: Callee, backward_name: str) -> None:
+    """The backward pass is an operator too, defined now: a cached graph calls it without ever being traced."""
+    backward_operator = operators.define(backward, frozenset(), len(backward.interface.outputs), backward_name)
     input_names, wanted = list(forward.interface.inputs), backward.interface.inputs
 
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -56,9 +59,7 @@ def register_backward(operator: Any, forward: Callee, backward: Callee) -> None:
         }
         values |= ctx.scalars | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
         inputs = [values[name] for name in wanted]
-        found = dict(
-            zip(_output_names(backward.example(inputs)), _listed(operators.call(backward, inputs)), strict=True)
-        )
+        found = dict(zip(_output_names(backward.example(inputs)), _listed(backward_operator(*inputs)), strict=True))
         for name, is_needed in zip(input_names, ctx.needs_input_grad, strict=True):
             if is_needed and f"d{name}" not in found:
                 raise RuntimeError(

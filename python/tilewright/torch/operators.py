@@ -17,9 +17,13 @@ from tilewright.torch.callees import Callee
 from tilewright.tracing import Buffer, Var
 
 
-def _unused_name(interface: Interface, schema: str) -> str:
-    """Inductor's disk cache knows an operator by its name alone, so that has to change when the outputs do."""
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", f"kernel_{interface.name}_{zlib.crc32(f'{schema}{interface}'.encode()):08x}")
+def unused_name(interface: Interface, *traits: object) -> str:
+    """Torch's disk caches know an operator by its name alone, so that has to change when what they hold would."""
+    stem = re.sub(
+        r"[^A-Za-z0-9]+",
+        "_",
+        f"kernel_{interface.name}_{zlib.crc32(' '.join(map(str, (interface, *traits))).encode()):08x}",
+    )
     names = (f"{stem}_{number}" for number in itertools.count())
     return "tilewright::" + next(name for name in names if not hasattr(torch.ops.tilewright, name))
 
@@ -48,7 +52,7 @@ def _as_returned(outputs: Any) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
-def define(callee: Callee, written: frozenset[str], outputs: int, name: str | None = None) -> Any:
+def define(callee: Callee, written: frozenset[str], outputs: int, name: str) -> Any:
     suitable: set[JITKernel] = set()
 
     def checked(kernel: JITKernel) -> JITKernel:
@@ -83,9 +87,7 @@ def define(callee: Callee, written: frozenset[str], outputs: int, name: str | No
 
     schema = _schema(callee.interface, written, outputs)
     mutated = [argument.name for argument in torch._C.parse_schema(f"f{schema}").arguments if argument.is_write]
-    operator = torch.library.custom_op(
-        name or _unused_name(callee.interface, schema), run, mutates_args=mutated, schema=schema
-    )
+    operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
     operator.register_fake(pretend)
     return operator
 
@@ -95,6 +97,7 @@ def call(callee: Callee, inputs: Sequence[Any]) -> Any:
     kernel = callee.example(inputs)
     kind = (callee.written(kernel), len(kernel.out_idx))
     if kind not in callee.operators:
-        callee.operators[kind] = define(callee, *kind)
+        name = unused_name(callee.interface, sorted(kind[0]), kernel.out_idx)
+        callee.operators[kind] = define(callee, *kind, name)
     outputs = callee.operators[kind](*inputs)
     return outputs if len(kernel.out_idx) == 1 else list(outputs or ())

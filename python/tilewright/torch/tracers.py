@@ -11,7 +11,7 @@ import enum
 import functools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -42,6 +42,15 @@ def call(handle: str, inputs: Sequence[Any]) -> Any:
         raise ValueError(f"Kernel expected {len(names)} inputs, but {len(inputs)} are provided: {', '.join(names)}")
     with torch.no_grad():
         return operators.call(callee, inputs)
+
+
+def refuse(kernel: JITKernel, position: int) -> NoReturn:
+    """For any other tracer. Its result could be cached, and outlive an operator that was defined only on the way."""
+    name = list(_callee(kernel._handle).interface.inputs)[position]
+    raise RuntimeError(
+        f"kernel {kernel.prim_func.name} input {name} is a fake tensor: to trace this call, make the kernel an "
+        "operator with tilewright.torch.op"
+    )
 
 
 def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
