@@ -155,9 +155,8 @@ int64_t Normalizer::atom_multiple(const Expr& atom) const {
   return std::max<int64_t>(result, 1);
 }
 
-bool Normalizer::is_nonnegative(const Sum& sum) const {
+bool Normalizer::is_nonnegative(const Sum& sum, int steps) const {
   constexpr int kDepth = 4;
-  int steps = 64;
   return search(sum, kDepth, steps);
 }
 
@@ -182,7 +181,7 @@ bool Normalizer::search(const Sum& goal, int depth, int& steps) const {
       const Sum most = goal + Sum(step - 1 - floor_mod(goal.constant(), step));
       return search(most * std::abs(other) - least * std::abs(factor) + Sum(std::abs(other) - 1), depth - 1, steps);
     };
-    for (const auto* known = facts_.inequalities_.get(); known != nullptr; known = known->older.get()) {
+    for (const auto* known = facts_.inequalities_.get(); known != nullptr && steps >= 0; known = known->older.get()) {
       if (cancels_with(known->nonnegative)) return true;
     }
     if (const int64_t divisor = literal_divisor(atom, Op::FloorDiv)) {

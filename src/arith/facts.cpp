@@ -18,13 +18,25 @@ bool is_pure_index(const Expr& e) { return is_index(e->type) && e->purity == Pur
 const Facts::Known* Facts::find(const Expr& atom) const {
   if (atom->touches_memory) return nullptr;
   const Known* known = known_.get();
-  while (known != nullptr && (known->atom->hash != atom->hash || !equal(known->atom, atom))) known = known->older.get();
+  for (uint64_t path = atom->hash; known != nullptr && !equal(known->atom, atom); path <<= 1)
+    known = known->branches[path >> 63].get();
   return known;
 }
 
+std::shared_ptr<const Facts::Known> Facts::Known::insert(const Known* tree, Known entry, uint64_t path) {
+  if (tree == nullptr || equal(tree->atom, entry.atom)) {
+    entry.branches = tree != nullptr ? tree->branches : decltype(branches){};
+    return std::make_shared<const Known>(std::move(entry));
+  }
+  Known copy = *tree;
+  std::shared_ptr<const Known>& branch = copy.branches[path >> 63];
+  branch = insert(branch.get(), std::move(entry), path << 1);
+  return std::make_shared<const Known>(std::move(copy));
+}
+
 void Facts::learn(Known known) {
-  known.older = known_;
-  known_ = std::make_shared<const Known>(std::move(known));
+  const uint64_t path = known.atom->hash;
+  known_ = Known::insert(known_.get(), std::move(known), path);
 }
 
 void Facts::bind_range(const Expr& var, const Expr& start, const Expr& stop) {
@@ -36,11 +48,18 @@ void Facts::bind_range(const Expr& var, const Expr& start, const Expr& stop) {
 
 void Facts::define(const Expr& var, const Expr& value) {
   if (!var->type.is_integer() && !var->type.is_bool()) return;
-  Known known{var, range(value)};
+  const Normalizer normalizer(*this);
   const Expr definition = expand(value);
+  Known known{var};
   if (is_timeless(definition) && definition->size <= kLargestDefinition) known.definition = definition;
   try {
-    if (is_pure_index(value)) known.multiple = std::max<int64_t>(Normalizer(*this).multiple(sum(value)), 1);
+    if (is_pure_index(value)) {
+      const Sum normal = normalizer.sum(definition);
+      known.range = normalizer.range(normal);
+      known.multiple = std::max<int64_t>(normalizer.multiple(normal), 1);
+    } else {
+      known.range = normalizer.range(definition);
+    }
   } catch (const Sum::Overflow&) {
     known.multiple = 1;
   }

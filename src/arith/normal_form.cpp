@@ -70,8 +70,11 @@ bool partial_products_fit(const Normalizer& bounds, const Sum& a, const Sum& b, 
 
 Sum Normalizer::sum(const Expr& e) const { return recombine(raw_sum(e)); }
 
-Sum Normalizer::opaque(const Expr& e) const {
-  const Expr atom = map_args(e, [&](const Expr& arg) { return simplify(arg); });
+Sum Normalizer::opaque(const Expr& e, std::initializer_list<Sum> operands) const {
+  const Sum* next = operands.begin();
+  const Expr atom = map_args(e, [&](const Expr& arg) {
+    return next != operands.end() ? recombine(*next++).to_expr(arg->type) : simplify(arg);
+  });
   if (atom->op != e->op) return raw_sum(atom);
   const Range bounds = atom_range(atom);
   return bounds.min == bounds.max ? Sum() + Sum(bounds.min) : Sum(atom);
@@ -79,7 +82,8 @@ Sum Normalizer::opaque(const Expr& e) const {
 
 Sum Normalizer::raw_sum(const Expr& e) const {
   const auto arg = [&](int index) { return raw_sum(e->args[index]); };
-  const auto at_most = [&](const Sum& a, const Sum& b) { return is_nonnegative(b - a); };
+  // Each use of a bound normalises it again, and most such proofs fail, so they must fail soon.
+  const auto at_most = [&](const Sum& a, const Sum& b) { return is_nonnegative(b - a, 4); };
   switch (e->op) {
     case Op::Int: return Sum() + Sum(e->integer);
     case Op::Var: {
@@ -95,7 +99,7 @@ Sum Normalizer::raw_sum(const Expr& e) const {
     case Op::Cast: {
       if (!is_index(e->args[0]->type)) return opaque(e);
       Sum value = arg(0);
-      return e->type == kInt64 || range(value).inside(kInt32Min, kInt32Max) ? value : opaque(e);
+      return e->type == kInt64 || range(value).inside(kInt32Min, kInt32Max) ? value : opaque(e, {value});
     }
     case Op::TruncDiv:
     case Op::TruncMod:
@@ -103,20 +107,20 @@ Sum Normalizer::raw_sum(const Expr& e) const {
     case Op::FloorMod: {
       const Sum n = sum(e->args[0]), d = arg(1);
       const bool divides = e->op == Op::FloorDiv || e->op == Op::TruncDiv;
-      if ((e->op == Op::TruncDiv || e->op == Op::TruncMod) && range(n).min < 0) return opaque(e);
+      if ((e->op == Op::TruncDiv || e->op == Op::TruncMod) && range(n).min < 0) return opaque(e, {n, d});
       if (d.is_constant() && d.constant() > 0) {
         return divides ? quotient(n, d.constant(), e->type) : remainder(n, d.constant(), e->type);
       }
       if (range(n).min >= 0 && at_most(n + Sum(1), d)) return divides ? Sum() : n;
-      return opaque(e);
+      return opaque(e, {n, d});
     }
     case Op::Shl:
     case Op::Shr: {
       const int64_t bits = as_int(e->args[1]).value_or(-1);
       if (bits < 0 || bits > 30) return opaque(e);
       // Unlike arithmetic, shifts are often meant to work on a value that has wrapped.
-      const Sum value = e->op == Op::Shr ? sum(e->args[0]) : arg(0) * (int64_t{1} << bits);
-      if (!range(value).inside(kInt32Min, kInt32Max)) return opaque(e);
+      const Sum shifted = sum(e->args[0]), value = e->op == Op::Shr ? shifted : shifted * (int64_t{1} << bits);
+      if (!range(value).inside(kInt32Min, kInt32Max)) return opaque(e, {shifted});
       return e->op == Op::Shr ? quotient(value, int64_t{1} << bits, e->type) : value;
     }
     case Op::BitAnd: {
@@ -129,7 +133,7 @@ Sum Normalizer::raw_sum(const Expr& e) const {
       const Sum a = arg(0), b = arg(1);
       if (at_most(a, b)) return e->op == Op::Min ? a : b;
       if (at_most(b, a)) return e->op == Op::Min ? b : a;
-      return opaque(e);
+      return opaque(e, {a, b});
     }
     case Op::Select: {
       const Expr chosen = simplify(e);

@@ -1,16 +1,22 @@
 // The reasoning behind Facts, shared by the files of this folder: normal forms, bounds and proofs call one another.
 #pragma once
 
+#include <array>
+
 #include "arith/facts.h"
 
 namespace tw {
 
+/// A node of a persistent search tree, which branches on the bits of each atom's hash.
 struct Facts::Known {
   Expr atom;
   Range range;
   int64_t multiple = 1;
   Expr definition;  ///< Expanded; null if there is none, or if it reads memory.
-  std::shared_ptr<const Known> older;
+  std::array<std::shared_ptr<const Known>, 2> branches;
+
+  /// `tree` with `entry` in it. `path` is what remains of the entry's hash.
+  static std::shared_ptr<const Known> insert(const Known* tree, Known entry, uint64_t path);
 };
 
 struct Facts::Inequality {
@@ -42,7 +48,8 @@ class Normalizer {
   Range range(const Expr& e) const;
   /// A number that divides every value; 0 for zero.
   int64_t multiple(const Sum& sum) const;
-  bool is_nonnegative(const Sum& sum) const;
+  /// Gives up after trying so many `steps`.
+  bool is_nonnegative(const Sum& sum, int steps = 64) const;
 
  private:
   /// `whole * unit + rest`, where `rest` lies from 0 up to `unit`.
@@ -53,7 +60,8 @@ class Normalizer {
   };
 
   Sum raw_sum(const Expr& e) const;
-  Sum opaque(const Expr& e) const;
+  /// `operands` are the first ones, if known: normalising them again would double the time with each level of nesting.
+  Sum opaque(const Expr& e, std::initializer_list<Sum> operands = {}) const;
   Sum multiply(const Sum& a, const Sum& b, Type type) const;
   Sum quotient(const Sum& n, int64_t divisor, Type type) const;
   Sum remainder(const Sum& n, int64_t divisor, Type type) const;

@@ -64,14 +64,18 @@ void Names::reserve_macros(std::string_view source) {
 
 std::string Names::claim(std::string_view wanted) {
   const std::string stem = legal_identifier(wanted);
-  std::string name = stem;
-  for (int suffix = 1; !taken_.insert(name).second; ++suffix) name = format("{}_{}", stem, suffix);
-  claimed_.push_back(name);
+  int suffix = in_scope_[stem]++;
+  std::string name = suffix == 0 ? stem : format("{}_{}", stem, suffix);
+  while (!taken_.insert(name).second) name = format("{}_{}", stem, ++suffix);
+  claimed_.emplace_back(name, stem);
   return name;
 }
 
 void Names::close_scope(size_t scope) {
-  for (; claimed_.size() > scope; claimed_.pop_back()) taken_.erase(claimed_.back());
+  for (; claimed_.size() > scope; claimed_.pop_back()) {
+    taken_.erase(claimed_.back().first);
+    --in_scope_[claimed_.back().second];
+  }
 }
 
 }  // namespace tw::cuda

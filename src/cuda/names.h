@@ -1,6 +1,7 @@
 // C++ identifiers for the author's names.
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -40,7 +41,8 @@ class Names {
 
  private:
   std::set<std::string, std::less<>> taken_;
-  std::vector<std::string> claimed_;
+  std::vector<std::pair<std::string, std::string>> claimed_;  ///< Each name, and its stem.
+  std::map<std::string, int> in_scope_;                       ///< How many of them have each stem.
 };
 
 }  // namespace tw::cuda

@@ -201,10 +201,12 @@ class Reconciler {
       return writes(access.access) && unserved.contains(access.storage);
     };
     const auto first_out_of_order = [&] {
+      BufferSet checked;
       return std::find_if(accesses.begin(), accesses.end(), [&](const FragmentAccess& access) {
-        if (writes_scratch(access))
-          return !writes_in_order(accesses, access.storage, domain, without_replicas(*loop.table), true);
-        return writes(access.access) && !writes_in_order(accesses, access.storage, domain, *loop.table, false);
+        if (!writes(access.access) || !checked.insert(access.storage).second) return false;
+        const bool alone = unserved.contains(access.storage);
+        return !writes_in_order(accesses, access.storage, domain, alone ? without_replicas(*loop.table) : *loop.table,
+                                alone);
       });
     };
 

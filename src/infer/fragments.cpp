@@ -16,6 +16,8 @@ namespace {
 
 /// A fragment takes no more registers than this for the sake of avoiding an exchange.
 constexpr int kMostReplicatedColumns = 256;
+/// Likewise of one that only thread-level code uses, as an array of each thread's own.
+constexpr int kMostPrivateColumns = 1 << 14;
 
 struct Loop {
   const StmtNode* stmt;
@@ -131,7 +133,8 @@ class Inference {
 
   void anchor_thread_level_fragments() {
     for (const Buffer& fragment : thread_level_) {
-      const bool affordable = element_count(fragment) <= kMostReplicatedColumns || !in_loops_.contains(fragment);
+      const bool affordable =
+          element_count(fragment) <= (in_loops_.contains(fragment) ? kMostReplicatedColumns : kMostPrivateColumns);
       if (!fixed_.contains(fragment) && affordable)
         fix(fragment, replicated(users_.at(fragment), element_count(fragment)));
     }

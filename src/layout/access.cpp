@@ -132,7 +132,11 @@ std::vector<FragmentAccess> fragment_accesses(const Stmt& body, const Domain& do
   std::vector<FragmentAccess> accesses;
   rewrite_own_exprs(body, scope, [&](const Expr& own, const Scope& inner) {
     return rewrite_fragment_accesses(own, domain, inner, [&](const Expr& e, const FragmentAccess& access) {
-      accesses.push_back(access);
+      const auto is_same = [&](const FragmentAccess& other) {
+        return other.storage == access.storage && other.access == access.access && other.serial.empty() &&
+               equal(other.element, access.element) && equal(other.reached, access.reached);
+      };
+      if (std::none_of(accesses.begin(), accesses.end(), is_same)) accesses.push_back(access);
       return e;
     });
   });

@@ -27,6 +27,7 @@ struct FragmentAccess {
 using AccessRewriter = Callback<Expr(const Expr&, const FragmentAccess&)>;
 /// Offers each access to a fragment in `e`, but for those that only name the fragment as a whole.
 Expr rewrite_fragment_accesses(const Expr& e, const Domain& domain, const Scope& scope, AccessRewriter rewriter);
+/// Without repeats.
 std::vector<FragmentAccess> fragment_accesses(const Stmt& body, const Domain& domain, const Scope& scope);
 
 /// The elements that each thread touches when it runs `loop`: a column for each of the loop's and each serial value.

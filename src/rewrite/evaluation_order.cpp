@@ -10,12 +10,20 @@ namespace {
 
 bool is_impure(const Expr& e) { return e->purity != Purity::Pure; }
 
-/// Could a bounds check repeat or skip an effect within `e`?
-bool guards_effect(const Expr& e) {
-  return is_impure(e) && any_node(e, [](const Expr& node) {
-           return (is_access(node) || is_atomic(node->op)) &&
-                  std::any_of(node->args.begin(), node->args.end(), is_impure);
-         });
+/// How many accesses stand in one another's indices.
+int indirections(const Expr& e) {
+  int deepest = 0;
+  for (const Expr& arg : e->args) deepest = std::max(deepest, arg->touches_memory ? indirections(arg) : 0);
+  return deepest + (is_access(e) ? 1 : 0);
+}
+
+/// Could bounds checks repeat or skip an effect within `e`, or repeat its indices until it is huge?
+bool suffers_from_checks(const Expr& e) {
+  constexpr int kMostIndirections = 3;
+  const auto guards_effect = [](const Expr& node) {
+    return (is_access(node) || is_atomic(node->op)) && std::any_of(node->args.begin(), node->args.end(), is_impure);
+  };
+  return (is_impure(e) && any_node(e, guards_effect)) || indirections(e) > kMostIndirections;
 }
 
 /// The statements that evaluate expressions from left to right, and leave each value in a variable.
@@ -34,7 +42,7 @@ class Steps {
   Expr evaluated(const Expr& e) {
     if (is_timeless(e)) return e;
     if (e->op == Op::Address) return with_evaluated_operands(e);
-    return named(guards_effect(e) ? with_evaluated_operands(e) : e);
+    return named(suffers_from_checks(e) ? with_evaluated_operands(e) : e);
   }
 
   Expr with_evaluated_operands(const Expr& e) {
@@ -71,7 +79,7 @@ class Steps {
 
 Stmt with_effects_first(const Stmt& s) {
   bool is_at_stake = false;
-  for_own_exprs(s, [&](const Expr& e) { is_at_stake |= guards_effect(e); });
+  for_own_exprs(s, [&](const Expr& e) { is_at_stake |= suffers_from_checks(e); });
   if (!is_at_stake) return s;
   Steps steps(s->loc);
   if (const While* repeat = as<While>(s)) {

@@ -76,6 +76,27 @@ Beyond beyond_fragments(const Stmt& body, const Expr& var) {
   return found;
 }
 
+/// A loop that is too long for a table becomes a serial loop over slices of its first dimension.
+Stmt in_slices(SourceLoc loc, Parallel loop) {
+  double inner = 1;
+  for (size_t d = 1; d < loop.extents.size(); ++d) inner *= static_cast<double>(loop.extents[d]->integer);
+  if (loop.table || loop.vars.empty() || inner * static_cast<double>(loop.extents[0]->integer) <= kMostTileElements)
+    return make_stmt(loc, loop);
+  constexpr double kSliceIterations = 1 << 12;
+  const Expr var = loop.vars[0], extent = loop.extents[0];
+  const auto length = static_cast<int64_t>(kSliceIterations / inner);
+  if (length <= 1) {
+    loop.vars.erase(loop.vars.begin());
+    loop.extents.erase(loop.extents.begin());
+    return tw::loop(loc, var, extent, in_slices(loc, loop));
+  }
+  const Expr slice = make_var("slice", var->type), step = make_var(var->text, var->type), index = slice * length + step;
+  loop.vars[0] = step;
+  loop.extents[0] = length;
+  loop.body = when(loc, lt(step, extent - slice * length), substitute(loop.body, {{var, index}}));
+  return tw::loop(loc, slice, (extent - 1) / length + 1, make_stmt(loc, loop));
+}
+
 /// A table needs literal extents. A run-time one becomes its bound and a guard, or else a serial loop.
 Stmt with_literal_extents(const Stmt& s, const Parallel& loop, const Facts& facts) {
   constexpr int64_t kLargestBound = 1 << 12;
@@ -109,7 +130,7 @@ Stmt with_literal_extents(const Stmt& s, const Parallel& loop, const Facts& fact
       fixed.extents.erase(fixed.extents.begin() + static_cast<int>(d));
     }
   }
-  return seq({seq(steps), make_stmt(s->loc, fixed)});
+  return seq({seq(steps), in_slices(s->loc, fixed)});
 }
 
 }  // namespace

@@ -9,6 +9,12 @@ namespace tw {
 /// reads nothing on the chip that it has written itself.
 void order_evaluation(Kernel& kernel, const Context& context);
 
+/// Of a fragment or a shared tile. Tables, and the time to make them, grow with it.
+inline constexpr int64_t kMostTileElements = int64_t{1} << 19;
+
+/// Refuses a buffer that no GPU could hold and loops nested too deeply, before any time is spent on them. Caps stages.
+void check_limits(Kernel& kernel, const Context& context);
+
 /// Afterwards directly nested Parallel loops are one, every tile operation has a whole team, and buffers that no
 /// Parallel loop declares are declared at the top of the kernel. Refuses what the language forbids.
 void normalize(Kernel& kernel, const Context& context);
@@ -29,7 +35,8 @@ void lift_launch_waits(Kernel& kernel, const Context& context);
 void restore_launch_wait(Kernel& kernel, const Context& context);
 
 /// Afterwards the only Copy is between global and shared memory or between blocks, and there is no Scan. A Reduce
-/// clears, and takes all of a fragment to all of a new one that nothing else writes.
+/// clears, and takes all of a fragment to all of a new one that nothing else writes. A Parallel loop that touches a
+/// fragment has literal extents, and at most kMostTileElements iterations.
 void expand_tile_ops(Kernel& kernel, const Context& context);
 
 /// A fragment or local buffer that may be read before it is written starts as zero, with a warning.

@@ -21,7 +21,7 @@ std::vector<Team> teams_using(const Buffer& fragment, const Stmt& s, const Scope
   return teams;
 }
 
-Stmt zero_fill(SourceLoc loc, const Buffer& buffer, const Stmt& users, const Scope& scope) {
+Stmt zero_fill(SourceLoc loc, const Buffer& buffer, const std::vector<Team>& teams, const Scope& scope) {
   constexpr int64_t kMostRegisters = 256;
   const Exprs vars = index_vars(buffer->shape);
   const Stmt element = store(loc, buffer, vars, make_const(0, buffer->type));
@@ -31,29 +31,45 @@ Stmt zero_fill(SourceLoc loc, const Buffer& buffer, const Stmt& users, const Sco
   }
   const Stmt fill = make_stmt(loc, Parallel{vars, buffer->shape, element});
   Stmts fills;
-  for (const Team& team : teams_using(buffer, users, scope)) {
+  for (const Team& team : teams) {
     const Expr is_member = scope.facts.simplify(le(team.first, scope.thread) && lt(scope.thread, team.end()));
     fills.push_back(when(loc, is_member, with_fresh_vars(fill)));
   }
   return seq(fills);
 }
 
+/// For each storage, the first and the last of `stmts` that mention it.
+std::map<Buffer, std::pair<int, int>, ByAge> spans_of(const Stmts& stmts) {
+  std::map<Buffer, std::pair<int, int>, ByAge> spans;
+  for (int i = 0; i < std::ssize(stmts); ++i) {
+    walk_exprs(stmts[i], [&](const Expr& e) {
+      if (is_access(e)) spans.try_emplace(storage_of(e->buffer), i, i).first->second.second = i;
+    });
+  }
+  return spans;
+}
+
 Stmt zero_unset(const Stmt& s, const Scope& scope, Report& report) {
   const Stmt rebuilt =
       map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return zero_unset(body, inner, report); });
-  if (!as<Seq>(rebuilt)) return rebuilt;
-  const Stmts& stmts = as<Seq>(rebuilt)->stmts;
+  const Stmts stmts = statements_of(rebuilt);
+  if (!as<Seq>(rebuilt) || std::none_of(stmts.begin(), stmts.end(), as<Alloc>)) return rebuilt;
+  const auto spans = spans_of(stmts);
+  std::vector<Scope> scopes = {scope};  // Before each statement.
+  for (const Stmt& member : stmts) scopes.emplace_back(Scope(scopes.back())).pass(member);
   Stmts result, fills;  // The fills wait for the end of a run of declarations.
-  Scope running = scope;
-  for (auto next = stmts.begin(); next != stmts.end(); running.pass(*next++)) {
-    const Alloc* alloc = as<Alloc>(*next);
+  for (size_t i = 0; i < stmts.size(); ++i) {
+    const Alloc* alloc = as<Alloc>(stmts[i]);
     if (alloc == nullptr) result.push_back(seq(std::exchange(fills, {})));
-    result.push_back(*next);
+    result.push_back(stmts[i]);
     if (alloc == nullptr || (alloc->buffer->space != Space::Fragment && alloc->buffer->space != Space::Local)) continue;
-    const Stmt users = seq(Stmts(next + 1, stmts.end()));
-    const std::optional<UnsetRead> read = find_unset_read(users, alloc->buffer, running);
+    if (!spans.contains(alloc->buffer)) continue;
+    const auto [first, last] = spans.at(alloc->buffer);
+    const Stmt users = seq(Stmts(stmts.begin() + first, stmts.begin() + last + 1));
+    const std::optional<UnsetRead> read = find_unset_read(users, alloc->buffer, scopes[first]);
     if (!read) continue;
-    fills.push_back(zero_fill((*next)->loc, alloc->buffer, users, running));
+    fills.push_back(
+        zero_fill(stmts[i]->loc, alloc->buffer, teams_using(alloc->buffer, users, scopes[first]), scopes[i]));
     if (!read->certain) continue;
     report.warn(read->loc, "unset",
                 format("`{}` is read before it is written, so it starts as zero; set it first, as with T.clear",

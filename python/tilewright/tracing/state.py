@@ -78,6 +78,10 @@ class FirstKernelReached(BaseException):
     """Ends the first pass over an eager function."""
 
 
+MOST_STATEMENTS = 20_000
+MOST_NESTING = 256
+
+
 class Trace:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -102,6 +106,7 @@ class Trace:
         self.constant_symbols: list[Var] | None = None
         self.constant_values: dict[str, int] | None = None
 
+        self.statement_count = 0
         self.guarded_operands = 0  #: How many operands of a device `and`, `or` or ternary are being traced.
         self.thread_reducer: Any = None  #: The T.comm_reducer that T.attr supplied last.
         self.unused_operations: dict[Operation, tuple[str, int]] = {}
@@ -125,6 +130,11 @@ class Trace:
         return self.blocks[-1].facts
 
     def open(self, kind: BlockKind, finish: Callable[[ir.Stmt], ir.Stmt | None], owner: object = None) -> Block:
+        if len(self.blocks) > MOST_NESTING:
+            raise KernelError(
+                f"device loops and branches may nest {MOST_NESTING} deep, and each `elif` counts as a level",
+                "use separate `if` statements, or look the value up in a tensor",
+            )
         block = Block(kind, self.facts.copy(), finish, owner)
         self.blocks.append(block)
         return block
@@ -143,6 +153,12 @@ class Trace:
             raise KernelError(
                 "a statement cannot run inside an operand of a device `and`, `or` or conditional expression",
                 "write an `if` statement instead",
+            )
+        self.statement_count += 1
+        if self.statement_count > MOST_STATEMENTS:
+            raise KernelError(
+                f"`{self.name}` has more than the {MOST_STATEMENTS} statements that a program may have",
+                "a loop over a list is unrolled while tracing; loop over a `range` instead",
             )
         if self.launch is None and self.first_host_statement is None:
             self.first_host_statement = self.position()
