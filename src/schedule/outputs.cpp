@@ -180,7 +180,9 @@ class Stager {
     context_.report.chose(
         loc, "output",
         format("each warp stores `{}` by TMA, in {} box(es) of {}x{}", tensor->name, count, kBoxRows, boxes->width));
-    return seq(std::move(members));
+    // A small tile leaves some warps without a box.
+    const Expr holds_boxes = le(team.first, kernel_.thread) && lt(kernel_.thread, team.end());
+    return when(loc, scope.facts.simplify(holds_boxes), seq(std::move(members)));
   }
 
   /// Outputs with boxes of one kind share their staging, as long as they start on the same buffer.

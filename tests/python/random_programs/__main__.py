@@ -3,23 +3,27 @@
 import argparse
 import collections
 import concurrent.futures
+import itertools
+import math
 import multiprocessing
 import pathlib
 import re
 import sys
+import time
 
 from .judge import SIMULATED, judge, try_program
 from .shrink import shrink
 
 CONSTRUCTS = {
+    "copies": "T.copy",
     "slices": r"[fs]\d+\[[^]]*:",
     "products": "T.gemm",
     "reductions": "T.reduce_",
     "scans": "T.cum",
     "atomics": "T.atomic_",
-    "parallel loops": "T.Parallel",
+    "odd indices": r"[fs]\d+\[[^]:]*\b[ij]\b[^]:]*(%|//)",
     "branches": " if ",
-    "pipelines": "T.Pipelined",
+    "pipelines of dynamic length": r"T.Pipelined\(\D",
     "thread code": "get_thread_binding",
     "dynamic sizes": "T.dynamic",
 }
@@ -30,6 +34,7 @@ def parse_arguments():
     parser.add_argument("files", nargs="*", type=pathlib.Path, help="saved programs, to run in place of seeds")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
     parser.add_argument(
         "--targets", default=",".join(["c", *SIMULATED]), help="of c, gpu and architectures to simulate"
     )
@@ -39,38 +44,55 @@ def parse_arguments():
     return parser.parse_args()
 
 
+def outcomes(programs, targets, jobs, seconds):
+    """Each program that there is time to start, with its source and verdicts, as it finishes."""
+    deadline = time.monotonic() + seconds
+    waiting = itertools.takewhile(lambda _: time.monotonic() < deadline, programs)
+    running = {}
+    with concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        while True:
+            for program in itertools.islice(waiting, jobs + 1 - len(running)):
+                running[pool.submit(try_program, program, targets)] = program
+            if not running:
+                return
+            for future in concurrent.futures.wait(running, return_when="FIRST_COMPLETED").done:
+                yield running.pop(future), *future.result()
+
+
 def save(path, source, target, verdict):
-    small = shrink(source, lambda candidate: judge(candidate, target).signature == verdict.signature)
-    verdict = judge(small, target)
     summary = f"{target}: {verdict.kind}: {verdict.details}".partition("\n\n")[0]
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(f"# {line}\n" for line in summary.splitlines()) + small)
-    print(f"  shrunk to {path}", flush=True)
+    path.write_text("".join(f"# {line}\n" for line in summary.splitlines()) + source)
+
+
+def save_shrunk(path, source, target, verdict):
+    small = shrink(source, lambda candidate: judge(candidate, target).signature == verdict.signature)
+    save(path, small, target, judge(small, target))
+    print(f"shrunk {path}", flush=True)
 
 
 def main():
     options = parse_arguments()
     programs, targets = options.files or range(options.first, options.first + options.count), options.targets.split(",")
-    tally, failures = collections.Counter(), collections.Counter()
-    with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for program, (source, verdicts) in zip(
-            programs, pool.map(try_program, programs, [targets] * len(programs)), strict=True
-        ):
-            name = getattr(program, "stem", f"seed_{program}")
-            tally.update(construct for construct, mark in CONSTRUCTS.items() if re.search(mark, source))
-            for target, verdict in verdicts.items():
-                tally.update([f"run on {target}", *(f"{feature} on {target}" for feature in verdict.features)])
-                if verdict.kind == "right":
-                    continue
+    count, tally, failures = 0, collections.Counter(), collections.defaultdict(list)
+    for program, source, verdicts in outcomes(programs, targets, options.jobs, options.seconds):
+        count += 1
+        name = getattr(program, "stem", f"seed_{program}")
+        tally.update(construct for construct, mark in CONSTRUCTS.items() if re.search(mark, source))
+        for target, verdict in verdicts.items():
+            tally.update([f"run on {target}", *(f"{feature} on {target}" for feature in verdict.features)])
+            if verdict.kind != "right":
                 print(f"{name} on {target}: {verdict.kind}: {verdict.details.partition(chr(10))[0]}", flush=True)
-                failures[verdict.signature] += 1
-                if failures[verdict.signature] <= options.shrink:
-                    save(options.out / f"{name}_{target}.py", source, target, verdict)
+                failures[verdict.signature].append((options.out / f"{name}_{target}.py", source, target, verdict))
+                save(*failures[verdict.signature][-1])
 
-    print(f"{len(programs)} programs: " + ", ".join(f"{what} {count}" for what, count in sorted(tally.items())))
-    for signature, count in failures.most_common():
-        print(f"{count:6}  {signature}")
-    print(f"{failures.total()} failures")
+    print(f"{count} programs: " + ", ".join(f"{what} {times}" for what, times in sorted(tally.items())))
+    for signature, alike in failures.items():
+        print(f"{len(alike):6}  {signature}")
+    print(f"{sum(map(len, failures.values()))} failures", flush=True)
+    for alike in failures.values():
+        for failure in alike[: options.shrink]:
+            save_shrunk(*failure)
     return 1 if failures else 0
 
 

@@ -81,8 +81,10 @@ def load(p, shape=None, dtype=None, space=None):
             starts[-1] += f" + {before if p.depth == 0 and count > 1 and extent > 8 else p.scalar(before)}"
         sizes.append(ragged(p, count * extent))
     leading = [p.pick("by", 1)] if p.chance(0.15) else []
-    tensor = p.tensor("A", [2] * len(leading) + sizes, tile.dtype if p.chance(0.85) else p.pick(*p.dtypes))
-    if p.chance(0.08):
+    tensor = p.tensor(
+        "A", [2] * len(leading) + sizes, tile.dtype if p.chance(0.95 if p.tidy else 0.85) else p.pick(*p.dtypes)
+    )
+    if p.chance(0.03 if p.tidy else 0.1):
         p.hoisted.append(f"T.annotate_safe_value({{{tensor}: 2}})")
     if p.tidy and tile.space == "shared" and not p.loops and p.chance(0.08):
         p.say(f"T.async_copy({window(p, tensor, leading, starts, tile.shape)}, {tile})")
@@ -148,6 +150,9 @@ def element(p, at, shape, readable):
 
 def condition(p, at, shape):
     i, j = at[0], at[-1]
+    if p.chance(0.2):
+        form = p.pick("({} and {})", "({} or {})", "(not ({} or {}))", "(not ({} and {}))")
+        return form.format(condition(p, at, shape), condition(p, at, shape))
     return p.pick(f"{i} < {shape[0] // 2 + 1}", f"({i} + {j}) % 3 == 1", f"{j} <= {i} + bx", f"{j} % 2 == 0")
 
 
@@ -192,6 +197,7 @@ def slice_of(p, tile, shape):
     parts = []
     for whole, part in zip(tile.shape, shape, strict=True):
         start = p.pick(0, whole - part, p.rng.randint(0, whole - part))
+        start -= start % 8 * (p.tidy and p.chance(0.7))
         start = f"bx % 2 * {start}" if start and p.chance(0.2) else start
         parts.append(":" if part == whole else f"{start}:{start} + {part}")
     return f"{tile}[{listed(parts)}]"
@@ -201,7 +207,7 @@ def slices(p):
     source = some_tile(p)
     target = some_tile(p, rank=len(source.shape))
     shape = [p.pick(n, max(n // 2, 1), p.rng.randint(1, n)) for n in map(min, source.shape, target.shape)]
-    if source == target:
+    if source == target and p.chance(0.5):
         p.say(f"T.fill({slice_of(p, target, shape)}, {p.pick(0, 1, -2)})")
     else:
         p.say(f"T.copy({slice_of(p, source, shape)}, {slice_of(p, target, shape)})")
@@ -237,7 +243,7 @@ def compute(p, shape=None, dtype=None, space=None):
 def update(p, tile=None):
     tile = tile or some_tile(p)
     others = [t for t in p.tiles if t != tile]
-    twins = [t for t in others if (t.shape, t.dtype) == (tile.shape, tile.dtype) and t.dtype != "float8_e4m3fn"]
+    twins = [t for t in others if (t.shape, t.dtype) == (tile.shape, tile.dtype) and "float8" not in t.dtype]
     with each_element(p, tile.shape) as at, contextlib.ExitStack() as branch:
         if p.chance(0.3):
             branch.enter_context(p.block(f"if {condition(p, at, tile.shape)}"))
@@ -259,6 +265,47 @@ def serial_sum(p):
     with each_element(p, tile.shape), p.block(f"for r in T.serial({min(source.shape[axis], 6)})"):
         p.say(f'{tile}[i] += T.cast({source}[{"i, r" if axis else "r, i"}], "{tile.dtype}")')
     p.tiles.append(tile)
+
+
+def nested_loops(p):
+    """The outer loop reads what the inner one may write."""
+    tile = some_tile(p, dtype=p.pick(*WIDE), rank=2)
+    source, name = p.pick(tile, some_tile(p, tile.shape)), p.name("e")
+    with p.block(f"for i in T.Parallel({tile.shape[0]})"):
+        p.say(f'{name} = T.cast({source}[i, {p.rng.randrange(tile.shape[1])}], "{tile.dtype}")')
+        with p.block(f"for j in T.Parallel({tile.shape[1]})"):
+            p.say(f"{tile}[i, j] -= {name}")
+
+
+def last_write_wins(p):
+    source, tile = some_tile(p, rank=2), some_tile(p, dtype=p.pick(*WIDE), space="fragment", rank=1)
+    with each_element(p, source.shape) as at:
+        columns = p.pick("j", f"{source.shape[1] - 1} - j")
+        p.say(f"{tile}[{odd_index(p, at, source.shape, tile.shape[0])}] = {source}[i, {columns}]")
+
+
+def uneven_loop(p):
+    """Longer than its tile and guarded, or of a length that only the call tells."""
+    tile = some_tile(p, dtype=p.pick(*WIDE))
+    rows, rest = tile.shape[0], tile.shape[1:]
+    extent = p.pick(rows + p.pick(1, 5, rows), p.scalar(p.pick(0, rows // 2, rows, rows + 3)), f"bx * 5 + {rows // 2}")
+    with each_element(p, (extent, *rest)) as at:
+        inside = p.pick(f"i < {rows}", f"not (i >= {rows} or {p.scalar(1)} < 0)", f"i < {p.scalar(rows - 1)}")
+        with p.block(f"if {inside}"):
+            p.say(
+                f"{tile}[{listed(at)}] += {value(p, at, tile.shape, [t for t in p.tiles if t != tile], tile.dtype, 1)}"
+            )
+        if p.chance(0.5):
+            p.say(f"T.atomic_add({p.tensor('Sum', (rows + 5,), 'int32')}[i], 1)")
+
+
+def some_element(p, tile):
+    return f"{tile}[{listed(p.pick(p.rng.randrange(n), f'(bx + by) % {n}', p.scalar(n - 1)) for n in tile.shape)}]"
+
+
+def poke(p):
+    """Every thread sets one element alike."""
+    p.say(f"{some_element(p, some_tile(p))} = {p.pick(0, 2, 'bx')}")
 
 
 def reducer(p):
@@ -324,12 +371,26 @@ def product(p, dtype=None, acc=None):
     a_space = "shared" if p.chance(0.9 if staged else 0.6) else "fragment"
     a = product_operand(p, (k, m) if flip_a else (m, k), dtype, a_space, staged)
     b = product_operand(p, (n, k) if flip_b else (k, n), dtype, "shared" if p.chance(0.9) else "fragment", staged)
+    if not staged and p.chance(0.1):
+        both = some_tile(p, (max(m, n, k) + p.pick(0, 64),) * 2, dtype, "shared")
+        a, b = slice_of(p, both, (k, m) if flip_a else (m, k)), slice_of(p, both, (n, k) if flip_b else (k, n))
     if not staged and p.chance(0.4):
         acc = new_tile(p, (m, n), p.pick(*ACCUMULATORS[dtype]), "fragment")
         p.tiles.append(acc)
         options.append("clear_accum=True")
     elif staged and p.chance(0.15):
         options.append(f"clear_accum={p.loops[-1]} == 0")
+    elif (
+        not staged
+        and n == k
+        and not flip_a
+        and getattr(a, "dtype", None) in ACCUMULATORS[dtype]
+        and a.space == "fragment"
+    ):
+        acc = a
+    elif p.chance(0.1):
+        acc = acc or accumulator(p, dtype, (m, n))
+        options.append(f"clear_accum={some_element(p, acc)} > 0")
     acc = acc or accumulator(p, dtype, (m, n))
     options += ["transpose_A=True"] * flip_a + ["transpose_B=True"] * flip_b
     options += [f"policy=T.GemmWarpPolicy.{p.pick('FullRow', 'FullCol')}"] * p.chance(0.4)
@@ -396,7 +457,8 @@ def scope(p, head):
 
 def inner_steps(p, count):
     for _ in range(count):
-        p.pick(update, update, compute, slices, reduce, product, atomics, convert, scan, *[branch] * (p.depth < 2))(p)
+        steps = [update, update, compute, slices, reduce, product, atomics, convert, scan, poke]
+        p.pick(*steps, *[branch] * (p.depth < 2))(p)
 
 
 def branch(p):
@@ -412,6 +474,36 @@ def branch(p):
             inner_steps(p, p.pick(1, 2))
 
 
+def early_return(p):
+    store(p, some_tile(p))
+    with p.block(f"if {p.pick('bx == 1', '(bx + by) % 2 == 0', f'bx >= {p.scalar(1)}')}"):
+        p.say("T.thread_return()")
+
+
+def while_loop(p):
+    """It counts in a cell of each thread, or in an element of a tile."""
+    tile = some_tile(p, dtype=p.pick(*WIDE))
+    counter = p.alloc("local", (1,), "int32") if p.chance(0.5) else None
+    if counter:
+        p.say(f"{counter}[0] = bx % 3")
+    with p.block(f"while {f'{counter}[0]' if counter else some_element(p, tile)} < 3"):
+        for _ in range(p.pick(0, 1)):
+            outer = list(p.tiles)
+            p.pick(update, slices, atomics)(p)
+            p.tiles = outer
+        with each_element(p, tile.shape) as at:
+            p.say(f"{tile}[{listed(at)}] += 1")
+        if counter:
+            p.say(f"{counter}[0] += 1")
+
+
+def jump(p, k):
+    with p.block(f"if {k} == {p.pick(1, 2, 'bx')}"):
+        if p.tiles and p.chance(0.5):
+            p.say(f"{some_element(p, p.pick(*p.tiles))} = 1")
+        p.say(p.pick("break", "continue"))
+
+
 def pipeline(p):
     dtype = product_type(p)
     multiplies = p.chance(0.85 if p.tidy else 0.4)
@@ -424,14 +516,15 @@ def pipeline(p):
     with scope(p, f"for {k} in {loop}"):
         p.loops.append(k)
         if p.chance(0.08):
-            with p.block(f"if {k} == {p.pick(1, 2, 'bx')}"):
-                p.say(p.pick("break", "continue"))
+            jump(p, k)
         inner_steps(p, p.pick(0, 0, 0, 1))
         if multiplies:
             product(p, dtype, acc)
         else:
             load(p, acc.shape, space="shared")
             update(p, acc)
+        if p.chance(0.05):
+            jump(p, k)
         inner_steps(p, p.pick(0, 0, 1, 2))
     p.loops.pop()
 
@@ -503,6 +596,9 @@ def stream(p):
         result, given = f"{out}[{listed(leading + where)}]", f"{source}[{listed(where)}]"
         other = p.pick(result, given, f'T.cast(T.clamp({value(p, at, shape, [], "int32")}, -2, 2), "{dtype}")')
         p.say(f"{result} = " + p.pick("{} + {}", "{} * {}", "T.max({}, {})").format(given, other))
+        if p.chance(0.3):
+            whole = [count * extent for count, extent in zip(p.grid, shape, strict=False)]
+            p.say(f"{p.tensor('Out', [p.grid[1]] * len(leading) + whole, dtype)}[{listed(leading + where)}] = {result}")
 
 
 def thread_loop(p):
@@ -537,15 +633,16 @@ def warp_code(p):
 
 
 def team(p):
-    """Tile operations on some of the warps, which see no fragment of the others."""
+    """Tile operations on some of the warps. They may multiply or reduce no fragment that others hold."""
     if p.threads == model.WARP:
         raise NoRoomError
     split = 128 if p.threads > 128 and p.chance(0.7) else p.rng.randrange(model.WARP, p.threads, model.WARP)
     test, p.team = p.pick((f"tx < {split}", split), (f"tx >= {split}", p.threads - split))
-    everything, p.tiles = p.tiles, [t for t in p.tiles if t.space == "shared"]
+    steps = [update, compute, convert, slices] if p.chance(0.5) else [update, compute, reduce, product, convert]
+    everything, p.tiles = p.tiles, [t for t in p.tiles if t.space == "shared" or product not in steps]
     with scope(p, f"if {test}"):
         for _ in range(p.pick(1, 2)):
-            p.pick(update, compute, reduce, product, convert)(p)
+            p.pick(*steps)(p)
     p.tiles, p.team = everything, 0
 
 
@@ -562,8 +659,8 @@ STEPS = {
     annotate: 1,
     product: 3,
     reduce: 4,
-    scan: 2,
-    atomics: 2,
+    scan: 3,
+    atomics: 3,
     branch: 2,
     pipeline: 4,
     attention: 1,
@@ -572,12 +669,18 @@ STEPS = {
     stream: 1,
     thread_loop: 1,
     warp_code: 2,
-    team: 1,
+    team: 2,
+    nested_loops: 1,
+    last_write_wins: 1,
+    uneven_loop: 1,
+    poke: 1,
+    while_loop: 1,
+    early_return: 1,
 }
 
 
 def start(rng):
-    tidy = rng.random() < 0.5
+    tidy = rng.random() < 0.55
     if tidy:
         threads = rng.choice([128, 128, 128, 256, 256, 384, 512])
         extents = [64, rng.choice([64, 128, 128, 192 if threads == 384 else 256]), rng.choice([16, 32, 48, 64])]
@@ -612,7 +715,7 @@ def generate(seed):
     p = start(rng)
     if p.chance(0.04):
         return extended(p, stream).source()
-    if p.tidy and p.chance(0.8):
+    if p.tidy and p.chance(0.85):
         p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention, attention, nested_pipelines]))
     length = max(len(p.lines) + rng.choice([0, 1, 4, 8, 12, 16]), 2)
     while len(p.lines) < length:

@@ -23,6 +23,11 @@ from .generate import generate
 SIMULATED = ("sm_80", "sm_90a")
 SIMULATED_SMS = 2  # So few that persistent blocks come round again.
 SECONDS_ALLOWED = 120
+FEATURES = {
+    "TMA and wgmma": ("cp.async.bulk.tensor", "wgmma.mma_async"),
+    "mma.sync": ("mma.sync",),
+    "exchanges": ("_exchange[",),
+}
 PADDING = 1  # What lies between the rows of a strided tensor, and must stay there.
 
 
@@ -56,12 +61,16 @@ def as_array(argument, is_misaligned):
     return storage[..., :columns], storage
 
 
+@functools.lru_cache(maxsize=1)  # Each target asks in turn.
 def trace(source):
     name = f"program_{zlib.crc32(source.encode()):08x}.py"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     namespace = {"__name__": "program"}
     exec(compile(source, name, "exec"), namespace)
     return namespace["main"]
+
+
+evaluate = functools.lru_cache(maxsize=1)(model.evaluate)
 
 
 def mismatch(name, expected, array, storage):
@@ -79,7 +88,7 @@ def run_here(source, target):
     """`target` is "c", an architecture to simulate, or "gpu"."""
     import tilewright
 
-    arguments = model.evaluate(source)
+    arguments = evaluate(source)
     tensors = {
         name: as_array(a, name.endswith("_odd")) for name, a in arguments.items() if isinstance(a, model.Argument)
     }
@@ -93,8 +102,8 @@ def run_here(source, target):
             kernel.simulate(*values)
     report = "".join(mismatch(name, arguments[name].after, *arrays) for name, arrays in tensors.items())
     code = kernel.get_kernel_source()
-    marks = {"TMA": "cp.async.bulk.tensor", "wgmma": "wgmma.mma_async", "mma.sync": "mma.sync"}
-    return Verdict("wrong" if report else "right", report, frozenset(name for name in marks if marks[name] in code))
+    features = frozenset(name for name, marks in FEATURES.items() if all(mark in code for mark in marks))
+    return Verdict("wrong" if report else "right", report, features)
 
 
 def serve(pipe):

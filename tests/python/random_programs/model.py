@@ -17,29 +17,38 @@ import numpy as np
 # The wide types stop early, so that an expression over them cannot leave float32's whole numbers.
 LARGEST = {
     "float8_e4m3fn": 16,
+    "float8_e5m2": 8,
     "int8": 127,
+    "uint8": 255,
     "bfloat16": 256,
     "float16": 2048,
     "int16": 2**15 - 1,
     "int32": 2**18,
     "int64": 2**18,
     "float32": 2**18,
+    "float64": 2**18,
 }
 LARGEST_TF32 = 2048
 WARP = 32
+MOST_WHILE_TRIPS = 20
 
 
 class InvalidProgramError(Exception):
     """The program has no single right answer: it rounds, races, overruns a tile or reads what it never set."""
 
 
+class ThreadsReturnError(Exception):
+    """All threads leave the block."""
+
+
 def require(condition, message):
-    if not np.all(condition):
+    if not np.asarray(condition).all():
         raise InvalidProgramError(message)
 
 
 def exact(values, dtype):
     require(np.abs(values) <= LARGEST[dtype], f"{dtype} would round")
+    require(dtype != "uint8" or np.asarray(values) >= 0, f"{dtype} would wrap")
     return values
 
 
@@ -79,7 +88,8 @@ class Buffer:
         at, values = tuple(index[live] for index in at), exact(values[live], self.dtype)
         if combine is None:
             self.values[at], self.is_set[at] = values, True
-            require(self.values[at] == values, "two writes race")
+            # Of the iterations that write one element of a fragment, the last wins, as it does in NumPy.
+            require(self.space == "fragment" or self.values[at] == values, "two writes race")
             return
         require(self.is_set[at], "an element is updated before it is set")
         if combine is np.add:
@@ -88,7 +98,8 @@ class Buffer:
 
     def __getitem__(self, indices):
         # What is the same in every iteration stays a scalar, which can decide a jump or bound a loop.
-        is_uniform = self.space != "local" and not isinstance(indices, tuple) and np.ndim(indices) == 0
+        parts = indices if isinstance(indices, tuple) else (indices,)
+        is_uniform = self.space != "local" and all(np.ndim(index) == 0 for index in parts)
         return self.read(indices, is_uniform or self.machine.mask)
 
     def __setitem__(self, indices, values):
@@ -121,11 +132,13 @@ class Region:
 
     def overlap(self):
         """The part that lies in the buffer: as slices of the buffer, and of the region."""
-        first = np.clip(self.start, 0, self.buffer.values.shape)
-        last = np.clip(np.add(self.start, self.extents), 0, self.buffer.values.shape)
-        require(self.buffer.space == "global" or last - first == self.extents, "a region leaves its tile")
-        own = np.clip(first - self.start, 0, None)
-        return tuple(map(slice, first, last)), tuple(map(slice, own, own + last - first))
+        inside, own = [], []
+        for start, extent, size in zip(map(int, self.start), self.extents, self.buffer.values.shape, strict=True):
+            first, last = min(max(start, 0), size), min(max(start + extent, 0), size)
+            require(self.buffer.space == "global" or last - first == extent, "a region leaves its tile")
+            inside.append(slice(first, last))
+            own.append(slice(max(first - start, 0), max(first - start, 0) + last - first))
+        return tuple(inside), tuple(own)
 
     def read(self):
         at, own = self.overlap()
@@ -162,10 +175,14 @@ class Machine:
     max, min, abs, if_then_else, clamp = map(staticmethod, (np.maximum, np.minimum, np.abs, np.where, np.clip))
     cast = staticmethod(exact)
     region = Region
+    all, logical_and, logical_or, logical_not = map(
+        staticmethod, (np.all, np.logical_and, np.logical_or, np.logical_not)
+    )
 
     def __init__(self):
         self.mask = np.True_
         self.threads = 0
+        self.parallel_axes = 0
         self.values = {}
         self.worst_sums = {}
 
@@ -220,10 +237,24 @@ class Machine:
         finally:
             self.mask = outer
 
+    def while_trips(self):
+        yield from range(MOST_WHILE_TRIPS)
+        raise InvalidProgramError("a loop does not end")
+
+    def block(self):
+        return contextlib.suppress(ThreadsReturnError)
+
+    def thread_return(self):
+        raise ThreadsReturnError
+
     def Parallel(self, *extents):
-        indices = np.indices(extents, sparse=True)
+        """Its axes come before those of any loop around it, so that the indices of both broadcast."""
+        extents = (*(max(int(extent), 0) for extent in extents), *[1] * self.parallel_axes)
+        indices = np.indices(extents, sparse=True)[: len(extents) - self.parallel_axes]
         with self.masked(np.ones(extents, bool)):
-            yield indices if len(extents) > 1 else indices[0]
+            self.parallel_axes += len(indices)
+            yield indices if len(indices) > 1 else indices[0]
+            self.parallel_axes -= len(indices)
 
     def serial(self, *bounds, num_stages=0):
         return range(*map(int, bounds))
@@ -342,11 +373,27 @@ class ForNumpy(ast.NodeTransformer):
 
     def visit_With(self, node):
         (launch,) = self.generic_visit(node).items
-        return ast.For(launch.optional_vars, launch.context_expr, node.body, [])
+        block = ast.With([ast.withitem(self.call("block"))], node.body)
+        return ast.For(launch.optional_vars, launch.context_expr, [block], [])
+
+    def visit_While(self, node):
+        (loop,) = ast.parse("for _trips in T.while_trips():\n if not _test: break").body
+        loop.body[0].test.operand = self.call("all", self.generic_visit(node).test)
+        loop.body += node.body
+        return loop
+
+    def visit_BoolOp(self, node):
+        return self.call(
+            "logical_and" if isinstance(node.op, ast.And) else "logical_or", *self.generic_visit(node).values
+        )
+
+    def visit_UnaryOp(self, node):
+        self.generic_visit(node)
+        return self.call("logical_not", node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_If(self, node):
         self.generic_visit(node)
-        if isinstance(node.body[0], ast.Break | ast.Continue):
+        if isinstance(node.body[-1], ast.Break | ast.Continue):
             return node  # The generator gives a jump the same condition in every thread.
         (loop,) = ast.parse("for _taken, _arm in ():\n with _arm: pass").body
         loop.iter = self.call("branch", node.test)
@@ -376,7 +423,7 @@ def evaluate(source):
             arguments[name] = operands[name] = machine.values[name]
             continue
         shape, strides, dtype = declared
-        before = np.random.default_rng(zlib.crc32(name.encode())).integers(-3, 4, shape)
+        before = np.random.default_rng(zlib.crc32(name.encode())).integers(0 if dtype == "uint8" else -3, 4, shape)
         operands[name] = Buffer(machine, "global", dtype, before.copy(), np.ones(shape, bool))
         arguments[name] = Argument(dtype, strides, before, operands[name].values)
     namespace["main"](**operands)

@@ -5,7 +5,19 @@ import dataclasses
 import math
 import random
 
-BYTES = {"float8_e4m3fn": 1, "int8": 1, "bfloat16": 2, "float16": 2, "int16": 2, "int32": 4, "float32": 4, "int64": 8}
+BYTES = {
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+    "int8": 1,
+    "uint8": 1,
+    "float64": 8,
+    "bfloat16": 2,
+    "float16": 2,
+    "int16": 2,
+    "int32": 4,
+    "float32": 4,
+    "int64": 8,
+}
 MOST_SHARED_BYTES = 88 * 1024
 MOST_REGISTERS = 128
 MOST_TRIPS = 5

@@ -32,7 +32,7 @@ def tidy(module):
         return not isinstance(target, ast.Name) or target.id in reads or target.id == "VALUES"
 
     for node in ast.walk(launch):
-        if isinstance(node, ast.With | ast.For | ast.If):
+        if isinstance(node, ast.With | ast.For | ast.While | ast.If):
             node.body = list(filter(is_needed, node.body)) or [ast.Pass()]
             node.orelse = list(filter(is_needed, getattr(node, "orelse", [])))
     main.args.args = [param for param in main.args.args if param.arg in reads]
@@ -50,6 +50,8 @@ def simpler_statements(statement):
     if isinstance(statement, ast.If) and not names_in(statement.test) & {"tx"}:
         yield statement.body
         yield statement.orelse
+    if isinstance(statement, ast.While):
+        yield statement.body
     if isinstance(statement, ast.For) and statement.iter.func.attr != "Parallel":
         yield [ast.Assign([statement.target], ast.Constant(0)), *statement.body]
     if isinstance(statement, ast.Assign | ast.AugAssign) and not isinstance(
