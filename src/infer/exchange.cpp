@@ -32,27 +32,14 @@ bool must_run_once(const Stmt& body, const Context& context) {
   return feeds_back || uses_effect;
 }
 
-/// Does each thread write each element of `fragment` in the order of the iterations? With `alone`, also: does only one
-/// thread write it?
-bool writes_in_order(const Accesses& accesses, const Buffer& fragment, const Domain& domain, const Table& loop,
-                     bool alone) {
-  std::vector<Table> written;
-  for (const FragmentAccess& access : accesses) {
-    if (access.storage != fragment || !writes(access.access)) continue;
-    std::optional<Table> touched = elements_touched(access, domain, loop);
-    if (!touched) {
-      // Any two iterations may meet, as if all wrote the first element.
-      written = {
-          tabulate(loop.team, loop.columns, [&](int row, int column) { return std::min(loop.at(row, column), 0); })};
-      break;
-    }
-    written.push_back(std::move(*touched));
-  }
+/// Does each thread write each element in the order of the iterations? With `alone`, also: does only one thread write
+/// it? Each table of `written` has the columns of `loop`, some number of times over.
+bool writes_in_order(const std::vector<Table>& written, int64_t element_count, const Table& loop, bool alone) {
   struct Writer {
     int row = -1;
     int32_t iteration = 0;
   };
-  std::vector<Writer> last(element_count(fragment));
+  std::vector<Writer> last(element_count);
   for (size_t cell = 0; cell < loop.cells.size(); ++cell) {
     const Writer now{static_cast<int>(cell / loop.columns), loop.cells[cell]};
     for (const Table& elements : written) {
@@ -65,6 +52,47 @@ bool writes_in_order(const Accesses& accesses, const Buffer& fragment, const Dom
     }
   }
   return true;
+}
+
+/// Does every iteration write an element of its own, as in a copy to a slice that may start anywhere?
+bool is_one_to_one(const FragmentAccess& write, const Parallel& loop, const Scope& inside) {
+  const VarSet dealt(loop.vars.begin(), loop.vars.end());
+  VarSet varying = dealt;
+  varying.insert(inside.thread);
+  walk_each<Let>(loop.body, [&](const Stmt&, const Let& let) { varying.insert(let.var); });
+  walk_each<For>(loop.body, [&](const Stmt&, const For& serial) { varying.insert(serial.var); });
+  const Sum number = inside.facts.sum(write.number);
+  std::vector<std::pair<int64_t, int64_t>> strides;  // With their extents.
+  for (size_t d = 0; d < loop.vars.size(); ++d) {
+    if (!is_int(loop.extents[d], 1))
+      strides.emplace_back(std::abs(number.factor_of(loop.vars[d])), loop.extents[d]->integer);
+  }
+  std::sort(strides.begin(), strides.end());
+  int64_t reach = 0;
+  for (const auto& [stride, extent] : strides) {
+    if (stride <= reach) return false;
+    reach += stride * (extent - 1);
+  }
+  return std::all_of(number.terms().begin(), number.terms().end(), [&](const Term& term) {
+    return dealt.contains(term.atom) || (is_timeless(term.atom) && !uses_any(term.atom, varying));
+  });
+}
+
+/// The same question of the loop's writes to `fragment`, were it dealt out by `table`.
+bool writes_in_order(const Accesses& accesses, const Buffer& fragment, const Domain& domain, const Table& table,
+                     bool alone) {
+  std::vector<Table> written;
+  for (const FragmentAccess& access : accesses) {
+    if (access.storage != fragment || !writes(access.access)) continue;
+    std::optional<Table> touched = elements_touched(access, domain, table);
+    if (!touched) {
+      // Any two iterations may meet, as if all wrote the first element.
+      const auto first = [&](int row, int column) { return std::min(table.at(row, column), 0); };
+      return writes_in_order({tabulate(table.team, table.columns, first)}, 1, table, alone);
+    }
+    written.push_back(std::move(*touched));
+  }
+  return writes_in_order(written, element_count(fragment), table, alone);
 }
 
 bool holds_tile_operation(const Stmt& s) {
@@ -204,6 +232,11 @@ class Reconciler {
       BufferSet checked;
       return std::find_if(accesses.begin(), accesses.end(), [&](const FragmentAccess& access) {
         if (!writes(access.access) || !checked.insert(access.storage).second) return false;
+        const auto is_rival = [&](const FragmentAccess& other) {
+          return &other != &access && other.storage == access.storage && writes(other.access);
+        };
+        if (std::none_of(accesses.begin(), accesses.end(), is_rival) && is_one_to_one(access, loop, scope.inside(s)))
+          return false;
         const bool alone = unserved.contains(access.storage);
         return !writes_in_order(accesses, access.storage, domain, alone ? without_replicas(*loop.table) : *loop.table,
                                 alone);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "infer/exchange.h"
 #include "infer/infer.h"
 #include "infer/shared_layouts.h"
 #include "ir/effects.h"
@@ -54,14 +55,41 @@ class ProductChooser {
   }
 
  private:
-  Stmt in_plain_arithmetic(SourceLoc loc, const Gemm& gemm) {
-    const Type type = gemm.acc.buffer()->type;
-    if (type.bits() >= 32) return as_loops(loc, gemm);
+  /// A rolled loop over K, of outer products. Registers cannot be picked by its variable, so operands are read from
+  /// shared memory.
+  Stmt in_plain_arithmetic(SourceLoc loc, Gemm gemm) {
+    Stmts steps;
+    for (Region* operand : {&gemm.a, &gemm.b}) {
+      const Buffer source = operand->buffer();
+      if (is_shared(*operand)) continue;
+      const Buffer copy = shared_scratch(kernel_, source->name + "_operand", source->type, operand->extents, loc);
+      allocations.push_back(make_stmt(loc, Alloc{copy}));
+      steps.push_back(as_loops(loc, Copy{std::exchange(*operand, whole(copy)), whole(copy)}));
+    }
     // Tensor cores do not round every partial sum to a narrow type, so neither does this.
-    Gemm wide = gemm;
-    wide.acc = stand_in(gemm.acc, type.is_float() ? kFloat32 : kInt32);
-    return seq({copy_unless(gemm.clear, loc, gemm.acc, wide.acc), as_loops(loc, wide),
-                as_loops(loc, Copy{wide.acc, gemm.acc})});
+    const Region result = gemm.acc;
+    const Type type = result.buffer()->type, sum_type = type.bits() >= 32 ? type : type.is_float() ? kFloat32 : kInt32;
+    const bool in_place = type == sum_type && !is_shared(result) && is_whole(result);
+    if (!in_place) {
+      gemm.acc = stand_in(result, sum_type);
+      steps.push_back(copy_unless(gemm.clear, loc, result, gemm.acc));
+    }
+
+    const auto [m, n, depth] = shape_of(gemm);
+    const Expr i = make_var("i"), j = make_var("j"), k = make_var("k");
+    const auto factor = [&](const Region& region, const Expr& row, const Expr& column, bool transposed) {
+      const Exprs at = transposed ? matrix_element(region, column, row) : matrix_element(region, row, column);
+      return cast(sum_type, load(region.buffer(), at));
+    };
+    const Exprs extents = {m, n}, at = matrix_element(gemm.acc, i, j);
+    const auto set_each = [&](const Expr& value) {
+      return with_fresh_vars(make_stmt(loc, Parallel{{i, j}, extents, store(loc, gemm.acc.buffer(), at, value)}));
+    };
+    const Expr term = factor(gemm.a, i, k, gemm.transpose_a) * factor(gemm.b, k, j, gemm.transpose_b);
+    steps.push_back(when(loc, gemm.clear, set_each(make_const(0, sum_type))));
+    steps.push_back(loop(loc, k, depth, set_each(load(gemm.acc.buffer(), at) + term), For::Kind::Rolled));
+    if (!in_place) steps.push_back(as_loops(loc, Copy{gemm.acc, result}));
+    return seq(std::move(steps));
   }
 
   static Stmt copy_unless(const Expr& skip, SourceLoc loc, const Region& from, const Region& to) {

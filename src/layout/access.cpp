@@ -134,7 +134,8 @@ std::vector<FragmentAccess> fragment_accesses(const Stmt& body, const Domain& do
     return rewrite_fragment_accesses(own, domain, inner, [&](const Expr& e, const FragmentAccess& access) {
       const auto is_same = [&](const FragmentAccess& other) {
         return other.storage == access.storage && other.access == access.access && other.serial.empty() &&
-               equal(other.element, access.element) && equal(other.reached, access.reached);
+               equal(other.number, access.number) && equal(other.element, access.element) &&
+               equal(other.reached, access.reached);
       };
       if (std::none_of(accesses.begin(), accesses.end(), is_same)) accesses.push_back(access);
       return e;
