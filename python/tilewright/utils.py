@@ -41,3 +41,11 @@ def get_current_device() -> Any:
     import torch
 
     return torch.cuda.current_device() if torch.cuda.is_available() and not simulation.active_arch() else "cpu"
+
+
+def apply_simplify(program: Any, inline_let: bool = False) -> Any:
+    """Every program is simplified as it is compiled, so there is nothing to do beforehand."""
+    return program
+
+
+simplify_prim_func = apply_simplify

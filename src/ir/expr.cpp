@@ -11,6 +11,7 @@
 #include "ir/fold.h"
 #include "ir/math_functions.h"
 #include "ir/number.h"
+#include "ir/syntax.h"
 
 namespace tw {
 namespace {
@@ -299,7 +300,12 @@ std::string to_string(const Expr& e) {
   const auto is_infix = [](const Expr& x) {
     return x->op == Op::And || x->op == Op::Or || std::isalpha(info(x->op).name.front()) == 0;
   };
-  const auto operand = [&](const Expr& x) { return is_infix(x) ? format("({})", x) : to_string(x); };
+  // Only arithmetic is left to Python's order of operations, which few know for the rest.
+  const auto operand = [&](const Expr& x) {
+    const int inner = syntax::precedence(x->op);
+    const bool is_clear = inner >= syntax::precedence(Op::Add) && inner > syntax::precedence(e->op);
+    return is_infix(x) && !is_clear ? format("({})", x) : to_string(x);
+  };
   switch (e->op) {
     case Op::Int: return e->type.is_bool() ? (e->integer != 0 ? "True" : "False") : std::to_string(e->integer);
     case Op::Float: {

@@ -91,12 +91,12 @@ def test_submodules_need_no_import_of_their_own():
 def test_an_unsupported_name_fails_only_when_used():
     from tilelang.carver.template import MatmulTemplate
     from tilelang.language import no_such_operation
-    from tilelang.transform import simplify_prim_func
+    from tilelang.transform import LowerTileOp
     from tvm.tirx import stmt_functor
 
     def annotated(template: MatmulTemplate | None): ...
 
-    for use in (MatmulTemplate, no_such_operation, simplify_prim_func, stmt_functor.post_order_visit):
+    for use in (MatmulTemplate, no_such_operation, LowerTileOp, stmt_functor.post_order_visit):
         with pytest.raises(UnsupportedError, match=f"{use.__name__}` is not supported"):
             use(1)
     with pytest.raises(UnsupportedError):

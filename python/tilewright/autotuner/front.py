@@ -41,6 +41,8 @@ class AutoTuneImpl:
         self._handle = frameworks.new_handle(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop("__return_kernel", False):
+            return self.compile(*args, **kwargs)
         if frameworks.is_read_by_dynamo() or frameworks.is_exporting():
             from tilewright.torch import tracers
 

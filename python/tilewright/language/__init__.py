@@ -19,8 +19,10 @@ from tilewright.language import (
     _random,
     _reducers,
     _reductions,
+    _schedulers,
     _tensors,
     _warps,
+    _words,
     dtypes,
     fp8,
 )
@@ -47,8 +49,10 @@ _PARTS = (
     _random,
     _reducers,
     _reductions,
+    _schedulers,
     _tensors,
     _warps,
+    _words,
 )
 _GATHERED = {
     **{name: getattr(part, name) for part in _PARTS for name in part.__all__},

@@ -20,8 +20,10 @@ from tilewright.language._products import *
 from tilewright.language._random import *
 from tilewright.language._reducers import *
 from tilewright.language._reductions import *
+from tilewright.language._schedulers import *
 from tilewright.language._tensors import *
 from tilewright.language._warps import *
+from tilewright.language._words import *
 from tilewright.layout import Fragment as Fragment
 from tilewright.layout import Layout as Layout
 from tilewright.tracing import PrimFunc as PrimFunc

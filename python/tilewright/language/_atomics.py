@@ -34,6 +34,13 @@ def _order(what: str, name: str | None, excluded: tuple[str, ...] = ()) -> int:
     return _ORDERS[name or "relaxed"]
 
 
+def _follows_thread(element: Element) -> bool:
+    trace = state.current()
+    thread = trace.launch and trace.launch.thread.node.id
+    is_in_parallel = any(block.kind is state.BlockKind.PARALLEL for block in trace.blocks)
+    return is_in_parallel or any(var.id == thread for i in element.index_nodes for var in trace.facts.expand(i).vars())
+
+
 def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool) -> Expr | Operation:
     order, loc = _order(op, memory_order), state.here()
 
@@ -52,7 +59,8 @@ def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev
     def at(position: list[Var]) -> ir.Stmt:
         return ir.evaluate(loc, update(target.at(position), scalar if source is None else source.at(position)).node)
 
-    per_thread = source is not None and source.buffer.space is ir.Space.Local
+    # Each element counts once, even from a local array, unless every thread names a destination of its own.
+    per_thread = source is not None and source.buffer.space is ir.Space.Local and _follows_thread(target.first)
     return Operation(for_each(loc, target.varying, at, per_thread))
 
 

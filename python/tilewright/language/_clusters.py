@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelValueError, UnsupportedError
 from tilewright.language._allocation import alloc_barrier, lasting_cell
 from tilewright.language._copies import bulk_load, copy, paired_regions
-from tilewright.language._launch import Kernel, block_rank_in_cluster, in_ranks, rank_mask, remote_rank, shuffle_elect
+from tilewright.language._launch import (
+    Kernel,
+    block_rank_in_cluster,
+    get_block_bindings,
+    get_block_extents,
+    in_ranks,
+    rank_mask,
+    remote_rank,
+    shuffle_elect,
+)
 from tilewright.language._mbarriers import barrier_address
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Region
@@ -23,9 +33,40 @@ __all__ = [
     "cluster_sync",
     "cluster_wait",
     "copy_cluster",
+    "get_cluster_dims",
+    "get_cluster_extent",
+    "get_cluster_extents",
+    "get_cluster_id",
+    "get_cluster_ids",
+    "get_cluster_size",
 ]
 
 ClusterKernel, alloc_cluster_barrier = Kernel, alloc_barrier
+
+
+def get_cluster_dims() -> list[int]:
+    return list(state.current("T.get_cluster_dims").kernel("T.get_cluster_dims").cluster)
+
+
+def get_cluster_size() -> int:
+    return math.prod(get_cluster_dims())
+
+
+def get_cluster_ids() -> list[Any]:
+    """Where this block's cluster lies in the grid of clusters."""
+    return [index // blocks for index, blocks in zip(get_block_bindings(), get_cluster_dims(), strict=True)]
+
+
+def get_cluster_id(dim: int = 0) -> Any:
+    return get_cluster_ids()[dim]
+
+
+def get_cluster_extents() -> list[Any]:
+    return [extent // blocks for extent, blocks in zip(get_block_extents(), get_cluster_dims(), strict=True)]
+
+
+def get_cluster_extent(dim: int = 0) -> Any:
+    return get_cluster_extents()[dim]
 
 
 def cluster_arrive() -> Operation:

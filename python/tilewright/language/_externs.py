@@ -16,7 +16,17 @@ from tilewright.tracing.dtypes import FLOAT32, HANDLE, UINT32, UINT64, VOID
 from tilewright.tracing.expressions import Expr, as_dtype, call, convert, node_of, select, wrap
 from tilewright.tracing.state import Operation, once
 
-__all__ = ["__ffs", "__ldg", "access_ptr", "address_of", "call_extern", "call_pure_extern"]
+__all__ = [
+    "__ffs",
+    "__fns",
+    "__ldg",
+    "access_ptr",
+    "address_of",
+    "call_extern",
+    "call_pure_extern",
+    "tvm_access_ptr",
+    "type_annotation",
+]
 
 
 def address_of(obj: Any) -> Address:
@@ -34,6 +44,17 @@ def access_ptr(
     return element.advanced(offset).address(access_named(access_type))
 
 
+type_annotation = as_dtype
+
+
+def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any) -> Address:
+    """A pointer `offset` elements of the type `ptype` past `data`, which is a buffer's `.data`."""
+    first, kind = as_element(data, "the data of T.tvm_access_ptr"), as_dtype(ptype)
+    if kind.bits * kind.lanes % first.dtype.bits != 0:
+        raise KernelTypeError(f"T.tvm_access_ptr cannot step through `{first.buffer}` by {kind}", "use T.view")
+    return first.advanced(offset * (kind.bits * kind.lanes // first.dtype.bits)).address(access_named(rw_mask))
+
+
 def __ldg(load_or_buf: Any, index: Any = None) -> Expr:
     """The element. The compiler itself decides which loads go through the read-only cache."""
     return as_element(load_or_buf, "the argument of T.__ldg").advanced(0 if index is None else index)
@@ -44,6 +65,11 @@ def __ffs(value: Any) -> Expr:
     bits = once(value)
     bits = convert(bits, UINT64 if bits.dtype.bits == 64 else UINT32)
     return bits.dtype.bits - convert(call("leading_zeros", bits & -bits), "int32")
+
+
+def __fns(mask: Any, base: Any, offset: Any) -> Expr:
+    """CUDA's own search for the `offset`-th set bit from `base`, which only a GPU runs."""
+    return call_pure_extern(UINT32, "__fns", convert(mask, UINT32), convert(base, UINT32), convert(offset, "int32"))
 
 
 def _to_half_towards_zero(dtype: str) -> Callable[[Any], Expr]:

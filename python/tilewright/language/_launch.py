@@ -16,6 +16,7 @@ from tilewright.tracing.state import BlockKind, FirstKernelReached, Launch, Trac
 
 __all__ = [
     "Kernel",
+    "WarpSpecialize",
     "block_rank_in_cluster",
     "get_block_binding",
     "get_block_bindings",
@@ -244,3 +245,6 @@ class ws(Frame):
             inside = call("and", launch.thread >= start * WARP_GROUP_SIZE, launch.thread < end * WARP_GROUP_SIZE)
             condition = call("or", condition, wrap(trace.facts.simplify(inside.node)))
         open_guard(trace, condition)
+
+
+WarpSpecialize = ws

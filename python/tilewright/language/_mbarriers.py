@@ -9,8 +9,8 @@ from tilewright.errors import KernelTypeError, KernelValueError
 from tilewright.language._launch import remote_rank
 from tilewright.tracing.buffers import Address, as_element
 from tilewright.tracing.dtypes import INT32, UINT64
-from tilewright.tracing.expressions import as_condition, convert, require_int
-from tilewright.tracing.state import Operation, current, effect, operation
+from tilewright.tracing.expressions import as_condition, convert, require_int, select
+from tilewright.tracing.state import Operation, current, effect, here, operation
 
 __all__ = [
     "barrier_arrive",
@@ -81,11 +81,17 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predi
     """Starts this thread's copy of 4, 8 or 16 bytes from global to shared memory; of zeros, unless `predicate`."""
     target, source = (as_element(side, "an operand of T.ptx_cp_async") for side in (dst_access_ptr, src_access_ptr))
     bits = require_int(num_elems, "`num_elems`") * target.dtype.bits * target.dtype.lanes
+    valid = as_condition(True if predicate is None else predicate)
+    if 0 < bits < 32 and source.dtype is target.dtype:
+        # Too few for the instruction. They are copied at once, and a vectorised loop around them widens that.
+        pairs = [(target.advanced(i), source.advanced(i)) for i in range(num_elems)]
+        values = [select(valid, value, convert(0, value.dtype)).node for _, value in pairs]
+        stores = [ir.store(here(), to.buffer.node, to.index_nodes, v) for (to, _), v in zip(pairs, values, strict=True)]
+        return Operation(*stores)
     if bits not in (32, 64, 128):
         raise KernelValueError(
             f"T.ptx_cp_async copies 4, 8 or 16 bytes, but {num_elems} of {target.dtype} are {bits / 8:g}"
         )
-    valid = as_condition(True if predicate is None else predicate)
     return operation("cp_async", target.address(ir.Access.Write), source.address(ir.Access.Read), bits // 8, valid)
 
 

@@ -39,14 +39,15 @@ class _Stream:
         self.trace = state.current()
         self._seed, self._sequence, self._position = (_cell(name, UINT64) for name in ("seed", "sequence", "position"))
         self._block, self._has_block = [_cell("word", UINT32) for _ in range(_WORDS)], _cell("has_block", BOOL)
-        self._spare, self._has_spare = _cell("spare", FLOAT32), _cell("has_spare", BOOL)
+        self._spares = {kind: (_cell("spare", kind), _cell("has_spare", BOOL)) for kind in (FLOAT32, FLOAT64)}
 
     def start(self, seed: Any, sequence: Any, offset: Any) -> None:
         self._seed.store(seed)
         self._sequence.store(sequence)
         self._position.store(offset)
         self._has_block.store(False)
-        self._has_spare.store(False)
+        for _, has_spare in self._spares.values():
+            has_spare.store(False)
 
     def _encrypt(self) -> None:
         words = _halves(self._position // _WORDS) + _halves(self._sequence)
@@ -76,17 +77,24 @@ class _Stream:
         """Above 0, and up to `scale`."""
         return convert(self.word(), FLOAT32) * (scale * 2**-32) + scale * 2**-33
 
-    def normal(self) -> Expr:
+    def _fine_uniform(self, scale: float = 1.0) -> Expr:
+        """As `uniform`, with 53 bits from two words."""
+        low, high = convert(self.word(), UINT64), convert(self.word(), UINT64)
+        return convert(low ^ high << 21, FLOAT64) * FLOAT64(scale * 2**-53) + FLOAT64(scale * 2**-54)
+
+    def normal(self, kind: Any) -> Expr:
         """Box and Muller's method yields two values; the second waits for the next draw."""
-        result, branch = _cell("normal", FLOAT32), Branch(self.trace, ~self._has_spare)
-        result.store(self._spare)
+        uniform, speed = (self.uniform, "fast_") if kind is FLOAT32 else (self._fine_uniform, "")
+        spare, has_spare = self._spares[kind]
+        result, branch = _cell("normal", kind), Branch(self.trace, ~has_spare)
+        result.store(spare)
         branch.then()
-        radius = self.trace.snapshot("radius", apply("sqrt", -2.0 * apply("log", self.uniform())))
-        angle = self.trace.snapshot("angle", self.uniform(math.tau))
-        result.store(radius * apply("fast_sin", angle))
-        self._spare.store(radius * apply("fast_cos", angle))
+        radius = self.trace.snapshot("radius", apply("sqrt", -2.0 * apply("log", uniform())))
+        angle = self.trace.snapshot("angle", uniform(math.tau))
+        result.store(radius * apply(f"{speed}sin", angle))
+        spare.store(radius * apply(f"{speed}cos", angle))
         branch.end()
-        self._has_spare.store(~self._has_spare)
+        has_spare.store(~has_spare)
         return self.trace.snapshot("random", result)
 
 
@@ -117,8 +125,6 @@ def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Expr:
     if bit not in (32, 64) or dist not in ("uniform", "normal"):
         raise KernelValueError('T.rng_rand_float takes bit=32 or 64, and dist="uniform" or "normal"')
     stream = _stream("T.rng_rand_float")
-    if bit == 32:
-        return stream.uniform() if dist == "uniform" else stream.normal()
     if dist == "normal":
-        raise UnsupportedError("normal random numbers come only as float32", "use bit=32, and convert")
-    return convert(stream.word(), FLOAT64) * 2**-32 + 2**-32
+        return stream.normal(FLOAT32 if bit == 32 else FLOAT64)
+    return stream.uniform() if bit == 32 else convert(stream.word(), FLOAT64) * 2**-32 + 2**-32

@@ -27,6 +27,7 @@ __all__ = [
     "empty",
     "index_to_coordinates",
     "make_tensor",
+    "make_tensor_from_addr",
     "match_buffer",
     "ptr",
     "reshape",
@@ -120,6 +121,9 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     node = pointer.node if pointer.dtype is HANDLE else ir.bitcast(HANDLE.type, pointer.node)
     trace.declare(lambda: ir.alloc(tensor.loc, tensor.node, node))
     return tensor
+
+
+make_tensor_from_addr = make_tensor
 
 
 def match_buffer(

@@ -59,6 +59,9 @@ class Macro:
             annotation = _try_evaluate(self._source, annotation)
         return annotation is Cell or annotation is Var
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = self._source.name
         trace = state.current(f"the macro `{name}`")

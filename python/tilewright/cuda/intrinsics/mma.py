@@ -13,7 +13,7 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.errors import KernelValueError, UnsupportedError
 from tilewright.tracing import state
-from tilewright.tracing.buffers import Buffer, Element, as_element, provably
+from tilewright.tracing.buffers import Buffer, Element, as_element, flatten, provably
 from tilewright.tracing.expressions import Expr, as_dtype
 from tilewright.tracing.loops import SerialLoop
 
@@ -55,8 +55,8 @@ class TensorCoreIntrinEmitter:
         thread_var: Expr | None = None,
     ) -> None:
         self.a_dtype, self.b_dtype, self.accum_dtype = map(as_dtype, (a_dtype, b_dtype, accum_dtype))
-        if reduce_k != 1 or num_elems_per_byte != 1 or self.a_dtype.bits not in (8, 16, 32):
-            raise UnsupportedError("TensorCoreIntrinEmitter supports neither reduce_k, nor packed or 64-bit operands")
+        if reduce_k != 1 or num_elems_per_byte != 1 or self.a_dtype.bits > 32:
+            raise UnsupportedError("TensorCoreIntrinEmitter supports none of reduce_k, num_elems_per_byte and float64")
         if warp_row_tiles % MICRO_TILE or warp_col_tiles % MICRO_TILE:
             raise KernelValueError(
                 f"a warp's tile is {warp_row_tiles} by {warp_col_tiles}, but both must be multiples of {MICRO_TILE}"
@@ -65,6 +65,7 @@ class TensorCoreIntrinEmitter:
         self.block_row_warps, self.block_col_warps = block_row_warps, block_col_warps
         self.warp_row_tiles, self.warp_col_tiles = warp_row_tiles, warp_col_tiles
         self.warp_rows, self.warp_cols = warp_row_tiles // MICRO_TILE, warp_col_tiles // MICRO_TILE
+        self.mma_num_inst_m, self.mma_num_inst_n = self.warp_rows, self.warp_cols
         self.chunk = chunk
         self.threads = WARP_SIZE * block_row_warps * block_col_warps
         self.micro_size_x = self.micro_size_y = MICRO_TILE
@@ -82,16 +83,17 @@ class TensorCoreIntrinEmitter:
         m, n = (warp // columns % rows, warp % columns) if self._is_m_first else (warp % rows, warp // rows % columns)
         return thread % WARP_SIZE, m * self.warp_row_tiles, n * self.warp_col_tiles
 
-    def _load(self, local: Buffer, tile: Any, first: Expr, count: int, ki: Any, k_major: bool, is_a: bool) -> None:
+    def _load(self, local: Buffer, tile: Any, first: Expr, count: int, depth: Any, k_major: bool, is_a: bool) -> None:
         origin, lane = as_element(tile, "the tile to load"), self._place()[0]
         per_register, half_k = 32 // origin.dtype.bits, self.micro_size_k // 2
 
         def corner(micro_tile: Expr, quarter: Expr) -> tuple[Expr, Expr]:
             # The registers of A go down the rows first, and those of B along K first.
             row, k = (quarter % 2, quarter // 2) if is_a else (quarter // 2, quarter % 2)
-            return first + micro_tile * MICRO_TILE + row * 8, ki * self.micro_size_k + k * half_k
+            return first + micro_tile * MICRO_TILE + row * 8, depth + k * half_k
 
         is_aligned = provably(origin.buffer.shape[-1] % half_k == 0) and provably(origin.indices[-1] % half_k == 0)
+        is_aligned &= provably(depth % half_k == 0)
         if origin.buffer.space is ir.Space.Shared and is_aligned and (k_major or origin.dtype.bits == 16):
             with _unrolled(tile=count) as (micro_tile,):
                 row, k = corner(micro_tile, lane // 8)
@@ -106,21 +108,43 @@ class TensorCoreIntrinEmitter:
             target_element = local.first.advanced((micro_tile * REGISTERS + register) * per_register + part)
             target_element.store(_offset(origin, row, k) if k_major else _offset(origin, k, row))
 
-    def ldmatrix_a(self, A_local_buf: Buffer, A_shared_buf: Any, ki: Any) -> None:
-        """Loads the warp's rows of A, at the `ki`-th step along K."""
-        self._load(A_local_buf, A_shared_buf, self._place()[1], self.warp_rows, ki, not self.a_transposed, is_a=True)
+    def ldmatrix_a(self, A_local_buf: Buffer, A_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
+        """Loads the warp's rows of A, at the `ki`-th step of the `rk`-th chunk along K."""
+        k = rk * self.chunk + ki * self.micro_size_k
+        self._load(A_local_buf, A_shared_buf, self._place()[1], self.warp_rows, k, not self.a_transposed, is_a=True)
 
-    def ldmatrix_b(self, B_local_buf: Buffer, B_shared_buf: Any, ki: Any) -> None:
-        """Loads the warp's columns of B, at the `ki`-th step along K."""
-        self._load(B_local_buf, B_shared_buf, self._place()[2], self.warp_cols, ki, self.b_transposed, is_a=False)
+    def ldmatrix_b(self, B_local_buf: Buffer, B_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
+        """Loads the warp's columns of B, likewise."""
+        k = rk * self.chunk + ki * self.micro_size_k
+        self._load(B_local_buf, B_shared_buf, self._place()[2], self.warp_cols, k, self.b_transposed, is_a=False)
 
-    def mma(self, A_local_buf: Buffer, B_local_buf: Buffer, C_local_buf: Buffer) -> None:
+    def mma(self, A_local_buf: Buffer, B_local_buf: Buffer, C_local_buf: Buffer, k_inner: Any = 0) -> None:
         """Adds the product of what was loaded to the accumulators."""
-        with _unrolled(i=self.warp_rows, j=self.warp_cols, half=2) as (i, j, half):
-            a = A_local_buf.first.advanced(i * self.local_size_a)
-            b = B_local_buf.first.advanced((j * 2 + half) * (self.local_size_b // 2))
-            c = C_local_buf.first.advanced(((i * self.warp_cols + j) * 2 + half) * (_ACCUMULATORS // 2))
+        with _unrolled(i=self.warp_rows, j=self.warp_cols) as (i, j):
+            self.mma_atom(A_local_buf, B_local_buf, C_local_buf, i, j)
+
+    def mma_atom(
+        self,
+        A_local_buf: Buffer,
+        B_local_buf: Buffer,
+        C_local_buf: Buffer,
+        inst_m_idx: Any,
+        inst_n_idx: Any,
+        k_inner: Any = 0,
+    ) -> None:
+        """As `mma`, for one micro-tile. The operands hold a single step along K, whichever `k_inner` that is."""
+        if any(buffer.space is not ir.Space.Local for buffer in (A_local_buf, B_local_buf)):
+            raise UnsupportedError("TensorCoreIntrinEmitter multiplies only local arrays", "give fragments to T.gemm")
+        with _unrolled(half=2) as (half,):
+            a = self._operand(A_local_buf.first.advanced(inst_m_idx * self.local_size_a))
+            b = self._operand(B_local_buf.first.advanced((inst_n_idx * 2 + half) * (self.local_size_b // 2)))
+            c = C_local_buf.first.advanced(
+                ((inst_m_idx * self.warp_cols + inst_n_idx) * 2 + half) * (_ACCUMULATORS // 2)
+            )
             state.current().emit(state.effect("mma", c.address(), a.address(ir.Access.Read), b.address(ir.Access.Read)))
+
+    def _operand(self, first: Element) -> Element:
+        return first
 
     def stmatrix(self, C_local_buf: Buffer, C_buf: Buffer, pid_m: Any = None, pid_n: Any = None) -> None:
         """Stores the accumulators to a matrix, or to a matrix of micro-tiles; with `pid_*`, to that block of it."""
@@ -136,3 +160,12 @@ class TensorCoreIntrinEmitter:
             tiled = (row // MICRO_TILE, column // MICRO_TILE, row % MICRO_TILE, column % MICRO_TILE)
             value = C_local_buf.first.advanced((i * self.warp_cols + j) * _ACCUMULATORS + slot)
             C_buf[tiled if len(C_buf.shape) == 4 else (row, column)] = value
+
+
+class INT4TensorCoreIntrinEmitter(TensorCoreIntrinEmitter):
+    """Its operands are declared as bytes, each of which holds two 4-bit integers."""
+
+    def _operand(self, first: Element) -> Element:
+        packed = first.buffer
+        nibbles = Buffer(2 * packed.size, "uint4" if packed.dtype.is_unsigned else "int4", packed.space, base=packed)
+        return nibbles[2 * flatten(first.indices, packed.shape)]

@@ -1,1 +1,1 @@
-from tilewright.cuda.intrinsics import TensorCoreIntrinEmitter
+from tilewright.cuda.intrinsics import INT4TensorCoreIntrinEmitter, TensorCoreIntrinEmitter

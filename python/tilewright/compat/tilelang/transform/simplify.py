@@ -1,0 +1,1 @@
+from tilewright.utils import apply_simplify, simplify_prim_func

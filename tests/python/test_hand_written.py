@@ -1,0 +1,122 @@
+"""The language's lowest level: words, pointers, tensor cores and tile schedulers driven by hand."""
+
+import numpy as np
+import pytest
+
+import tilelang.language as T
+from tilelang.cuda.intrinsics import INT4TensorCoreIntrinEmitter, TensorCoreIntrinEmitter
+
+
+@pytest.mark.parametrize("bits", [32, 64, 128, 256])
+def test_words(device, bits):
+    count = bits // 16
+    ldg, stg = getattr(T, f"ldg{bits}"), getattr(T, f"stg{bits}")
+    lds, sts = getattr(T, f"lds{min(bits, 128)}"), getattr(T, f"sts{min(bits, 128)}")
+
+    @T.prim_func
+    def main(X: T.Tensor((32, count), "float16"), Y: T.Tensor((32, count), "float16")):
+        with T.Kernel(1, threads=32):
+            tx, tile = T.get_thread_binding(), T.alloc_shared((32, count), "float16")
+            words = ldg(X[tx, :], pred=tx != 3)
+            if bits <= 128:
+                sts(tile[tx, 0], words)
+                stg(Y[31 - tx, 0], lds(tile[31 - tx, 0]), pred=tx != 26)
+            else:
+                stg(Y[tx, 0], words, pred=tx != 5)
+
+    x = np.arange(1, 32 * count + 1).reshape(32, count).astype(np.float16)
+    y, expected = np.full_like(x, -1), x.copy()
+    expected[3], expected[5] = 0, -1
+    device.compile(main)(x, y)
+    assert (y == expected).all()
+
+
+def test_a_copy_too_narrow_for_cp_async(device):
+    @T.prim_func
+    def main(X: T.Tensor((250,), "float16"), Y: T.Tensor((256,), "float16")):
+        with T.Kernel(1, threads=32):
+            tx, tile = T.get_thread_binding(), T.alloc_shared((256,), "float16")
+            for i in T.vectorized(8):
+                source = T.tvm_access_ptr(T.type_annotation("float16"), X.data, tx * 8 + i, 1, 1)
+                T.ptx_cp_async(T.access_ptr(tile[tx * 8 + i], "w"), source, 1, tx != 1)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.copy(tile, Y)
+
+    expected = np.arange(256, dtype=np.float16)
+    y = device.compile(main, -1)(expected[:250].copy())
+    expected[8:16] = expected[250:] = 0
+    assert (y == expected).all()
+
+
+def test_a_local_array_is_added_once_unless_each_thread_has_its_own_destination(device):
+    @T.prim_func
+    def main(X: T.Tensor((4,), "float32"), Once: T.Tensor((4,), "float32"), Rows: T.Tensor((64, 4), "float32")):
+        with T.Kernel(1, threads=64):
+            tx, own = T.get_thread_binding(), T.alloc_local((4,), "float32")
+            T.copy(X, own)
+            T.atomic_add(Once, own)
+            T.atomic_add(Rows[tx, :], own)
+
+    x, once, rows = np.arange(1, 5, dtype=np.float32), np.ones(4, np.float32), np.ones((64, 4), np.float32)
+    device.compile(main)(x, once, rows)
+    assert (once == x + 1).all()
+    assert (rows == x + 1).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "sum_dtype", "transpose_b"),
+    [
+        (TensorCoreIntrinEmitter, "float16", "float32", False),
+        (TensorCoreIntrinEmitter, "int8", "int32", False),
+        (INT4TensorCoreIntrinEmitter, "int8", "int32", True),
+    ],
+)
+def test_the_emitter(device, kind, dtype, sum_dtype, transpose_b):
+    emitter = kind(dtype, dtype, sum_dtype, b_transposed=transpose_b, warp_row_tiles=32, warp_col_tiles=32, chunk=32)
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), dtype), B: T.Tensor((64, 64), dtype), C: T.Tensor((64, 64), sum_dtype)):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 64), dtype), T.alloc_shared((64, 64), dtype)
+            left, right = T.alloc_local(2 * emitter.local_size_a, dtype), T.alloc_local(2 * emitter.local_size_b, dtype)
+            total = T.alloc_local(4 * emitter.local_size_out, sum_dtype)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.clear(total)
+            for chunk, step in T.grid(2, 32 // emitter.micro_size_k):
+                emitter.ldmatrix_a(left, a, step, chunk)
+                emitter.ldmatrix_b(right, b, step, chunk)
+                emitter.mma(left, right, total)
+            emitter.stmatrix(total, C)
+
+    a, b = np.random.default_rng(0).integers(-99, 99, (2, 64, 64))
+    c = device.compile(main, -1)(a.astype(dtype), b.astype(dtype))
+    if kind is INT4TensorCoreIntrinEmitter:
+        a, b = (np.hstack([(x + 8) % 16 - 8, x >> 4]) for x in (a, b))
+    assert (c == a @ (b.T if transpose_b else b)).all()
+
+
+@pytest.mark.parametrize("column_major", [True, False])
+def test_a_tile_scheduler_walks_panels(device, column_major):
+    @T.meta_class
+    class Log:
+        def __init__(self, order):
+            self.order = order
+
+        def note(self, scheduler):
+            if scheduler.current_iter >= 0:
+                self.order[scheduler.m_idx, scheduler.n_idx] += scheduler.linear_idx
+
+    @T.prim_func
+    def main(Order: T.Tensor((3, 3), "int32")):
+        with T.Kernel(2, threads=1) as worker:
+            log, scheduler = Log(Order), T.PersistentTileScheduler(3, 3, 2, swizzle_size=2, column_major=column_major)
+            scheduler.init(worker)
+            while scheduler.valid():
+                log.note(scheduler)
+                scheduler.next_tile()
+
+    order = np.zeros((3, 3), np.int32)
+    device.compile(main)(order)
+    assert (order if column_major else order.T).tolist() == [[0, 1, 6], [2, 3, 7], [4, 5, 8]]
