@@ -50,6 +50,7 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"place-barriers", place_barriers},  // on final addresses, and while each tile operation is one access
     {"resolve-teams", resolve_teams},
     {"lower-bulk-copies", lower_bulk_copies},
+    {"test-pointers", test_pointers},
     {"lower-tiles", lower_tiles},
     {"pair-halves", pair_halves},
     {"finish", finish},

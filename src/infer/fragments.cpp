@@ -50,6 +50,18 @@ std::tuple<int64_t, int64_t, int> precedence(const Loop& loop) {
   return {product(loop.domain.shape) * steps, steps, loop.fast.priority};
 }
 
+/// The columns sorted by their first elements, so that neighbours in a row lie in neighbouring registers.
+Table in_row_major_order(const Table& table) {
+  std::vector<std::pair<int32_t, int>> order;
+  for (int column = 0; column < table.columns; ++column) {
+    int row = 0;
+    while (row + 1 < table.team.count && table.at(row, column) == Table::kHole) ++row;
+    order.emplace_back(table.at(row, column), column);
+  }
+  std::sort(order.begin(), order.end());
+  return tabulate(table.team, table.columns, [&](int row, int column) { return table.at(row, order[column].second); });
+}
+
 class Inference {
  public:
   Inference(Kernel& kernel, const Context& context) : kernel_(kernel), top_(context.scope(kernel)) {}
@@ -171,6 +183,7 @@ class Inference {
               ? touched
               : merge_columns(table ? *table : Table{}, *touched, std::max(kMostReplicatedColumns, fair_share));
       if (!merged || merged->columns == 0) continue;
+      if (!access.serial.empty() && *merged != *loop.table) merged = in_row_major_order(*merged);
       table = *merged == *loop.table ? loop.table : share(std::move(*merged));
       grown.insert(access.storage);
     }

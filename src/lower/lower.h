@@ -22,6 +22,10 @@ void resolve_teams(Kernel& kernel, const Context& context);
 /// Afterwards each bulk Copy is TMA instructions, whose tensor maps are the kernel's.
 void lower_bulk_copies(Kernel& kernel, const Context& context);
 
+/// No launch can check the alignment of a tensor made from an address. Afterwards that address is a variable, and each
+/// loop over the tensor stands twice, under a test of it.
+void test_pointers(Kernel& kernel, const Context& context);
+
 /// Afterwards there is no tile operation and no fragment, accesses are as wide as can be proved safe, global ones are
 /// guarded unless proved in bounds, and every index is a physical offset.
 void lower_tiles(Kernel& kernel, const Context& context);

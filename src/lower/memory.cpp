@@ -17,6 +17,18 @@ Expr span_of(const Buffer& buffer, const Placement& placement) {
 
 }  // namespace
 
+Memory::Memory(Kernel& kernel, const Context& context) : kernel_(kernel), context_(context) {
+  walk_each<Alloc>(kernel.body, [&](const Stmt&, const Alloc& alloc) {
+    if (alloc.pointer && alloc.pointer->op == Op::Bitcast) addresses_[alloc.buffer] = alloc.pointer->args[0];
+  });
+}
+
+int Memory::alignment(const Buffer& buffer, const Facts& facts) const {
+  const auto address = addresses_.find(storage_of(buffer));
+  const bool is_tested = address != addresses_.end() && facts.divides(kVectorBytes, address->second);
+  return is_tested ? kVectorBytes : context_.alignment(buffer);
+}
+
 Buffer Memory::flat(const Buffer& buffer) {
   if (is_flat(buffer)) return buffer;
   if (const auto found = flat_of_.find(buffer); found != flat_of_.end()) return found->second;

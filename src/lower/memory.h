@@ -7,7 +7,7 @@ namespace tw {
 
 class Memory {
  public:
-  Memory(Kernel& kernel, const Context& context) : kernel_(kernel), context_(context) {}
+  Memory(Kernel& kernel, const Context& context);
 
   /// The buffer of thread IR that stands for `buffer`. A fragment's holds the thread's own registers.
   Buffer flat(const Buffer& buffer);
@@ -18,6 +18,8 @@ class Memory {
   /// Of a Load or Address that is not to a fragment: simplified, and no wider than it must be.
   Expr offset(const Expr& access, const Facts& facts) const;
   Expr in_bounds(const Expr& access, const Facts& facts) const;
+  /// In bytes, of the buffer's first element.
+  int alignment(const Buffer& buffer, const Facts& facts) const;
   Expr safe_value(const Buffer& buffer) const;
 
   /// `s` with every access flat, and each global one that may be out of bounds guarded if `check` is set.
@@ -34,6 +36,7 @@ class Memory {
   const Context& context_;
   std::map<Buffer, Buffer, ByAge> flat_of_;
   BufferSet flat_buffers_;
+  std::map<Buffer, Expr, ByAge> addresses_;  ///< Of the tensors that the kernel makes from integers.
 };
 
 }  // namespace tw

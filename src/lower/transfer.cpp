@@ -92,7 +92,7 @@ Stmt each_chunk(SourceLoc loc, const Transfer& transfer, const Lanes& lanes, con
 Transfer plan_transfer(const Expr& element, bool is_store, const Lanes& lanes, const Scope& scope,
                        const Memory& memory) {
   const int bits = element->type.bits();
-  const int widest = std::min(kVectorBits, memory.context().alignment(element->buffer) * 8) / bits;
+  const int widest = std::min(kVectorBits, memory.alignment(element->buffer, scope.facts) * 8) / bits;
   Transfer best;
   for (int width = widest; width > 1 && best.width == 1; width /= 2) {
     if (lanes.count % width == 0) best = as_vectors(element, width, lanes, scope, memory).value_or(best);
@@ -142,7 +142,8 @@ Stmt emit_async_copy(SourceLoc loc, const Expr& from, const Expr& to, const Expr
                      const Scope& scope, Memory& memory) {
   if (!is_zero(memory.safe_value(from->buffer))) return {};
   const int bits = from->type.bits();
-  for (int width = memory.context().alignment(from->buffer) * 8 / bits; width * bits >= 32 && width >= 1; width /= 2) {
+  for (int width = memory.alignment(from->buffer, scope.facts) * 8 / bits; width * bits >= 32 && width >= 1;
+       width /= 2) {
     if (lanes.count % width != 0) continue;
     const std::optional<Transfer> source = as_vectors(from, width, lanes, scope, memory);
     const std::optional<Transfer> target = source ? as_vectors(to, width, lanes, scope, memory) : std::nullopt;

@@ -120,3 +120,24 @@ def test_a_tile_scheduler_walks_panels(device, column_major):
     order = np.zeros((3, 3), np.int32)
     device.compile(main)(order)
     assert (order if column_major else order.T).tolist() == [[0, 1, 6], [2, 3, 7], [4, 5, 8]]
+
+
+@pytest.mark.parametrize("skew", [0, 1])
+def test_a_tensor_made_from_an_address_is_moved_in_vectors_if_it_is_aligned(device, skew):
+    @T.prim_func
+    def main(X: T.Tensor((1032,), "float16"), skip: T.int32, Y: T.Tensor((2, 1024), "float16")):
+        with T.Kernel(1):
+            made = T.make_tensor(T.reinterpret(T.address_of(X[0]), "int64") + 2 * skip, (1024,), "float16")
+            own = T.make_tensor(T.reinterpret(T.address_of(X[0]), "int64") + 2 * T.get_lane_idx(), (1,), "float16")
+            tile = T.alloc_fragment((1024,), "float16")
+            T.copy(made, tile)
+            T.copy(tile, Y[0, :])
+            for i in T.Parallel(1024):
+                Y[1, i] = own[0] * 0 + 1
+
+    kernel, x = device.kernel(main, -1), np.arange(1032, dtype=np.float16)
+    y = device.run(kernel, x, skew)
+    assert (y[0] == x[skew : skew + 1024]).all()
+    assert (y[1] == 1).all()
+    assert "(uint4*)&made[" in kernel.get_kernel_source()
+    assert "own_address &" not in kernel.get_kernel_source()

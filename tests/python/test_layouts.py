@@ -246,3 +246,20 @@ def test_an_access_that_is_always_outside_is_refused(device):
 
     with pytest.raises(RuntimeError, match=r"index 0 of `tile` reaches 15, but its shape is \(8\)"):
         device.kernel(beyond)
+
+
+def test_a_fragment_whose_rows_are_walked_in_turn_is_still_loaded_in_vectors(device):
+    @T.prim_func
+    def main(X: T.Tensor((4, 1024), "float16"), Y: T.Tensor((1024,), "float16")):
+        with T.Kernel(1):
+            rows, total = T.alloc_fragment((4, 1024), "float16"), T.alloc_fragment((1024,), "float16")
+            T.copy(X, rows)
+            T.clear(total)
+            for row in T.serial(4):
+                for j in T.Parallel(1024):
+                    total[j] += rows[row, j]
+            T.copy(total, Y)
+
+    kernel, x = device.kernel(main, -1), (np.arange(4096) % 97).reshape(4, 1024).astype(np.float16)
+    assert (device.run(kernel, x) == x.sum(0)).all()
+    assert "(uint4*)&X[" in kernel.get_kernel_source()
