@@ -14,7 +14,8 @@ class SimulatedExecutable final : public Executable {
       for (const Plan::Operand& operand : *operands) {
         const Slot& slot = frame.slots[operand.slot];
         const size_t bytes = slot.begin == slot.end ? 0 : slot.end - static_cast<uintptr_t>(slot.value);
-        if (operand.buffer) arguments.tensors[operand.buffer] = {slot.pointer(), bytes};
+        const bool is_pointer = operands == &plan().params() && plan().function().params[operand.slot].is_pointer;
+        if (operand.buffer) arguments.tensors[operand.buffer] = {slot.pointer(), bytes, is_pointer && bytes == 0};
       }
     }
     for (const auto& [var, slot] : plan().scalar_slots()) arguments.scalars[var] = frame.slots[slot].value;

@@ -22,6 +22,9 @@ struct Launch {
   int64_t grid_arrivals = 0;  ///< Blocks that have reached a sync_grid, over all of them.
   std::set<std::pair<const Instruction*, const Instruction*>> warned;
   std::set<uint64_t> mapped_pages;
+
+  /// Has this process any memory at `address`?
+  bool is_mapped(uint64_t address);
 };
 
 /// Why a value is unset.

@@ -137,7 +137,11 @@ void Block::copy_bulk(Warp& warp, const Instruction& in, int lane) {
   };
   const std::vector<Run> runs = runs_of(bound, corner);
   for (const Run& run : runs) {
-    if (run.in_tensor + run.size <= bound.tensor->bytes) continue;
+    const uint64_t first = std::bit_cast<uint64_t>(bound.tensor->data) + run.in_tensor;
+    if (bound.tensor->is_bare ? launch_.is_mapped(first) && launch_.is_mapped(first + run.size - 1)
+                              : run.in_tensor + run.size <= bound.tensor->bytes) {
+      continue;
+    }
     throw fault("overrun", issuer, format("makes a TMA copy whose map reaches past the end of `{}`", tensor_name));
   }
   std::vector<uint8_t> box(bound.box_bytes);

@@ -120,6 +120,8 @@ class Flattener {
       TW_CHECK(argument != arguments_.tensors.end());
       made.data = static_cast<uint8_t*>(argument->second.data);
       made.bytes = static_cast<int64_t>(argument->second.bytes);
+      made.is_bare = argument->second.is_bare;
+      if (made.is_bare) pointers_[owner] = constant(std::bit_cast<uint64_t>(made.data));
     }
     known = &program_.storages.emplace_back(made);
     return *known;

@@ -48,14 +48,14 @@ const char* verb_for(const Instruction& in) {
   return in.code == Instruction::Code::Store ? "writes" : "accesses";
 }
 
-bool is_mapped(uint64_t address, std::set<uint64_t>& known_pages) {
+}  // namespace
+
+bool Launch::is_mapped(uint64_t address) {
   static const auto page_size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
   const uint64_t page = address / page_size * page_size;
-  if (known_pages.contains(page)) return true;
-  return msync(std::bit_cast<void*>(page), page_size, MS_ASYNC) == 0 && known_pages.insert(page).second;
+  if (mapped_pages.contains(page)) return true;
+  return msync(std::bit_cast<void*>(page), page_size, MS_ASYNC) == 0 && mapped_pages.insert(page).second;
 }
-
-}  // namespace
 
 /// The offset of an access of `bits` in its storage, in bytes.
 int64_t Block::locate(Warp& warp, const Instruction& in, const Place& place, int lane, int64_t bits,
@@ -89,7 +89,7 @@ uint8_t* Block::global_address(Warp& warp, const Instruction& in, const Place& p
   // The pointer may have come from a table, and name a tensor that is no argument.
   require_set(warp, in, *place.pointer, only(lane), "forms an address");
   const uint64_t address = warp[*place.pointer][lane] + offset;
-  if (!is_mapped(address, launch_.mapped_pages)) {
+  if (!launch_.is_mapped(address)) {
     throw fault("overrun", {&in, warp.thread(lane)},
                 format("{} element {} of `{}`, whose pointer leads to no memory", verb_for(in),
                        static_cast<int64_t>(warp[place.index][lane]), place.buffer->name));

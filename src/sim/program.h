@@ -19,6 +19,7 @@ struct Storage {
   int64_t offset = 0;       ///< Shared or local: bytes into the block's or the thread's memory.
   uint8_t* data = nullptr;  ///< Global.
   int64_t bytes = 0;
+  bool is_bare = false;  ///< As in Memory.
 };
 
 /// An operand that is an Address.

@@ -13,6 +13,7 @@ namespace tw::sim {
 struct Memory {
   void* data = nullptr;
   size_t bytes = 0;
+  bool is_bare = false;  ///< Only an address was given. Any of the process's memory may be reached from it.
 };
 
 struct Arguments {

@@ -80,6 +80,29 @@ def test_print_and_assert(capsys):
         kernel.simulate(np.array([7], np.int32))
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_a_pointer_may_be_a_bare_address(arch):
+    @T.prim_func
+    def square(a: T.ptr, c: T.ptr):
+        A, C = T.make_tensor(a, (64, 256), "float16"), T.make_tensor(c, (64, 64), "float32")
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[0, k * 64], tile)
+                T.gemm(tile, tile, total, transpose_B=True)
+            T.copy(total, C)
+
+    kernel = tilewright.compile(square, target={"kind": "cuda", "arch": arch})
+    a, c = torch.randint(-3, 4, (64, 256)).half(), torch.zeros(64, 64)
+    kernel.simulate(a.data_ptr(), c.data_ptr())
+    assert torch.equal(c, a.float() @ a.float().T)
+    for too_little in (a[:32], 64):
+        with pytest.raises(tilewright.SimulationError) as raised:
+            kernel.simulate(too_little, c)
+        assert raised.value.kind == "overrun"
+
+
 def test_settings_are_checked():
     for settings in ({"checks": "loud"}, {"sm_count": 0}, {"arch": "sm_70"}):
         with pytest.raises((ValueError, tilewright.KernelError)), tilewright.simulate(**settings):
