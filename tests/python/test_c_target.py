@@ -105,10 +105,23 @@ def test_integer_arithmetic_floors_and_wraps(dtype):
     np.testing.assert_array_equal(elementwise(mixed, dtype, x, y), expected)
 
 
-def test_a_missing_compiler_is_named_with_a_remedy(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-cc")
-    with pytest.raises(RuntimeError, match="needs a C compiler, and `no-such-cc` was not found: install gcc"):
-        elementwise(lambda x: x + 17, "int32", np.zeros(1, np.int32))
+def test_host_tensors_come_here_when_no_target_is_named(monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    @tilewright.jit
+    def doubled(X):
+        X: T.Tensor((8,), "float32")
+        Y = T.empty((8,), "float32")
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                Y[i] = 2 * X[i]
+        return Y
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="needs a C compiler, and `no-cc` was not"):
+        patch.setenv("CC", "no-cc")
+        doubled(torch.arange(8.0))
+    for x in (np.arange(8, dtype=np.float32), torch.arange(8.0)):
+        assert doubled(x).tolist() == (2 * x).tolist()
 
 
 def test_nothing_traps():
