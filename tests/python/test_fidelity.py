@@ -1,16 +1,17 @@
 """The simulator against an H100, on a kernel for every instruction."""
 
+import dataclasses
 import pathlib
 import re
 
 import numpy as np
 import pytest
-from fidelity.harness import ARCH
+from fidelity.harness import ARCH, FORMAT_VERSION, RECORDING
 from fidelity.kernels import CASES
 
 from tilewright import target
 
-OPS = pathlib.Path(__file__).parents[2] / "src" / "ir" / "ops.def"
+IR = pathlib.Path(__file__).parents[2] / "src" / "ir"
 # These have no name in the text form, never reach thread IR, or are refused.
 UNNAMED = {"int", "float", "string", "var", "load", "address", "cast", "math"}
 NEVER_RUN = {"team_leader", "sync_team", "assume", "extern"}
@@ -28,17 +29,38 @@ def test_the_simulator_matches_the_gpu(case):
     assert list(case.differences(case.simulate(), recorded)) == []
 
 
+@pytest.fixture(scope="module")
+def recording():
+    with np.load(RECORDING) as file:
+        assert file["version"] == FORMAT_VERSION and "H100" in str(file["gpu"])
+        yield file
+
+
 @each_case
-def test_the_kernel_is_sound_and_compiles(case):
-    assert case.simulate()
+def test_the_simulator_matches_the_recording(case, recording):
+    simulated = case.simulate()
+    assert simulated
+    assert list(case.differences(simulated, recording)) == []
+
+
+@each_case
+def test_the_kernel_compiles(case):
     assert case.compile().startswith(b"\x7fELF")
 
 
-def test_every_operation_has_a_kernel():
-    names = set(re.findall(r'^TW_OP\(\w+, "([^"]+)"', OPS.read_text(), re.MULTILINE)) - UNNAMED - NEVER_RUN
+@pytest.mark.parametrize(
+    ("table", "row"), [("ops.def", r'^TW_OP\(\w+, "([^"]+)"'), ("math_functions.cpp", r'^ +{"(\w+)"')]
+)
+def test_every_operation_has_a_kernel(table, row):
+    names = set(re.findall(row, (IR / table).read_text(), re.MULTILINE)) - UNNAMED - NEVER_RUN
     text = "\n".join(case.text for case in CASES)
-    assert len(names) > 60
+    assert len(names) > 50
     assert [name for name in names if not re.search(rf"(?<!\w){re.escape(name)}[ (]", text)] == []
+
+
+def test_a_changed_kernel_lacks_its_recording(recording):
+    case = dataclasses.replace(CASES[0], inputs="small")
+    assert "is not recorded" in next(case.differences(case.simulate(), recording))
 
 
 def test_a_wrong_bit_is_a_difference():

@@ -104,6 +104,9 @@ class Case:
     def differences(self, simulated, recorded):
         """A line for each tensor that differs. `recorded` holds bytes, by key."""
         for name, ours in simulated.items():
+            if self.key(name) not in recorded:
+                yield f"{self.name} is not recorded: on an H100, run `python -m fidelity` in tests/python"
+                return
             theirs = recorded[self.key(name)].view(ours.dtype)
             with np.errstate(all="ignore"):
                 a, b = ours.astype(np.float64), theirs.astype(np.float64)

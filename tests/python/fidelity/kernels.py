@@ -244,7 +244,7 @@ def products():
         yield mma(operand, "float32", inputs="normal", tolerance=2.0**-17)
     yield wgmma("float32", "float32", 32, inputs="normal", tolerance=2.0**-17)
     yield wgmma("bfloat16", "float32", 128, inputs="normal", tolerance=2.0**-17)
-    yield wgmma("float16", "float16", 128, inputs="normal", tolerance=2.0**-8)
+    yield wgmma("float16", "float16", 128, inputs="normal", tolerance=2.0**-9)
     yield wgmma("float8_e4m3fn", "float32", 128, inputs="normal", tolerance=2.0**-8)
 
 
