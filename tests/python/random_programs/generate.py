@@ -279,6 +279,8 @@ def nested_loops(p):
 
 def last_write_wins(p):
     source, tile = some_tile(p, rank=2), some_tile(p, dtype=p.pick(*WIDE), space="fragment", rank=1)
+    if math.prod(source.shape) > 2048:  # A few threads may have to run it all, unrolled, which compiles slowly.
+        raise NoRoomError
     with each_element(p, source.shape) as at:
         columns = p.pick("j", f"{source.shape[1] - 1} - j")
         p.say(f"{tile}[{odd_index(p, at, source.shape, tile.shape[0])}] = {source}[i, {columns}]")

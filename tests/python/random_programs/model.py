@@ -249,7 +249,9 @@ class Machine:
 
     def Parallel(self, *extents):
         """Its axes come before those of any loop around it, so that the indices of both broadcast."""
-        extents = (*(max(int(extent), 0) for extent in extents), *[1] * self.parallel_axes)
+        if min(extents) <= 0:
+            return
+        extents = (*map(int, extents), *[1] * self.parallel_axes)
         indices = np.indices(extents, sparse=True)[: len(extents) - self.parallel_axes]
         with self.masked(np.ones(extents, bool)):
             self.parallel_axes += len(indices)
