@@ -8,9 +8,9 @@ import runpy
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from tilewright import alias, cache, simulation, target
+from tilewright.compilation.kernel import write_text
 from tilewright.errors import KernelError
 from tilewright.version import __version__
 
@@ -61,7 +61,7 @@ def _explain(args: argparse.Namespace) -> int:
     if args.html is None:
         print(*explanations, sep="\n\n")
     else:
-        args.html.write_text(page.render(explanations), encoding="utf-8")
+        write_text(args.html, page.render(explanations))
         print(f"Wrote {args.html}")
     return 0
 
@@ -124,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Runs FILE up to its first launch, and explains the kernels that it has compiled. It needs no GPU.",
     )
     explain.add_argument("file", metavar="FILE")
-    explain.add_argument("--html", metavar="PAGE", type=Path, help="write a page for a browser")
+    explain.add_argument("--html", metavar="PAGE", help="write a page for a browser")
     explain.add_argument("--arch", help=f"the architecture, if not this GPU's or else {target.ARCH_WITHOUT_GPU}")
     extent = explain.add_mutually_exclusive_group()
     extent.add_argument("--all", action="store_true", help="run the file to its end, on the GPU or in the simulator")

@@ -133,6 +133,12 @@ def test_a_cooperative_launch():
     assert [launch.cooperative for launch in fake_gpu.launches] == [True]
 
 
+def test_a_drivers_error_comes_with_advice():
+    plan = _core.parse_function("function f(A: float32[n]) { kernel k(bx < n) threads(tid < 32) {} }")
+    with pytest.raises(RuntimeError, match="failed: .*driver may be older than NVRTC: see `tilewright doctor`"):
+        _core.load_on_gpu(plan, (), b"code of a later toolkit", 0)
+
+
 def test_a_dependent_launch_and_a_large_cluster():
     text = """function f(A: float32[n]) {
       kernel first(bx < 16) threads(tid < 32) cluster(16, 1, 1) {}
