@@ -135,7 +135,7 @@ def test_scratch_is_carved_from_the_workspace(two_steps):
     [
         ({"size": -2}, "size `m` is negative"),
         ({"size": 0}, "size `m - 1` is negative"),
-        ({"size": 3}, "Assume: (m % 2) == 0 does not hold"),
+        ({"size": 3}, "Assume: m % 2 == 0 does not hold"),
         ({"source": 0}, "input stream is null"),
         ({"source": 4098}, "input stream does not start on 4 bytes"),
         ({"workspace": 0}, "the workspace is null"),
