@@ -21,7 +21,8 @@ COSTS = {"ms": 1e-3, "us": 1e-6, "MB": 2**20}
 class Settings:
     tiles: Mapping[str, dict[str, int]]  # The winner of each tuned case.
     rivals: bool = False
-    upstream: str | None = None
+    upstream: str | None = None  # A folder that holds upstream's package,
+    examples: str | None = None  # and one with its examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Case:
     measure: Callable[[Settings], Result]
     needs_gpu: bool = True
     needs_upstream: bool = False
+    needs_examples: bool = False
     # The compilations that `measure` will repeat, to be done beforehand on every core.
     builds: Callable[[Settings], list[Callable[[], Any]]] = lambda settings: []
 

@@ -26,13 +26,14 @@ import matmul_rows  # noqa: E402
 import memory_rows  # noqa: E402
 import overhead_rows  # noqa: E402
 import torch  # noqa: E402
+import upstream_rows  # noqa: E402
 from method import OURS, Case, Settings  # noqa: E402
 
 Row = dict[str, Any]
 
 
 def all_cases() -> dict[str, Case]:
-    modules = (matmul_rows, attention_rows, memory_rows, overhead_rows, footprint_rows, host_rows)
+    modules = (matmul_rows, attention_rows, memory_rows, upstream_rows, overhead_rows, footprint_rows, host_rows)
     return {case.key: case for module in modules for case in module.cases()}
 
 
@@ -140,6 +141,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tune", action="store_true", help=f"try every tiling, and keep the winners in {TILES.name}")
     parser.add_argument("--rivals", action="store_true", help="also time Triton and torch.compile")
     parser.add_argument("--upstream", metavar="DIR", help="a folder that holds upstream's tilelang package")
+    parser.add_argument("--examples", metavar="DIR", help="the folder of upstream's examples")
     parser.add_argument("--timeout", type=float, default=90, help="seconds that a row may take (default: 90)")
     return parser.parse_args()
 
@@ -159,6 +161,7 @@ def runnable(cases: list[Case], settings: Settings) -> list[Case]:
     lacks = {
         "a GPU": lambda case: case.needs_gpu and not torch.cuda.is_available(),
         "--upstream": lambda case: case.needs_upstream and not settings.upstream,
+        "--examples": lambda case: case.needs_examples and not settings.examples,
     }
     for what, is_lacking in lacks.items():
         if groups := dict.fromkeys(case.group for case in cases if is_lacking(case)):
@@ -174,7 +177,8 @@ def main() -> int:
         print("\n".join(case.key for case in cases))
         return 0
     winners = json.loads(TILES.read_text())
-    settings = Settings({} if arguments.tune else winners["tiles"], arguments.rivals, arguments.upstream)
+    tiles = {} if arguments.tune else winners["tiles"]
+    settings = Settings(tiles, arguments.rivals, arguments.upstream, arguments.examples)
     cases = runnable(cases, settings)
 
     rows: list[Row] = []

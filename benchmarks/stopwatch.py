@@ -19,13 +19,18 @@ def time_import(module: str) -> float:
     return time.perf_counter() - start
 
 
-def time_compile(name: str, expected_compiler: str) -> float:
+def require_compiler(compiler: str) -> None:
+    import tilelang
+
+    if compiler != ("tilewright" if "tilewright" in tilelang.__version__ else "upstream"):
+        sys.exit(f"expected the tilelang of {compiler}, but found {tilelang.__file__}")
+
+
+def time_compile(name: str, compiler: str) -> float:
     """From Python to machine code, with no GPU."""
     import tilelang
 
-    compiler = "tilewright" if "tilewright" in tilelang.__version__ else "upstream"
-    if compiler != expected_compiler:
-        sys.exit(f"expected the tilelang of {expected_compiler}, but found {tilelang.__file__}")
+    require_compiler(compiler)
     example = importlib.import_module(name)
     tilelang.disable_cache()
     start = time.perf_counter()

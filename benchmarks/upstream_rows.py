@@ -1,0 +1,115 @@
+"""Upstream's own examples, unedited and at their default sizes, on Tilewright and on upstream."""
+
+import concurrent.futures
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import example_server
+from method import OURS, Case, Result, Settings, alternate
+
+PEER = "tilelang 0.1.15"
+# Where a script only checks its kernel, this function of it times one.
+REGRESSION = "run_regression_perf"
+
+
+class Example(NamedTuple):
+    path: str
+    then: str | None = None
+    position: int = -1  # Which of the calls of `do_bench` times the kernel.
+
+
+EXAMPLES = [
+    Example("gemm/example_gemm.py"),
+    Example("gemm/example_gemm_persistent.py", position=0),
+    Example("dynamic_shape/example_dynamic.py"),
+    Example("gemm_splitk/example_tilelang_gemm_splitk.py", REGRESSION),
+    Example("blocksparse_gemm/example_blocksparse_gemm.py", REGRESSION),
+    Example("convolution/example_convolution.py", REGRESSION),
+    Example("gemm_fp8/example_tilelang_gemm_fp8.py", REGRESSION, 0),
+    Example("deepseek_deepgemm/example_deepgemm_fp8_2xAcc.py"),
+    Example("dequantize_gemm/example_dequant_gemm_fp4_hopper.py", REGRESSION),
+    Example("dequantize_gemm/example_dequant_gemm_bf16_mxfp4_hopper.py", REGRESSION),
+    Example("flash_attention/example_mha_fwd_bshd.py"),
+    Example("flash_attention/example_gqa_fwd_bshd.py"),
+    Example("attention_sink/example_mha_sink_fwd_bhsd.py"),
+    Example("flash_attention/example_mha_bwd_bshd.py"),
+    Example("flash_attention/example_gqa_bwd.py"),
+    Example("flash_decoding/example_gqa_decode.py"),
+    Example("flash_decoding/example_mha_inference.py"),
+    Example("deepseek_mla/example_mla_decode.py"),
+    Example("linear_attention/example_mamba_chunk_scan.py"),
+    Example("warp_specialize/example_warp_specialize_gemm_barrierpipe_stage2.py"),
+    Example("warp_specialize/example_warp_specialize_flashmla.py"),
+    Example("norm/rms_norm.py"),
+    Example("norm/layernorm.py", position=0),
+    Example("online_softmax/online_softmax.py"),
+    Example("cast/example_per_token_cast_to_fp8.py", REGRESSION),
+    Example("elementwise/example_elementwise_add.py", REGRESSION),
+    Example("topk/example_topk.py"),
+]
+
+
+class Server:
+    """One compiler's process. Two cannot share one, as both answer to `tilelang`."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        folders = [settings.upstream if name == PEER else None, os.environ.get("PYTHONPATH")]
+        self.examples = Path(settings.examples).resolve()
+        self.process = subprocess.Popen(
+            [sys.executable, example_server.__file__, "upstream" if name == PEER else "tilewright"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def load(self, example: Example) -> None:
+        self.time(load=[str(self.examples / example.path), example.then, example.position])
+
+    def time(self, **request: object) -> float:
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        answer = json.loads(self.process.stdout.readline() or '{"error": "the process died"}')
+        if "error" in answer:
+            raise RuntimeError(f"on {self.process.args[-1]}: {answer['error']}")
+        return answer["seconds"]
+
+
+servers: dict[str, Server] = {}
+
+
+def measure(example: Example, settings: Settings) -> Result:
+    if not servers:
+        servers.update({name: Server(name, settings) for name in (OURS, PEER)})
+    try:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            list(pool.map(lambda server: server.load(example), servers.values()))
+        return Result(alternate({name: server.time for name, server in servers.items()}, rounds=3, warmup=0), "us")
+    except RuntimeError:
+        while servers:  # A fault spoils a process's CUDA context.
+            servers.popitem()[1].process.kill()
+        raise
+
+
+def fill_upstreams_cache(example: Example, settings: Settings) -> None:
+    server = Server(PEER, settings)
+    with server.process:
+        server.load(example)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "upstream",
+            Path(example.path).stem.removeprefix("example_"),
+            functools.partial(measure, example),
+            needs_upstream=True,
+            needs_examples=True,
+            builds=lambda settings, example=example: [functools.partial(fill_upstreams_cache, example, settings)],
+        )
+        for example in EXAMPLES
+    ]
