@@ -46,10 +46,10 @@ def serve() -> None:
     for request in map(json.loads, sys.stdin):
         try:
             if "load" in request:
-                launch = None
-                torch.cuda.empty_cache()
                 launch = load(*request["load"])
-            answer = {"seconds": race({"": launch}, rounds=5, warmup=1)[""]}
+                torch.cuda.empty_cache()  # The other compiler's process needs the room for its own reference.
+            # Upstream can take 0.2 ms to queue a call, which is no part of its kernel's time.
+            answer = {"seconds": race({"": launch}, rounds=5, warmup=1, flushes=12)[""]}
         except Exception:
             answer = {"error": traceback.format_exc(limit=-3)}
         print(json.dumps(answer), file=answers, flush=True)

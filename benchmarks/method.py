@@ -80,15 +80,15 @@ def _larger_than_l2() -> torch.Tensor:
     return torch.empty(256 << 20, dtype=torch.int8, device="cuda")
 
 
-def race(launches: Launches, rounds: int = 25, warmup: int = 5) -> dict[str, float]:
+def race(launches: Launches, rounds: int = 25, warmup: int = 5, flushes: int = 2) -> dict[str, float]:
     """Median seconds on the GPU. The card throttles, so the contenders alternate, launch by launch."""
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in launches}
     for _ in range(warmup + rounds):
         for name, launch in launches.items():
             start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             # Besides flushing L2, this keeps the GPU busy until the host has queued all of the launch.
-            _larger_than_l2().zero_()
-            _larger_than_l2().zero_()
+            for _ in range(flushes):
+                _larger_than_l2().zero_()
             start.record()
             launch()
             stop.record()

@@ -1,6 +1,5 @@
 """Upstream's own examples, unedited and at their default sizes, on Tilewright and on upstream."""
 
-import concurrent.futures
 import functools
 import json
 import os
@@ -86,8 +85,8 @@ def measure(example: Example, settings: Settings) -> Result:
     if not servers:
         servers.update({name: Server(name, settings) for name in (OURS, PEER)})
     try:
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            list(pool.map(lambda server: server.load(example), servers.values()))
+        for server in servers.values():
+            server.load(example)
         return Result(alternate({name: server.time for name, server in servers.items()}, rounds=3, warmup=0), "us")
     except RuntimeError:
         while servers:  # A fault spoils a process's CUDA context.
