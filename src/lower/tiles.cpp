@@ -49,7 +49,7 @@ class TileLowering {
       const Stmt code = lower(as_loops(s->loc, *copy), scope);
       return copy->block ? with_remote_stores(code, copy->block) : code;
     }
-    if (const Expr wait = as_call(s, Op::WgmmaWait)) return await_products(s->loc, wait);
+    if (const Expr wait = as_call(s, Op::WgmmaWait)) return await_products(s->loc, wait, scope.team);
     if (const Expr pin = as_call(s, Op::PinRegisters))
       return pin_registers(s->loc, pin->args[0]->buffer, lowering_.memory);
     if (as<Seq>(s)) return {};
@@ -76,12 +76,17 @@ class TileLowering {
     });
   }
 
-  Stmt await_products(SourceLoc loc, const Expr& wait) {
+  Stmt await_products(SourceLoc loc, const Expr& wait, const Team& team) {
     BufferSet completed;
     for (const Expr& operand : wait->args) {
       if (operand->op == Op::Address && operand->buffer->space == Space::Fragment) completed.insert(operand->buffer);
     }
     if (wait->args.size() == 1 && is_int(wait->args[0], 0)) completed = accumulators_;
+    // Pinning another team's accumulator would make this one keep registers for it.
+    std::erase_if(completed, [&](const Buffer& fragment) {
+      const TableRef& table = lowering_.kernel.placement(fragment).table;
+      return table && !table->team.overlaps(team);
+    });
     Stmts code = {eval(loc, Op::WgmmaWait, {wait->args[0]})};
     for (const Buffer& fragment : completed) code.push_back(pin_registers(loc, fragment, lowering_.memory));
     return seq(std::move(code));
