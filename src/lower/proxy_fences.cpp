@@ -13,6 +13,7 @@ using Engine = SharedAccess::Engine;
 class Fences {
  public:
   Fences(const Kernel& kernel, const Body& root) {
+    for (const Buffer& buffer : escaping_buffers(root.stmt)) externs_may_read_ |= buffer->space == Space::Shared;
     const std::vector<SharedAccess> accesses = shared_accesses(kernel, root);
     BufferSet copied;  // By cp.async, whose writes happen at the wait.
     for (const SharedAccess& access : accesses) {
@@ -82,10 +83,11 @@ class Fences {
 
   bool may_expose(const Step& step) const {
     const Effects effects = effects_of(step.stmt);
-    return holds_any(step, readers_) || effects.synchronizes || effects.opaque || effects.jumps ||
-           contains_op(step.stmt, {Op::SyncWarp, Op::FenceProxyAsync});
+    return holds_any(step, readers_) || effects.synchronizes || (effects.opaque && externs_may_read_) ||
+           effects.jumps || contains_op(step.stmt, {Op::SyncWarp, Op::FenceProxyAsync});
   }
 
+  bool externs_may_read_ = false;
   std::set<int> writers_;  ///< Steps, by index, after which a fence is due.
   std::set<int> readers_;  ///< Steps that use the asynchronous proxy.
 };
