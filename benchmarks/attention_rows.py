@@ -22,6 +22,7 @@ FORWARD_TILES = {
 }
 BACKWARD_TILES = {128: [{"block_M": 64}], 64: [{"block_M": 64}, {"block_M": 128}]}
 MLA_SHAPE = (128, 128, 8192)
+MLA_TILES = [{"held": columns} for columns in (64, 128, 192, 256)]
 
 
 def attend(backend: SDPBackend, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -94,4 +95,4 @@ def cases() -> list[Case]:
         for causal in (False, True)
     ]
     program, workload = functools.partial(mla_decode, *MLA_SHAPE), functools.partial(decode, *MLA_SHAPE)
-    return [*passes, tuned_case("mla_decode", "x".join(map(str, MLA_SHAPE)), program, [{}], workload)]
+    return [*passes, tuned_case("mla_decode", "x".join(map(str, MLA_SHAPE)), program, MLA_TILES, workload)]

@@ -35,12 +35,7 @@ SKINNY = [
     tiling(16, 32, 256, 4, 128),
 ]
 FP8 = [tiling(128, 256, 128, 3, 256), tiling(256, 128, 128, 3, 256)]
-W4A16 = [
-    {"block_N": 32, "threads": 64},
-    {"block_N": 64, "threads": 128},
-    {"block_N": 112, "threads": 224},
-    {"block_N": 128, "threads": 256},
-]
+W4A16 = [{"block_N": rows, "block_K": depth, "threads": 2 * rows} for rows in (64, 128) for depth in (256, 512)]
 
 
 def normal(*shape: int, dtype: str) -> torch.Tensor:
@@ -96,7 +91,8 @@ def w4a16_product(M: int, N: int, K: int) -> Workload:
     levels = torch.randint(16, (N, K), dtype=torch.uint8, device="cuda")
     packed = torch.from_numpy(gemm_w4a16.pack(levels.cpu().numpy())).to(a.device)
     weights = (levels.float() - gemm_w4a16.ZERO_POINT) * scale.repeat_interleave(gemm_w4a16.GROUP, dim=0).T
-    expected, halves = a.float() @ weights.T, weights.half().contiguous()
+    halves = weights.half().contiguous()
+    expected = a.float() @ halves.float().T
     peer = {"cuBLAS on float16": lambda: torch.matmul(a, halves.T, out=c)}
     return Workload([a, packed, scale], [c], lambda: assert_close(c, expected, 2**-9), peer, 2 * M * N * K)
 

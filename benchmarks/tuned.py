@@ -36,7 +36,7 @@ def tuned_case(
         return [winner] if winner in candidates else candidates
 
     def build(tiles: Tiles) -> Any:
-        return tilelang.compile(program(**tiles), target="cuda")
+        return tilelang.compile(program(**tiles))
 
     def measure(settings: Settings) -> Result:
         torch.manual_seed(0)

@@ -31,9 +31,9 @@ def pack(levels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(ordered[:, 0::2] | ordered[:, 1::2] << 4).view(np.uint32).reshape(len(levels), -1)
 
 
-def gemm_w4a16(M: int, N: int, K: int, block_M: int = 16, block_N: int = 64, stages: int = 4, threads: int = 128):
+def gemm_w4a16(M: int, N: int, K: int, block_M: int = 16, block_N: int = 64, block_K: int = 256, threads: int = 128):
     """`Packed` comes from `pack`."""
-    groups = T.ceildiv(K, GROUP)
+    groups, block_groups = T.ceildiv(K, GROUP), block_K // GROUP
 
     @T.prim_func
     def matmul(
@@ -43,30 +43,28 @@ def gemm_w4a16(M: int, N: int, K: int, block_M: int = 16, block_N: int = 64, sta
         C: T.Tensor((M, N), T.float16),
     ):
         with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
-            A_tile = T.alloc_shared((block_M, GROUP), T.float16)
-            packed = T.alloc_shared((block_N, WORDS), T.uint32)
-            scale = T.alloc_shared((block_N,), T.float16)
-            pairs = T.alloc_fragment((block_N, GROUP // 2), T.uint32)
-            weights = T.alloc_fragment((block_N, GROUP), T.float16)
-            part = T.alloc_fragment((block_N, block_M), T.float32)
+            A_tile = T.alloc_shared((block_M, block_K), T.float16)
+            packed = T.alloc_shared((block_N, block_groups * WORDS), T.uint32)
+            scale = T.alloc_shared((block_groups, block_N), T.float16)
+            pairs = T.alloc_fragment((block_N, block_K // 2), T.uint32)
+            weights = T.alloc_fragment((block_N, block_K), T.float16)
             total = T.alloc_fragment((block_N, block_M), T.float32)
 
             T.clear(total)
-            for group in T.Pipelined(groups, num_stages=stages):
-                T.copy(A[by * block_M, group * GROUP], A_tile)
-                T.copy(Packed[bx * block_N, group * WORDS], packed)
-                T.copy(Scale[group, bx * block_N : (bx + 1) * block_N], scale)
-                for n, p in T.Parallel(block_N, GROUP // 2):
-                    word, nibble = place_of(2 * p)
+            for step in T.Pipelined(T.ceildiv(K, block_K), num_stages=4):
+                T.copy(A[by * block_M, step * block_K], A_tile)
+                T.copy(Packed[bx * block_N, step * block_groups * WORDS], packed)
+                T.copy(Scale[step * block_groups, bx * block_N], scale)
+                for n, p in T.Parallel(block_N, block_K // 2):
+                    group = 2 * p // GROUP
+                    word, nibble = place_of(2 * p % GROUP)
                     # The float16 with the bits 0x6400 + q is 1024 + q, which spares a conversion.
-                    biased = packed[n, word] >> nibble * 4 & 0x000F000F | 0x64006400
+                    biased = packed[n, group * WORDS + word] >> nibble * 4 & 0x000F000F | 0x64006400
                     pair = T.reinterpret(biased, T.float16x2) - T.float16(1024 + ZERO_POINT)
-                    pairs[n, p] = T.reinterpret(pair, T.uint32)
-                for n, k in T.Parallel(block_N, GROUP):
+                    pairs[n, p] = T.reinterpret(pair * scale[group, n], T.uint32)
+                for n, k in T.Parallel(block_N, block_K):
                     weights[n, k] = T.reinterpret(T.uint16(pairs[n, k // 2] >> k % 2 * 16), T.float16)
-                T.gemm(weights, A_tile, part, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=True)
-                for n, m in T.Parallel(block_N, block_M):
-                    total[n, m] += part[n, m] * scale[n]
+                T.gemm(weights, A_tile, total, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
             for n, m in T.Parallel(block_N, block_M):
                 C[by * block_M + m, bx * block_N + n] = total[n, m]
 
@@ -74,7 +72,8 @@ def gemm_w4a16(M: int, N: int, K: int, block_M: int = 16, block_N: int = 64, sta
 
 
 def reference(a: np.ndarray, levels: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    return a.astype(np.float32) @ ((levels.T.astype(np.float32) - ZERO_POINT) * scale.repeat(GROUP, axis=0))
+    weights = (levels.T.astype(np.float16) - ZERO_POINT) * scale.repeat(GROUP, axis=0)
+    return a.astype(np.float32) @ weights.astype(np.float32)
 
 
 if __name__ == "__main__":

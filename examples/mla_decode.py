@@ -19,9 +19,11 @@ def mla_decode(
     dtype: str = "float16",
     block_H: int = 64,
     block_N: int = 64,
+    held: int = 64,
     stages: int = 2,
     threads: int = 256,
 ):
+    """The first `held` columns of the queries stay in registers, which spares the product reading them each step."""
     size = latent + rotary
     scale = math.log2(math.e) / math.sqrt(size)
     # The output alone is half of the register file, so the warps divide its columns.
@@ -35,10 +37,9 @@ def mla_decode(
     ):
         T.annotate_pass_configs({tilelang.PassConfigKey.TL_ENABLE_FAST_MATH: True})
         with T.Kernel(T.ceildiv(heads, block_H), batch, threads=threads) as (bx, sample):
-            Q_latent = T.alloc_shared((block_H, latent), dtype)
-            Q_rotary = T.alloc_shared((block_H, rotary), dtype)
-            K_latent = T.alloc_shared((block_N, latent), dtype)
-            K_rotary = T.alloc_shared((block_N, rotary), dtype)
+            Q_held = T.alloc_fragment((block_H, held), dtype)
+            Q_rest = T.alloc_shared((block_H, size - held), dtype)
+            K_tile = T.alloc_shared((block_N, size), dtype)
             weights = T.alloc_shared((block_H, block_N), dtype)
             scores = T.alloc_fragment((block_H, block_N), T.float32)
             total = T.alloc_fragment((block_H, latent), T.float32)
@@ -48,17 +49,16 @@ def mla_decode(
             mass = T.alloc_fragment((block_H,), T.float32)
             new_mass = T.alloc_fragment((block_H,), T.float32)
 
-            T.copy(Q[sample, bx * block_H : (bx + 1) * block_H, :latent], Q_latent)
-            T.copy(Q[sample, bx * block_H : (bx + 1) * block_H, latent:], Q_rotary)
+            T.copy(Q[sample, bx * block_H : (bx + 1) * block_H, :held], Q_held)
+            T.copy(Q[sample, bx * block_H : (bx + 1) * block_H, held:], Q_rest)
             T.clear(total)
             T.clear(mass)
             T.fill(peak, -T.infinity(T.float32))
 
             for step in T.Pipelined(T.ceildiv(keys, block_N), num_stages=stages):
-                T.copy(Cache[sample, step * block_N : (step + 1) * block_N, :latent], K_latent)
-                T.copy(Cache[sample, step * block_N : (step + 1) * block_N, latent:], K_rotary)
-                T.gemm(Q_latent, K_latent, scores, transpose_B=True, policy=whole_columns, clear_accum=True)
-                T.gemm(Q_rotary, K_rotary, scores, transpose_B=True, policy=whole_columns)
+                T.copy(Cache[sample, step * block_N : (step + 1) * block_N, :], K_tile)
+                T.gemm(Q_held, K_tile[:, :held], scores, transpose_B=True, policy=whole_columns, clear_accum=True)
+                T.gemm(Q_rest, K_tile[:, held:], scores, transpose_B=True, policy=whole_columns)
                 if keys % block_N != 0:
                     for i, j in T.Parallel(block_H, block_N):
                         scores[i, j] = T.if_then_else(step * block_N + j < keys, scores[i, j], -T.infinity(T.float32))
@@ -75,7 +75,7 @@ def mla_decode(
                 for i, j in T.Parallel(block_H, latent):
                     total[i, j] *= shrink[i]
                 T.copy(scores, weights)
-                T.gemm(weights, K_latent, total, policy=whole_columns)
+                T.gemm(weights, K_tile[:, :latent], total, policy=whole_columns)
 
             for i, j in T.Parallel(block_H, latent):
                 total[i, j] /= mass[i]

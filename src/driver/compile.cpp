@@ -35,6 +35,8 @@ constexpr auto kPlanning = std::to_array<Pass>({
     {"zero-unset-registers", zero_unset_registers},
     {"split-masks", split_masks},
     {"fold-clears", fold_clears},  // after the masks, which often leave a plain fill
+    {"widen-tiles", widen_tiles},
+    {"add-warpgroup", add_warpgroup},
     {"merge-blocks", merge_blocks},
     {"choose-products", choose_products},  // first of the layouts: the others follow from the products'
     {"infer-fragment-layouts", infer_fragment_layouts},
@@ -87,6 +89,23 @@ Kernel realize(const Kernel& planned, Context context) {
   }
 }
 
+/// If nothing that the scheduler can give up makes room, tiles and threads go back to what the author wrote.
+Kernel lower(const Kernel& written, Context context, std::vector<Kernel>& plans) {
+  const size_t earlier_remarks = context.report.remarks.size();
+  for (;; context.restraint = kMostRestraint) {
+    Kernel planned = written;
+    for (const Pass& pass : kPlanning) run(pass, planned, context);
+    try {
+      Kernel lowered = realize(planned, context);
+      plans.push_back(std::move(planned));
+      return lowered;
+    } catch (const OutOfRoom&) {
+      if (context.restraint == kMostRestraint) throw;
+      context.report.remarks.resize(earlier_remarks);
+    }
+  }
+}
+
 /// The driver finds a kernel by this name, so it must be a distinct identifier in ASCII.
 std::string entry_name(std::string name, const std::vector<Kernel>& earlier) {
   std::replace_if(
@@ -116,12 +135,9 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
   make_assumptions(function, target, options);
 
   std::vector<Kernel> lowered;
-  for (const Kernel& written : function.kernels) {
-    Kernel kernel = written;
+  for (Kernel kernel : function.kernels) {
     kernel.name = entry_name(kernel.name, lowered);
-    for (const Pass& pass : kPlanning) run(pass, kernel, context);
-    result.planned.push_back(kernel);
-    lowered.push_back(realize(kernel, context));
+    lowered.push_back(lower(kernel, context, result.planned));
   }
   result.program = function;
   result.program.kernels = std::move(lowered);

@@ -128,6 +128,20 @@ std::optional<Region> box_of(const Expr& element, const Stmt& parallel, const Sc
 }
 
 void recognize_loads(Kernel& kernel, const Context& context, const Survey& survey) {
+  const bool by_hand = survey.own_barriers || survey.own_async_copies || survey.own_bulk_copies ||
+                       survey.own_async_products || !context.options.automatic_barriers;
+  kernel.body = rewrite_each<For>(kernel.body, [&](const Stmt& s, For loop) {
+    const Stmts members = statements_of(loop.body);
+    const auto loads = [&](const Stmt& member) { return as<Copy>(member) != nullptr && is_whole_load(member, survey); };
+    const auto multiplies = [](const Stmt& member) { return as<Gemm>(member) != nullptr; };
+    if (by_hand || loop.kind != For::Kind::Serial || any_stmt(loop.body, &is_pipelined) ||
+        std::none_of(members.begin(), members.end(), loads) || std::none_of(members.begin(), members.end(), multiplies))
+      return s;
+    loop.kind = For::Kind::Pipelined;
+    loop.factor = 1;
+    return make_stmt(s->loc, std::move(loop));
+  });
+
   const auto in_loop = [&](const Stmt& s, const Scope& scope) -> Stmt {
     const Parallel* loop = as<Parallel>(s);
     if (loop == nullptr) return {};

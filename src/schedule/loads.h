@@ -8,7 +8,8 @@ namespace tw {
 /// The box that `element`, an access at the top of a Parallel loop's body, covers with one axis for each variable.
 std::optional<Region> box_of(const Expr& element, const Stmt& parallel, const Scope& scope);
 
-/// In pipelined loops, a Parallel loop that only loads a tile becomes a Copy, or else a gather with a single store.
+/// A serial loop that loads a tile and multiplies becomes pipelined. In pipelined loops, a Parallel loop that only
+/// loads a tile becomes a Copy, or else a gather with a single store.
 void recognize_loads(Kernel& kernel, const Context& context, const Survey& survey);
 
 /// The shared buffers that only ever hold a tile just loaded: every write is a plain Copy or a gather that fills the

@@ -242,6 +242,24 @@ class Stager {
   std::map<std::tuple<Scalar, std::vector<int64_t>, int, bool>, Buffer> stagings_;
 };
 
+/// The first boxes that a block stores find their buffers free, unless a loop brings it back to them.
+Stmt without_first_waits(const Stmt& body) {
+  Stmts members = statements_of(body);
+  int64_t committed = 0;
+  for (size_t at = 0; at + 1 < members.size(); ++at) {
+    const If* guard = as<If>(members[at]);
+    const Expr wait = guard != nullptr ? as_call(guard->then_body, Op::TmaWait) : Expr();
+    if (wait && committed <= wait->args[0]->integer) {
+      TW_CHECK(as_call(members[at + 1], Op::SyncWarp));
+      members[at] = members[at + 1] = nothing();
+    } else if (contains_op(members[at], {Op::TmaCommit})) {
+      if (guard == nullptr || contains_op(members[at], {Op::TmaWait})) break;
+      ++committed;
+    }
+  }
+  return seq(std::move(members));
+}
+
 }  // namespace
 
 bool stage_outputs(Kernel& kernel, const Context& context, const Survey& survey) {
@@ -256,7 +274,7 @@ bool stage_outputs(Kernel& kernel, const Context& context, const Survey& survey)
 
 void await_outputs(Kernel& kernel) {
   const Stmt wait = when(kernel.loc, is_first_lane(kernel), eval(kernel.loc, Op::TmaWait, {0}));
-  const Stmt body = rewrite_each<Jump>(kernel.body, [&](const Stmt& s, const Jump& jump) {
+  const Stmt body = rewrite_each<Jump>(without_first_waits(kernel.body), [&](const Stmt& s, const Jump& jump) {
     return jump.kind == Jump::Kind::ExitThread ? seq({wait, s}) : s;
   });
   kernel.body = seq({body, wait});

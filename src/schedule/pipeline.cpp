@@ -130,4 +130,42 @@ void pipeline_loops(Kernel& kernel, const Context& context, const Survey& survey
   kernel.body = rewrite(kernel.body, [&](const Stmt& s) { return is_pipelined(s) ? pipeliner.pipeline(s) : s; });
 }
 
+void start_loads_together(Kernel& kernel, const Context& context, const Survey& survey) {
+  if (!context.options.async_copy || survey.own_async_copies || survey.own_bulk_copies) return;
+  const auto is_load = [&](const Stmt& s) {
+    const Copy* copy = as<Copy>(s);
+    return copy != nullptr && copy->mode == Copy::Mode::Plain && survey.is_read_only(copy->from.buffer()) &&
+           copy->to.buffer()->space == Space::Shared && copy->from.buffer()->type == copy->to.buffer()->type;
+  };
+  Stmts members;
+  Stmt pending = nothing();
+  const auto await = [&] {
+    if (is_empty(pending)) return;
+    const SourceLoc loc = members.back()->loc;
+    members.insert(members.end(), {eval(loc, Op::CpAsyncCommit), eval(loc, Op::CpAsyncWait, {0})});
+    pending = nothing();
+  };
+  Scope scope = context.scope(kernel);
+  for (const Stmt& member : statements_of(kernel.body)) {
+    // Pending copies join the first group of a pipelined loop, which its first trip awaits.
+    const For* loop = as<For>(member);
+    if (loop != nullptr && as_call(statements_of(loop->body).front(), Op::CpAsyncWait) &&
+        scope.facts.proves(lt(loop->start, loop->stop))) {
+      pending = nothing();
+    }
+    if (conflict(effects_of(member), effects_of(pending))) await();
+    scope.pass(member);
+    if (!is_load(member)) {
+      members.push_back(member);
+      continue;
+    }
+    Copy copy = *as<Copy>(member);
+    copy.mode = Copy::Mode::Async;
+    members.push_back(make_stmt(member->loc, std::move(copy)));
+    pending = seq({pending, member});
+  }
+  await();
+  kernel.body = seq(std::move(members));
+}
+
 }  // namespace tw

@@ -13,8 +13,6 @@ namespace {
 constexpr int kRegisterStep = 8, kMostRegisters = 255, kMostGrownRegisters = 240;
 /// Rings hide all the latency that they can once they hold this many tiles and this many bytes.
 constexpr int64_t kEnoughStages = 6, kEnoughBytes = 96 << 10, kMostStages = 16;
-/// A grid no larger than this may be resident all at once.
-constexpr int kMostSms = 132;
 
 /// The loads that a producer would take.
 struct Candidates {

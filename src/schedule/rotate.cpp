@@ -132,7 +132,8 @@ class Rotator {
     members.push_back(rotated);
 
     const int live = live_registers_with(s, rotated, kernel_);
-    if (live + kWorkingRegisters > roles_.consumer_registers) {
+    // Such a loop computes few addresses, as the producer has them.
+    if (live + kWorkingRegisters / 2 > roles_.consumer_registers) {
       return refuse(format("the tiles would take {} of a thread's {} registers", live, roles_.consumer_registers));
     }
     context_.report.chose(loc, "rotation",

@@ -58,7 +58,8 @@ void schedule(Kernel& kernel, const Context& context) {
   BufferSet declared = undeclare(kernel);
   const Survey survey = Survey::of(kernel, context);
   recognize_loads(kernel, context, survey);
-  const std::optional<Roles> roles = plan_roles(kernel, context, survey);
+  std::optional<Roles> roles = plan_roles(kernel, context, survey);
+  if (roles) stream_small_loads(kernel, context, survey, *roles);
 
   const bool may_stage = roles ? roles->stages_outputs : context.restraint < kNoStaging;
   if (!may_stage && context.target.has_tma() && has_product(kernel.body)) {
@@ -73,6 +74,7 @@ void schedule(Kernel& kernel, const Context& context) {
     rotate_loops(kernel, context, survey, *roles);
   } else {
     pipeline_loops(kernel, context, survey);
+    start_loads_together(kernel, context, survey);
   }
   if (!survey.own_async_products) delay_waits(kernel);
   if (roles) {

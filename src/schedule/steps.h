@@ -19,11 +19,12 @@ struct Roles {
   bool persistent = false;
 };
 
-/// Registers that addresses, counters and temporaries need beside the tiles.
-inline constexpr int kWorkingRegisters = 32;
-
 /// Changes nothing. Empty if the kernel cannot have a producer.
 std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, const Survey& survey);
+
+/// The producer also brings the small boxes that the work in and after a pipelined loop reads from global memory, if
+/// that costs `roles` nothing that matters.
+void stream_small_loads(Kernel& kernel, const Context& context, const Survey& survey, Roles& roles);
 
 /// Each warp sends its part of an output tile through shared memory and TMA. Returns whether any does, in which case
 /// `await_outputs` must follow.
@@ -45,6 +46,10 @@ void await_outputs(Kernel& kernel);
 
 /// Without a producer: the team of a pipelined loop issues its own loads some iterations early.
 void pipeline_loops(Kernel& kernel, const Context& context, const Survey& survey);
+
+/// Without a producer: tiles that are loaded once go by cp.async, which takes no registers and so can have them all on
+/// their way at once. They are awaited by the first statement that needs one.
+void start_loads_together(Kernel& kernel, const Context& context, const Survey& survey);
 
 /// A product moves ahead of the work on the one before, if it does not need that work and the registers allow.
 void issue_early(Kernel& kernel, const Context& context, const Roles& roles);

@@ -1,6 +1,7 @@
 #include "schedule/survey.h"
 
 #include <algorithm>
+#include <sstream>
 
 namespace tw {
 namespace {
@@ -24,62 +25,25 @@ bool waits_for_blocks(const Stmt& s, const BufferSet& read_only) {
   return any_expr(s, is_ordered) || any_stmt(s, polls);
 }
 
-/// The span of statements, numbered in order and in halves, over which each register buffer holds a value.
-class Lifetimes {
- public:
-  explicit Lifetimes(const Stmt& body) {
-    visit(body);
-    for (const auto& [first, last] : loops_) {
-      for (auto& [buffer, life] : lives_) {
-        const bool starts_inside = first <= life.first && life.first <= last;
-        if (starts_inside && life.starts_with_read) life = {first, std::max(life.last, last), true};
-        if (life.first < first && first <= life.last) life.last = std::max(life.last, last);
-      }
-    }
-  }
-
-  int peak(const Kernel& kernel) const {
-    std::vector<int64_t> bits(position_ + 2);
-    for (const auto& [buffer, life] : lives_) {
-      const TableRef& table = kernel.placement(buffer).table;
-      const int64_t held = (table ? table->columns : element_count(buffer)) * buffer->type.bits();
-      for (int at = life.first; at <= life.last; ++at) bits[at] += held;
-    }
-    return static_cast<int>(*std::max_element(bits.begin(), bits.end()) / 32);
-  }
-
- private:
-  struct Life {
-    int first;
-    int last;
-    bool starts_with_read;
+/// Might the call meet other threads, or read a hardware index? Not if it gets no way into global memory, and `source`
+/// holds all of the code that it runs, CUDA's own functions apart, and never spells any of the other ways.
+bool may_see_hardware(const Expr& call, const std::string& source) {
+  const auto leaves_block = [](const Expr& e) {
+    return e->op == Op::Address ? e->buffer->space == Space::Global : e->type.bits() == 64;
   };
-
-  void visit(const Stmt& s) {
-    const int first = position_ += 2;
-    const bool repeats = as<For>(s) != nullptr || as<While>(s) != nullptr;
-    if (repeats || as<Seq>(s) != nullptr || as<If>(s) != nullptr) {
-      for_bodies(s, [&](const Stmt& body) { visit(body); });
-      if (repeats) loops_.emplace_back(first, position_ + 1);
-      return;
-    }
-    const Effects effects = effects_of(s);
-    for (const BufferSet* touched : {&effects.reads, &effects.writes}) {
-      for (const Buffer& buffer : *touched) {
-        if (buffer->space != Space::Fragment && buffer->space != Space::Local) continue;
-        // An elementwise loop can put its results in the registers of operands that it uses up.
-        const bool is_read = touched == &effects.reads, in_place = as<Parallel>(s) != nullptr;
-        Life& life =
-            lives_.try_emplace(buffer, Life{in_place && !is_read ? first + 1 : first, 0, is_read}).first->second;
-        life.last = in_place && is_read ? first : first + 1;
-      }
-    }
+  if (std::any_of(call->args.begin(), call->args.end(), leaves_block)) return true;
+  constexpr auto kTelltales =
+      std::to_array<std::string_view>({"#", "\\\n", "\\x", "sync", "Sync", "bar", "block", "grid", "cluster", "ctaid",
+                                       "ntid", "maxnreg", "exit", "atom", "while"});
+  std::string code;
+  std::istringstream lines(source);
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    const bool is_remark = line.starts_with("//") || line.starts_with("#pragma unroll");
+    if (!is_remark || line.find("*/") != std::string::npos) code += line + '\n';
   }
-
-  int position_ = 0;
-  std::map<Buffer, Life, ByAge> lives_;
-  std::vector<std::pair<int, int>> loops_;  ///< Inner ones first.
-};
+  const auto is_spelled = [&](std::string_view word) { return code.find(word) != std::string::npos; };
+  return !is_spelled(call->text + "(") || std::any_of(kTelltales.begin(), kTelltales.end(), is_spelled);
+}
 
 }  // namespace
 
@@ -88,7 +52,10 @@ Survey Survey::of(const Kernel& kernel, const Context& context) {
   const Effects effects = effects_of(body);
   // ldmatrix reads one row at its address, which it can as well do in a ring's slot.
   const Stmt unseen = rewrite(body, [](const Stmt& s) { return as_call(s, Op::LoadMatrix) ? nothing() : s; });
-  Survey survey{.escaping = escaping_buffers(unseen), .opaque = effects.opaque, .exits = effects.jumps};
+  Survey survey{.escaping = escaping_buffers(unseen), .exits = effects.jumps};
+  survey.opaque = any_expr(body, [&](const Expr& e) {
+    return e->op == Op::Extern && e->purity != Purity::Pure && may_see_hardware(e, kernel.imported_source);
+  });
   for (const Buffer& buffer : effects.reads) {
     const auto overlaps = [&](const Buffer& written) { return context.may_overlap(buffer, written); };
     if (buffer->space == Space::Global && std::none_of(effects.writes.begin(), effects.writes.end(), overlaps)) {
@@ -136,18 +103,6 @@ bool has_product(const Stmt& s) {
 bool is_pipelined(const Stmt& s) {
   const For* loop = as<For>(s);
   return loop != nullptr && loop->kind == For::Kind::Pipelined;
-}
-
-int live_registers(const Stmt& body, const Kernel& kernel) { return Lifetimes(body).peak(kernel); }
-
-int live_registers_with(const Stmt& original, const Stmt& replacement, const Kernel& kernel) {
-  return live_registers(rewrite(kernel.body, [&](const Stmt& s) { return s == original ? replacement : s; }), kernel);
-}
-
-int64_t shared_bytes(const Buffer& buffer, const Kernel& kernel) {
-  const std::optional<IndexMap>& map = kernel.placement(buffer).map;
-  const int64_t elements = map ? as_int(map->size).value_or(element_count(buffer)) : element_count(buffer);
-  return (elements * buffer->type.bits() + 7) / 8;
 }
 
 }  // namespace tw

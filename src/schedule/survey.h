@@ -3,6 +3,7 @@
 
 #include "ir/effects.h"
 #include "target/context.h"
+#include "target/footprint.h"
 
 namespace tw {
 
@@ -28,13 +29,5 @@ struct Survey {
 bool is_wgmma(const Stmt& s);
 bool has_product(const Stmt& s);
 bool is_pipelined(const Stmt& s);
-
-/// The most registers that a thread's fragments and local arrays take at any one point of `body`.
-int live_registers(const Stmt& body, const Kernel& kernel);
-/// The same for the kernel's body, were `replacement` to stand for `original` in it.
-int live_registers_with(const Stmt& original, const Stmt& replacement, const Kernel& kernel);
-
-/// The bytes that a shared buffer takes.
-int64_t shared_bytes(const Buffer& buffer, const Kernel& kernel);
 
 }  // namespace tw

@@ -66,7 +66,7 @@ std::string fault_of(const Function& lowered, const char* arch) {
   return simulation.fault(arch);
 }
 
-/// `excused` says how many of each operation order nothing, and are emitted on purpose.
+/// `excused` says how many of each operation are there for some other reason than to order accesses.
 void expect_every_removal_reported(const std::string& text, const char* arch, std::map<Op, int> excused = {}) {
   const Function lowered = compile(parse_function(text), Target::cuda(arch)).program;
   ASSERT_EQ(fault_of(lowered, arch), "");
@@ -91,13 +91,9 @@ void expect_every_removal_reported(const std::string& text, const char* arch, st
 
 // With a size that is not known, blocks are persistent on sm_90a.
 TEST(Mutation, ProductOnSm80) { expect_every_removal_reported(edited(kProduct, "ROWS", "384"), "sm_80"); }
+TEST(Mutation, ProductOnSm90) { expect_every_removal_reported(edited(kProduct, "ROWS", "384"), "sm_90a"); }
 TEST(Mutation, PersistentProduct) { expect_every_removal_reported(kProduct, "sm_90a"); }
 TEST(Mutation, AttentionOnSm80) { expect_every_removal_reported(edited(kAttention, "ROWS", "384"), "sm_80"); }
-
-TEST(Mutation, ProductOfOneTileABlock) {
-  // The first use of each of the two staging buffers waits as later ones do.
-  expect_every_removal_reported(edited(kProduct, "ROWS", "384"), "sm_90a", {{Op::TmaWait, 2}, {Op::SyncWarp, 2}});
-}
 
 TEST(Mutation, PersistentAttention) {
   // Two waits for a slot that is still held keep ptxas from lifting a wgmma wait; it also wants a fence to open the

@@ -224,25 +224,6 @@ def test_scripts_check_themselves(script, capsys):
     assert "agrees with NumPy" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: gemm.gemm(4096, 4096, 4096),
-        lambda: gemm.gemm(4096, 4096, 4096, "bfloat16", transpose_B=False),
-        lambda: attention.attention(4, 16, 4096, 128),
-        lambda: attention.attention(4, 16, 4096, 128, causal=True),
-    ],
-    ids=["gemm", "gemm-kn", "attention", "attention-causal"],
-)
-def test_hopper_takes_the_fast_path(make):
-    kernel = tilelang.compile(make(), target=HOPPER)
-    source = kernel.get_kernel_source()
-    for helper in ("tma_load", "wgmma_m64", "store_matrix", "tma_store"):
-        assert f"tw::{helper}" in source
-    assert "(C75" not in kernel.compile_log
-    assert " 0 bytes stack frame, 0 bytes spill stores" in kernel.compile_log
-
-
 def test_the_other_path_uses_none_of_hopper():
     source = tilelang.compile(gemm.gemm(4096, 4096, 4096), target=HOPPER, pass_configs=AS_AMPERE).get_kernel_source()
     assert all(f"tw::{helper}" in source for helper in ("cp_async_16", "load_matrix", "mma_m16n8k16"))

@@ -4,6 +4,7 @@ Inputs are small integers, so every sum is exact. The simulator also reports any
 """
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -441,3 +442,102 @@ def test_a_producer_leaves_the_widest_instruction_its_registers(block_M, block_N
     log = tilewright.compile(program, target={"kind": "cuda", "arch": "sm_90a"}).compile_log
     assert " 0 bytes spill stores" in log
     assert "(C75" not in log
+
+
+@pytest.mark.parametrize("pitch", [8, 7], ids=["aligned", "unaligned"])
+def test_scales_and_biases_travel_with_the_tiles(device, pitch):
+    M, steps = 100, 7
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((M, steps * TILE), T.float16),
+        B: T.Tensor((steps * TILE, 2 * TILE), T.float16),
+        row_scale: T.Tensor((M, pitch), T.float32),
+        step_scale: T.Tensor((2, pitch), T.float32),
+        bias: T.Tensor((2 * TILE - 8,), T.float16),
+        C: T.Tensor((M, 2 * TILE), T.float32),
+    ):
+        with T.Kernel(2, 2, threads=128) as (bx, by):
+            a = T.alloc_shared((TILE, TILE), T.float16)
+            b = T.alloc_shared((TILE, TILE), T.float16)
+            part = T.alloc_fragment((TILE, TILE), T.float32)
+            total = T.alloc_fragment((TILE, TILE), T.float32)
+            T.clear(total)
+            for k in T.Pipelined(steps, num_stages=2):
+                scale = step_scale[bx, k - 1]  # Zero, the first time.
+                T.copy(A[by * TILE, k * TILE], a)
+                T.copy(B[k * TILE, bx * TILE], b)
+                T.gemm(a, b, part, clear_accum=True)
+                for i, j in T.Parallel(TILE, TILE):
+                    total[i, j] += part[i, j] * row_scale[by * TILE + i, k] * scale
+            for i, j in T.Parallel(TILE, TILE):
+                C[by * TILE + i, bx * TILE + j] = total[i, j] + bias[bx * TILE + j + 3]
+
+    a, b, bias = integers(M, steps * TILE), integers(steps * TILE, 2 * TILE), integers(2 * TILE - 8)
+    row_scale, step_scale = (integers(rows, pitch).astype(np.float32) for rows in (M, 2))
+    expected = np.pad(bias[3:], (0, 11)).astype(np.float32)
+    for k in range(1, steps):
+        depth = slice(k * TILE, (k + 1) * TILE)
+        expected = expected + product(a[:, depth], b[depth]) * row_scale[:, k, None] * step_scale[:, k - 1].repeat(TILE)
+    kernel = device.kernel(main, out_idx=-1)
+    np.testing.assert_array_equal(device.run(kernel, a, b, row_scale, step_scale, bias), expected)
+    ahead = {name for name in ("row_scale", "step_scale", "bias") if f"{name}_ahead" in kernel.get_kernel_source()}
+    assert ahead == (
+        set() if device.arch == "sm_80" else {"row_scale", "step_scale", "bias"} if pitch == 8 else {"bias"}
+    )
+
+
+def test_a_serial_loop_of_loads_and_products_is_pipelined(device):
+    @T.macro
+    def serial(plan, block, add, stages):
+        for step in T.serial(plan[block, 0]):
+            add(step)
+
+    a, b = integers(STEPS * TILE, TILE), integers(STEPS * TILE, TILE, seed=1)
+    sums = np.cumsum(product(a.reshape(STEPS, TILE, TILE), b.reshape(STEPS, TILE, TILE)), axis=0)
+    kernel = device.kernel(planned(serial, None), out_idx=-1)
+    assert runs_ahead(kernel, device)
+    np.testing.assert_array_equal(device.run(kernel, a, b, PLAN)[1:], sums[PLAN[1:, 0] - 1])
+
+
+@pytest.mark.parametrize(
+    ("statement", "has_producer"),
+    [
+        ("// no sync here\n", True),
+        ("__syncthreads();", False),
+        ("*x = blockIdx.x;", False),
+        ("\n#include <a>\n", False),
+    ],
+)
+def test_imported_code_rules_out_a_producer_only_if_it_may_see_one(statement, has_producer):
+    @T.macro
+    def walk(plan, block, add, stages):
+        T.import_source(f"__device__ void note(int* x) {{\n{statement}\n}}")
+        cell = T.alloc_local((1,), T.int32)
+        for step in T.Pipelined(STEPS, num_stages=stages):
+            T.call_extern("handle", "note", T.address_of(cell[0]))
+            add(step)
+
+    source = tilelang.lower(planned(walk, 2), target={"kind": "cuda", "arch": "sm_90a"}).kernel_source
+    assert ("The producer" in source) == has_producer
+
+
+def test_a_team_keeps_no_registers_for_another_teams_product():
+    @T.prim_func
+    def main(A: T.Tensor((TILE, TILE), T.float16), B: T.Tensor((TILE, 256), T.float16), C: T.Tensor((2, TILE, 256))):
+        with T.Kernel(1, threads=256):
+            a = T.alloc_shared((TILE, TILE), T.float16)
+            b = T.alloc_shared((TILE, 256), T.float16)
+            T.copy(A, a)
+            T.copy(B, b)
+            for team in (0, 1):
+                with T.ws(team):
+                    total = T.alloc_fragment((TILE, 256), T.float32)
+                    T.wgmma_gemm(a, b, total, clear_accum=True)
+                    T.wait_wgmma(0)
+                    T.copy(total, C[team, :, :])
+
+    source = tilelang.lower(main, target={"kind": "cuda", "arch": "sm_90a"}).kernel_source
+    pinned = re.findall(r"pin_registers<128>\((\w+)\)", source)
+    assert len(set(pinned)) == 2
+    assert pinned == sorted(pinned, key=pinned.index)

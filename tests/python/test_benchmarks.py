@@ -1,0 +1,56 @@
+"""What makes the benchmarks' kernels fast, checked without a clock."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilewright
+
+pytest.importorskip("torch")
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
+sys.path += [str(BENCHMARKS), str(BENCHMARKS.parent / "examples")]
+
+import attention_rows  # noqa: E402
+import matmul_rows  # noqa: E402
+import memory_rows  # noqa: E402
+from method import Settings  # noqa: E402
+
+WINNERS = json.loads((BENCHMARKS / "tiles.json").read_text())["tiles"]
+HOPPER = {"kind": "cuda", "arch": "sm_90a"}
+SPECIALIZED = ["tw::tma_load(", "tw::wgmma_m64", "The producer"]
+STAGED = [*SPECIALIZED, "tw::store_matrix", "tw::tma_store("]
+#: By the start of the rows' names: what their CUDA must contain.
+EXPECTED = {
+    "gemm/": [*STAGED, "wgmma_m64n256k16", "tw::wgmma_wait<1>", "Persistent blocks", "in bands"],
+    "gemm_odd/16x": ["tw::tma_load(", "tw::mma_m16n8k16"],
+    "gemm_odd/": [*STAGED, "tw::wgmma_wait<1>"],
+    "gemm_tutorial/": [*STAGED, "wgmma_m64n256k16", "side by side", "Persistent blocks"],
+    "gemm_fp8/": [*STAGED, "wgmma_m64n256k32", "Persistent blocks"],
+    "gemm_fp8_scaled/": [*STAGED, "A_scale_ahead", "B_scale_ahead"],
+    "w4a16/": [*SPECIALIZED, "tw::sub_f16x2"],
+    "attention/": [*STAGED, "tw::wgmma_wait<1>", "tw::named_arrive("],
+    "attention_backward/": [*STAGED, "tw::tma_add("],
+    "mla_decode/": SPECIALIZED,
+    "memory/add": ["*(uint4*)&A[", "*(uint4*)&C[", "tw::add_f16x2"],
+    "memory/": [r"\*\(uint4\*\)&X\[|tw::cp_async_16\(", r"\*\(uint[24]\*\)&Y\["],
+}
+
+
+def distinct_rows():
+    """Rows that differ only in their sizes are one kernel, as far as this goes."""
+    rows = [case for module in (matmul_rows, attention_rows, memory_rows) for case in module.cases()]
+    return {(re.sub(r"\d+(x\d+)+", "", case.key), str(WINNERS.get(case.key))): case for case in reversed(rows)}.values()
+
+
+@pytest.mark.parametrize("case", distinct_rows(), ids=lambda case: case.key)
+def test_a_row_keeps_its_instructions_and_its_registers(case):
+    with tilewright.Target(HOPPER):
+        kernel = case.builds(Settings(WINNERS))[0]()
+    source = kernel.get_kernel_source()
+    expected = next(wanted for start, wanted in EXPECTED.items() if case.key.startswith(start))
+    assert [text for text in expected if not re.search(text if "\\" in text else re.escape(text), source)] == []
+    assert "(C75" not in kernel.compile_log
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.compile_log)) == {"0"}
