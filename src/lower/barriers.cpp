@@ -143,8 +143,12 @@ class Chooser {
   void check_unordered(const Step& loop) {
     Pending pending;
     std::vector<Hazard> found = hazards_.repeat(loop, pending);
-    // A store that meets itself is a scatter, in which the threads have no order to keep.
-    std::erase_if(found, [](const Hazard& hazard) { return hazard.earlier == hazard.later; });
+    // A store that may meet itself is a scatter. One that surely does is harmless only if it stores a constant.
+    std::erase_if(found, [&](const Hazard& hazard) {
+      const Store* store = as<Store>(hazard.later->step->stmt);
+      return hazard.earlier == hazard.later && (store == nullptr || as_int(store->value) ||
+                                                store->value->op == Op::Float || !hazards_.is_certain(hazard));
+    });
     const std::string why = "threads may run this loop different numbers of times, so no barrier can stand in it";
     for (const Hazard& hazard : found) {
       // Two writes may be of the same value.

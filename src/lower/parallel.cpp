@@ -13,8 +13,16 @@ namespace tw {
 namespace {
 
 constexpr int kVectorBits = kVectorBytes * 8, kMostUnrolledRounds = 16, kMostUnrolledColumns = 512;
+constexpr uint32_t kLongestRepeatedIndex = 2048;
 
 bool is_private(const Buffer& buffer) { return buffer->space == Space::Local || buffer->space == Space::Fragment; }
+
+/// Does an iteration leave anything in its thread for the next?
+bool carries_private_state(const Stmt& body) {
+  BufferSet written = effects_of(body).writes;
+  walk_each<Alloc>(body, [&](const Stmt&, const Alloc& alloc) { written.erase(alloc.buffer); });
+  return std::any_of(written.begin(), written.end(), is_private);
+}
 
 /// The lanes that fill a vector of the narrowest element that the body moves to or from memory.
 int most_lanes(const Stmt& body) {
@@ -68,8 +76,16 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
   const bool names_registers = pickers.contains(column);
   const TableFormula formula = fit_table(table, domain.shape, row, column);
   Bindings indices;
-  for (size_t d = 0; d < domain.vars.size(); ++d) indices[domain.vars[d]] = formula.indices[d];
-  body = substitute(unroll_register_loops(body, pickers), indices);
+  Stmts lookups;  // Named, as each use would repeat the whole table.
+  for (size_t d = 0; d < domain.vars.size(); ++d) {
+    const Expr &var = domain.vars[d], &index = formula.indices[d];
+    if (index->size > kLongestRepeatedIndex) {
+      lookups.push_back(make_stmt(loc, Let{var, index}));
+    } else {
+      indices[var] = index;
+    }
+  }
+  body = seq({seq(lookups), substitute(unroll_register_loops(body, pickers), indices)});
 
   const Effects effects = effects_of(body);
   const bool acts = any_stmt(body, [](const Stmt& s) { return as<Eval>(s) != nullptr; }) ||
@@ -79,10 +95,7 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
     const Expr row_var = make_var("row");
     is_first = substitute(eq(fit(replica_ranks(table), {{row_var, table.team.count}, {column, table.columns}}), 0),
                           {{row_var, row}});
-    BufferSet results = effects.writes;
-    walk_each<Alloc>(body, [&](const Stmt&, const Alloc& alloc) { results.erase(alloc.buffer); });
-    if (std::none_of(results.begin(), results.end(), is_private))
-      valid = valid && std::exchange(is_first, make_bool(true));
+    if (!carries_private_state(body)) valid = valid && std::exchange(is_first, make_bool(true));
   }
 
   for (int count = uses(is_first, column) ? 1 : most_lanes(body); count > 1; count /= 2) {
@@ -145,7 +158,14 @@ Stmt lower_by_dealing(SourceLoc loc, Parallel parallel, const Scope& scope, Lowe
       std::rotate(list->begin() + static_cast<int>(fast.axis), list->begin() + static_cast<int>(fast.axis) + 1,
                   list->end());
   }
-  for (int count = fast.priority == 0 ? 1 : fast.vector; count > 1; count /= 2) {
+  int most = fast.priority == 0 ? 1 : fast.vector;
+  // Which accesses can be wide differs between variants, so it must not decide a mapping that the program can see.
+  if (sees_threads || carries_private_state(parallel.body)) {
+    if (parallel.vars.empty() || (sees_threads && fast.axis + 1 != parallel.vars.size())) most = 1;
+    while (most > 1 && as_int(parallel.extents.back()).value_or(0) % most != 0) most /= 2;
+    return deal_vectors(loc, parallel, most, scope, lowering.memory).code;
+  }
+  for (int count = most; count > 1; count /= 2) {
     const Vectorized wide = deal_vectors(loc, parallel, count, scope, lowering.memory);
     if (wide.width == count) return wide.code;
   }

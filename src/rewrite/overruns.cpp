@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ir/effects.h"
 #include "rewrite/rewrite.h"
 
@@ -15,6 +17,45 @@ void for_certain_accesses(const Kernel& kernel, const Scope& top,
   walk(kernel.body, top, [&](const Stmt& s, const Scope& scope) {
     if (is_int(scope.path, 1)) for_own_exprs(s, [&](const Expr& e) { visit(visit, s, e, scope.facts); });
   });
+}
+
+[[noreturn]] void refuse(const Stmt& s, const Buffer& buffer, const std::string& fault) {
+  throw KernelError(s->loc, fault, "allocate it larger, or guard the access")
+      .note(buffer->loc, format("`{}` is allocated here", buffer->name));
+}
+
+std::string overrun(const Buffer& buffer, size_t d, int64_t index) {
+  return format("index {} of `{}` reaches {}, but its shape is ({})", d, buffer->name, index, join(buffer->shape));
+}
+
+/// The extents of the region of `s` that starts at `origin`; none if there is no such region.
+Exprs extents_from(const Stmt& s, const Expr& origin) {
+  std::vector<const Region*> regions;
+  std::visit(
+      [&](const auto& op) {
+        if constexpr (requires { op.from; }) regions = {&op.from, &op.to};
+        if constexpr (requires { op.acc; }) regions = {&op.a, &op.b, &op.acc};
+      },
+      s->op);
+  const auto found = std::find_if(regions.begin(), regions.end(), [&](const Region* r) { return r->origin == origin; });
+  return found == regions.end() ? Exprs() : (*found)->extents;
+}
+
+/// Refuses a region, or a sweep by the `dealt` variables, that starts inside its buffer and ends past it. A sweep
+/// that only runs on into the next row stays inside, and one by a bare variable has had its warning.
+void check_far_end(const Stmt& s, const Expr& e, const VarSet& dealt, const Facts& facts) {
+  const Exprs extents = extents_from(s, e);
+  if (extents.empty() && (e->args.empty() || dealt.contains(e->args[0]))) return;
+  for (size_t d = 0; d < std::max<size_t>(extents.size(), 1); ++d) {
+    const Expr index = extents.empty() ? e->args[d] : e->args[d] + extents[d] - 1;
+    const Sum sum = facts.sum(index);
+    const bool is_swept =
+        std::all_of(sum.terms().begin(), sum.terms().end(), [&](const Term& t) { return dealt.contains(t.atom); });
+    const Range range = facts.range(index);
+    const int64_t reached = is_swept ? range.max : range.min;
+    if (range.min <= range.max && reached >= e->buffer->shape[d]->integer)
+      refuse(s, e->buffer, overrun(e->buffer, d, reached));
+  }
 }
 
 }  // namespace
@@ -40,16 +81,12 @@ void check_overruns(Kernel& kernel, const Context& context) {
       if (range.inside(0, shape[d]->integer - 1) || range.max < range.min) continue;
       const bool is_swept = dealt.contains(e->args[d]), is_outside = range.min >= shape[d]->integer || range.max < 0;
       if (!is_outside && !(is_swept && buffer->space != Space::Local)) continue;
-      const std::string fault =
-          format("index {} of `{}` reaches {}, but its shape is ({})", d, buffer->name, range.max, join(buffer->shape));
+      const std::string fault = overrun(buffer, d, range.max);
       if (!is_outside && buffer->space == Space::Shared) {
         context.report.warn(s->loc, "overrun", fault);
         continue;
       }
-      if (is_outside || rigid.contains(storage_of(buffer))) {
-        throw KernelError(s->loc, fault, "allocate it larger, or guard the access")
-            .note(buffer->loc, format("`{}` is allocated here", buffer->name));
-      }
+      if (is_outside || rigid.contains(storage_of(buffer))) refuse(s, buffer, fault);
       context.report.warn(s->loc, "overrun", fault + "; it is made large enough");
       shape[d] = range.max + 1;
       grown[buffer] = make_buffer(buffer->name, buffer->type, Space::Fragment, shape, buffer->loc);
@@ -61,6 +98,8 @@ void check_overruns(Kernel& kernel, const Context& context) {
   kernel.body = rewrite_each<Alloc>(kernel.body, [&](const Stmt& s, const Alloc& alloc) {
     return grown.contains(alloc.buffer) ? make_stmt(s->loc, Alloc{grown.at(alloc.buffer)}) : s;
   });
+  for_certain_accesses(kernel, context.scope(kernel),
+                       [&](const Stmt& s, const Expr& e, const Facts& facts) { check_far_end(s, e, dealt, facts); });
 }
 
 }  // namespace tw

@@ -59,3 +59,13 @@ class Device:
 @pytest.fixture(params=["sm_80", "sm_90a"])
 def device(request):
     return Device(request.param)
+
+
+@pytest.fixture(params=["c", "sm_80", "sm_90a"])
+def anywhere(request):
+    """Compiles a PrimFunc for each target, with its last parameter as the result."""
+    import tilewright
+
+    if request.param == "c":
+        return lambda program: tilewright.compile(program, out_idx=-1, target="c")
+    return lambda program: Device(request.param).compile(program, out_idx=-1)

@@ -2,20 +2,10 @@
 
 import numpy as np
 import pytest
-from conftest import Device
 from test_layouts import integers
 
 import tilelang
 import tilelang.language as T
-
-
-@pytest.fixture(params=["c", "sm_80", "sm_90a"])
-def anywhere(request):
-    """Compiles for each target, with the last parameter as the result."""
-    if request.param == "c":
-        return lambda program: tilelang.compile(program, out_idx=-1, target="c")
-    return lambda program: Device(request.param).compile(program, out_idx=-1)
-
 
 # Integers.
 

@@ -79,7 +79,7 @@ def reduce(
             "drop that dimension from the output's shape, or keep it as 1",
         )
     combiner = COMBINERS[reduce_type]
-    if nan_propagate and target.dtype in ("float16", "bfloat16"):
+    if nan_propagate and "float" in target.dtype:
         if reduce_type == "absmax":
             source = _magnitudes(source)
         combiner = _PROPAGATING_NAN.get(reduce_type.removeprefix("abs"), combiner)

@@ -1,0 +1,552 @@
+"""What the optimiser must leave alone. Each obstacle is set in a kernel that, without it, gets every liberty."""
+
+import types
+
+import numpy as np
+import pytest
+from conftest import Device
+from test_scheduling import integers, product
+
+import tilelang.language as T
+import tilewright
+from tilewright.compilation.build import Variant
+from tilewright.errors import KernelError
+
+HOPPER = Device("sm_90a")
+TILE, BLOCKS, STEPS = 64, 6, 4
+
+
+def choices(kernel, device=HOPPER):
+    """The topics on which the compiler reports that it took a liberty."""
+    remarks = kernel._build.compiled(Variant(device.arch)).remarks
+    return {remark.topic for remark in remarks if remark.kind == "choice"}
+
+
+def misaligned(array):
+    """The same values, at an address that is no multiple of 16."""
+    moved = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
+@T.macro
+def nothing(k):
+    pass
+
+
+@T.macro
+def plain_store(k):
+    T.copy(k.total, k.C[k.block * TILE, 0])
+
+
+def pipelined(first=nothing, each_step=nothing, last=plain_store):
+    """Block b makes A[b] @ B. The three macros get the kernel's names as attributes of one argument."""
+    blocks = T.dynamic("blocks")
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((blocks * TILE, STEPS * TILE), T.float16),
+        B: T.Tensor((STEPS * TILE, TILE), T.float16),
+        Notes: T.Tensor((blocks,), T.int32),
+        C: T.Tensor((blocks * TILE, TILE), T.float32),
+    ):
+        with T.Kernel(blocks, threads=128) as block:
+            a, b = T.alloc_shared((TILE, TILE), T.float16), T.alloc_shared((TILE, TILE), T.float16)
+            total = T.alloc_fragment((TILE, TILE), T.float32)
+            names = types.SimpleNamespace(A=A, B=B, Notes=Notes, C=C, a=a, b=b, total=total, block=block)
+            T.clear(total)
+            first(names)
+            for step in T.Pipelined(STEPS, num_stages=3):
+                T.copy(A[block * TILE, step * TILE], a)
+                T.copy(B[step * TILE, 0], b)
+                T.gemm(a, b, total)
+                each_step(types.SimpleNamespace(step=step, **vars(names)))
+            last(names)
+
+    return main
+
+
+A, B = integers(BLOCKS * TILE, STEPS * TILE), integers(STEPS * TILE, TILE)
+PRODUCT = product(A, B)
+BY_BLOCK = PRODUCT.reshape(BLOCKS, TILE, TILE)
+
+
+def run(kernel, device=HOPPER, notes=0, sm_count=2):
+    """Gives C by blocks, and the notes. C starts as -1. In the simulator, persistent blocks come round again."""
+    notes, c = np.zeros(BLOCKS, np.int32) + np.int32(notes), np.full(PRODUCT.shape, -1, np.float32)
+    if device.is_gpu:
+        device.run(kernel, A.copy(), B.copy(), notes, c)
+    else:
+        with tilewright.simulate(arch=device.arch, sm_count=sm_count):
+            kernel.simulate(A.copy(), B.copy(), notes, c)
+    return c.reshape(BY_BLOCK.shape), notes
+
+
+def test_with_no_obstacle_every_liberty_is_taken():
+    kernel = HOPPER.kernel(pipelined())
+    assert choices(kernel) >= {"blocks", "producer", "output"}
+    assert "griddepcontrol" not in kernel.get_kernel_source()
+    np.testing.assert_array_equal(run(kernel)[0], BY_BLOCK)
+
+
+# The order of blocks, and persistence.
+
+
+@T.macro
+def look_back(k):
+    if k.block > 0:
+        while T.atomic_load(k.Notes[k.block - 1], "acquire") == 0:
+            pass
+        for i, j in T.Parallel(TILE, TILE):
+            k.total[i, j] += k.C[(k.block - 1) * TILE + i, j]
+    plain_store(k)
+    T.sync_threads()
+    if T.get_thread_binding() == 0:
+        T.atomic_store(k.Notes[k.block], 1, "release")
+
+
+@T.macro
+def after_the_grid(k):
+    plain_store(k)
+    T.sync_grid()
+    if T.get_thread_binding() == 0:
+        k.Notes[k.block] = k.C[(k.block + 1) % BLOCKS * TILE + 63, 5]
+
+
+def test_a_look_back_scan_keeps_its_blocks_and_publishes_whole_tiles(device):
+    kernel = device.kernel(pipelined(last=look_back))
+    assert not choices(kernel, device) & {"blocks", "output"}
+    np.testing.assert_array_equal(run(kernel, device)[0], BY_BLOCK.cumsum(0))
+
+
+def test_blocks_that_meet_stay_resident_and_see_each_others_tiles(device):
+    kernel = device.kernel(pipelined(last=after_the_grid))
+    assert "blocks" not in choices(kernel, device)
+    np.testing.assert_array_equal(run(kernel, device, sm_count=BLOCKS)[1], np.roll(BY_BLOCK[:, 63, 5], -1))
+
+
+def test_extern_code_sees_the_authors_blocks_and_threads():
+    @T.macro
+    def call(k):
+        T.import_source("__device__ void peek(int* at) { at[blockIdx.x] = blockDim.x; }")
+        T.call_extern("handle", "peek", T.address_of(k.Notes[0]))
+
+    assert not choices(HOPPER.kernel(pipelined(first=call))) & {"blocks", "producer"}
+
+
+@T.macro
+def with_a_cell(k):
+    count = T.alloc_var(T.int32)
+    count += k.block
+    k.Notes[k.block] = count
+
+
+@T.macro
+def with_an_unset_fragment(k):
+    count = T.alloc_fragment((1,), T.int32)
+    count[0] += k.block
+    k.Notes[k.block] = count[0]
+
+
+@T.macro
+def with_a_ticket(k):
+    if T.get_thread_binding() == 0:
+        T.atomic_add(k.Notes[k.block], T.atomic_add(k.Notes[k.block], 0, return_prev=True) + k.block)
+
+
+@pytest.mark.filterwarnings("ignore:.*read before it is written")
+@pytest.mark.parametrize("first", [with_a_cell, with_an_unset_fragment, with_a_ticket])
+def test_state_starts_afresh_in_each_block_of_the_program(first):
+    kernel = HOPPER.kernel(pipelined(first))
+    assert "blocks" in choices(kernel)
+    c, notes = run(kernel)
+    np.testing.assert_array_equal(c, BY_BLOCK)
+    assert notes.tolist() == list(range(BLOCKS))
+
+
+def test_random_streams_are_those_of_the_programs_blocks():
+    @T.macro
+    def draw(k):
+        T.rng_init(7)
+        number = T.rng_rand()
+        if T.get_thread_binding() == 5:
+            k.Notes[k.block] = number >> 1
+
+    ampere = Device("sm_80")
+    as_written = run(ampere.kernel(pipelined(draw)), ampere)[1]
+    assert len(set(as_written)) == BLOCKS
+    np.testing.assert_array_equal(run(HOPPER.kernel(pipelined(draw)))[1], as_written)
+
+
+@pytest.mark.parametrize("place", ["first", "each_step"])
+def test_a_return_ends_only_its_own_block(device, place):
+    @T.macro
+    def leave(k):
+        if k.Notes[k.block] == getattr(k, "step", 2):
+            T.thread_return()
+
+    notes = np.array([2, 9, 9, 2, 2, 9])
+    c, _ = run(device.kernel(pipelined(**{place: leave})), device, notes)
+    np.testing.assert_array_equal(c, np.where(notes[:, None, None] == 2, -1, BY_BLOCK))
+
+
+# Merged blocks.
+
+
+@pytest.mark.parametrize("blocks", [1, 7, 9, 17])
+def test_merged_blocks_do_the_work_of_the_grid_and_no_more(device, blocks):
+    @T.prim_func
+    def bump(Y: T.Tensor((32, 128), T.float16), count: T.int32):
+        with T.Kernel(count, threads=128) as block:
+            for i in T.Parallel(128):
+                Y[block, i] += block
+
+    kernel, y = device.kernel(bump), np.ones((32, 128), np.float16)
+    assert "blocks" in choices(kernel, device)
+    device.run(kernel, y, blocks)
+    np.testing.assert_array_equal(y[:, 0], np.arange(32) * (np.arange(32) < blocks) + 1)
+    assert (y == y[:, :1]).all()
+
+
+def test_small_blocks_that_loop_differently_around_a_barrier(device):
+    @T.prim_func
+    def rotate(X: T.Tensor((9, 32), T.float16), Y: T.Tensor((9, 32), T.float16)):
+        with T.Kernel(9, threads=128) as block:
+            old, new = T.alloc_shared((32,), T.float16), T.alloc_shared((32,), T.float16)
+            T.copy(X[block, :], old)
+            for _ in range(block):
+                for i in T.Parallel(32):
+                    new[(i + 1) % 32] = old[i]
+                T.sync_threads()
+                T.copy(new, old)
+            T.copy(old, Y[block, :])
+
+    x = integers(9, 32)
+    np.testing.assert_array_equal(device.compile(rotate, out_idx=-1)(x), [np.roll(x[b], b) for b in range(9)])
+
+
+# Loads that run ahead.
+
+
+@pytest.mark.parametrize("how", ["store", "atomic"])
+def test_a_load_waits_for_the_write_that_the_step_before_makes(device, how):
+    @T.macro
+    def change_the_next_tile(k):
+        for i, j in T.Parallel(TILE, TILE):
+            if how == "store":
+                k.A[k.block * TILE + i, (k.step + 1) * TILE + j] += 1
+            else:
+                T.atomic_add(k.A[k.block * TILE + i, (k.step + 1) * TILE + j], 1)
+        T.sync_threads()
+
+    c, _ = run(device.kernel(pipelined(each_step=change_the_next_tile)), device)
+    np.testing.assert_array_equal(c.reshape(PRODUCT.shape), product(A + (np.arange(STEPS * TILE) >= TILE), B))
+
+
+def test_added_warps_join_no_vote_of_the_block(device):
+    @T.macro
+    def vote(k):
+        k.Notes[k.block] = T.syncthreads_count(T.get_thread_binding() >= k.step)
+
+    c, notes = run(device.kernel(pipelined(each_step=vote)), device)
+    np.testing.assert_array_equal(c, BY_BLOCK)
+    assert (notes == 128 - (STEPS - 1)).all()
+
+
+def test_the_authors_counts_of_groups_in_flight_still_hold(device):
+    @T.macro
+    def two_groups(k):
+        early, late = T.alloc_shared((TILE, TILE), T.float16), T.alloc_shared((TILE, TILE), T.float16)
+        T.async_copy(k.B[0, 0], early)
+        T.async_copy(k.B[TILE, 0], late)
+        T.ptx_wait_group(1)
+        for i, j in T.Parallel(TILE, TILE):
+            k.total[i, j] += early[j, i]
+        T.ptx_wait_group(0)
+        for i, j in T.Parallel(TILE, TILE):
+            k.total[i, j] += late[j, i]
+
+    c, _ = run(device.kernel(pipelined(each_step=two_groups)), device)
+    np.testing.assert_array_equal(c, BY_BLOCK + STEPS * (B[:TILE] + B[TILE : 2 * TILE]).T)
+
+
+def test_an_mbarrier_of_the_authors_keeps_its_phases():
+    @T.macro
+    def meet(k):
+        barrier = T.alloc_barrier(128)
+        T.mbarrier_arrive(barrier[0])
+        T.mbarrier_wait_parity(barrier[0], 0)
+        plain_store(k)
+
+    np.testing.assert_array_equal(run(HOPPER.kernel(pipelined(last=meet)))[0], BY_BLOCK)
+
+
+def test_a_tile_whose_address_is_taken_is_no_ring(device):
+    @T.macro
+    def peek(k):
+        T.call_extern("handle", "peek", T.access_ptr(k.a, "r"), T.access_ptr(k.b, "r"))
+
+    assert not choices(device.kernel(pipelined(each_step=peek)), device) & {"pipeline", "producer"}
+
+
+def test_a_safe_value_other_than_zero_fills_a_pipelined_tile(device):
+    @T.prim_func
+    def main(X: T.Tensor((TILE, 200), T.float16), Y: T.Tensor((TILE, TILE), T.float32)):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_shared((TILE, TILE), T.float16), T.alloc_fragment((TILE, TILE), T.float32)
+            T.annotate_safe_value({X: 3})
+            T.clear(total)
+            for step in T.Pipelined(5, num_stages=3):
+                T.copy(X[0, step * TILE], x)
+                T.gemm(x, x, total, transpose_B=True)
+            T.copy(total, Y)
+
+    x = integers(TILE, 200)
+    np.testing.assert_array_equal(device.compile(main, out_idx=-1)(x), product(x, x.T) + 120 * 9)
+
+
+# Layouts and vector widths.
+
+
+@pytest.mark.parametrize("sees", ["thread", "named thread", "random numbers", "private state"])
+def test_a_loop_that_sees_its_thread_is_dealt_alike_in_every_variant(device, sees):
+    @T.prim_func
+    def main(X: T.Tensor((2048,), T.int32), Y: T.Tensor((2048,), T.int32)):
+        with T.Kernel(1, threads=128):
+            count, odd = T.alloc_var(T.int32), T.get_thread_binding() % 2
+            T.rng_init(3)
+            for i in T.Parallel(2048):
+                if sees == "thread":
+                    Y[i] = X[i] + T.get_thread_binding()
+                elif sees == "named thread":
+                    Y[i] = X[i] + odd
+                elif sees == "random numbers":
+                    Y[i] = X[i] + T.int32(T.rng_rand() >> 8)
+                else:
+                    count += X[i]
+                    Y[i] = count
+
+    kernel, x = device.kernel(main), np.arange(2048, dtype=np.int32)
+    aligned, odd = np.zeros_like(x), misaligned(np.zeros_like(x))
+    device.run(kernel, x, aligned)
+    device.run(kernel, misaligned(x), odd)
+    np.testing.assert_array_equal(odd, aligned)
+
+
+def test_a_shared_tile_whose_address_is_taken_stays_row_major(device):
+    @T.prim_func
+    def main(X: T.Tensor((TILE, TILE), T.float16), Y: T.Tensor((TILE, TILE), T.float16)):
+        with T.Kernel(1, threads=TILE):
+            x, row = T.alloc_shared((TILE, TILE), T.float16), T.get_thread_binding()
+            for chunk in range(8):
+                to = T.access_ptr(x[0, 0], "w", 8, offset=row * TILE + chunk * 8)
+                T.ptx_cp_async(to, T.access_ptr(X[row, chunk * 8], "r", 8), 8)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            for i, j in T.Parallel(TILE, TILE):
+                Y[i, j] = x[j, i]
+
+    x = integers(TILE, TILE)
+    np.testing.assert_array_equal(device.compile(main, out_idx=-1)(x), x.T)
+
+
+@pytest.mark.parametrize(("policy", "grid"), [("FullRow", "4x1"), ("FullCol", "1x4"), ("Square", "2x2")])
+def test_a_fragment_whose_address_is_taken_keeps_the_stated_policy(policy, grid):
+    @T.prim_func
+    def main(X: T.Tensor((TILE, TILE), T.float16)):
+        with T.Kernel(1, threads=128):
+            x, y = T.alloc_fragment((TILE, TILE), T.float16), T.alloc_shared((TILE, TILE), T.float16)
+            total = T.alloc_fragment((TILE, TILE), T.float32)
+            T.copy(X, x)
+            T.copy(X, y)
+            T.gemm(x, y, total, clear_accum=True, policy=getattr(T.GemmWarpPolicy, policy))
+            T.call_extern("handle", "peek", total.data)
+
+    remarks = Device("sm_80").kernel(main)._build.compiled(Variant("sm_80")).remarks
+    assert any(f"{grid} warps" in remark.text for remark in remarks if remark.topic == "product")
+
+
+# Rotation and masks.
+
+
+def attention_like(middle=None, masked=lambda i, j, Lengths: j > i):
+    @T.prim_func
+    def main(
+        Q: T.Tensor((128, TILE), T.float16),
+        V: T.Tensor((STEPS * TILE, TILE), T.float16),
+        Lengths: T.Tensor((128,), T.int32),
+        Out: T.Tensor((128, TILE), T.float32),
+    ):
+        with T.Kernel(1, threads=256):
+            q, keys, v = (T.alloc_shared((rows, TILE), T.float16) for rows in (128, TILE, TILE))
+            scores, total = T.alloc_fragment((128, TILE), T.float32), T.alloc_fragment((128, TILE), T.float32)
+            weights = T.alloc_fragment((128, TILE), T.float16)
+            T.copy(Q, q)
+            T.clear(total)
+            for step in T.Pipelined(STEPS, num_stages=2):
+                T.copy(Q[0, 0], keys)
+                T.copy(V[step * TILE, 0], v)
+                T.gemm(q, keys, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(128, TILE):
+                    scores[i, j] = T.if_then_else(masked(i, step * TILE + j, Lengths), 0, scores[i, j])
+                T.copy(scores, weights)
+                if middle == "break" and step == Lengths[0]:
+                    break
+                if middle == "barrier":
+                    T.sync_threads()
+                T.gemm(weights, v, total)
+            T.copy(total, Out)
+
+    return main
+
+
+Q, LENGTHS = integers(128, TILE), np.arange(2, 258, 2, dtype=np.int32)
+SCORES = np.tile(product(Q, Q[:TILE].T), STEPS)
+
+
+@pytest.mark.parametrize("middle", [None, "barrier", "break"])
+def test_a_loop_with_a_barrier_or_a_break_is_not_rotated(middle):
+    kernel = HOPPER.kernel(attention_like(middle), out_idx=-1)
+    assert ("rotation" in choices(kernel)) == (middle is None)
+    used = 2 * TILE if middle == "break" else None
+    np.testing.assert_array_equal(HOPPER.run(kernel, Q, B, LENGTHS), product(np.tril(SCORES)[:, :used], B[:used]))
+
+
+def test_a_step_that_is_wholly_masked_still_multiplies(device):
+    v = B.copy()
+    v[-1, 3] = np.nan
+    result = device.compile(attention_like(), out_idx=-1)(Q, v, LENGTHS)
+    assert np.isnan(result[:, 3]).all()
+    np.testing.assert_array_equal(result[:, 4:], product(np.tril(SCORES), B)[:, 4:])
+
+
+def test_a_mask_from_memory_is_tested_in_every_element(device):
+    lengths = np.random.default_rng(0).permutation(LENGTHS)
+    lengths[[0, -1]] = 256
+    result = device.compile(attention_like(masked=lambda i, j, ends: j >= ends[i]), out_idx=-1)(Q, B, lengths)
+    np.testing.assert_array_equal(result, product(SCORES * (np.arange(STEPS * TILE) < lengths[:, None]), B))
+
+
+# Staged outputs.
+
+
+def test_rows_past_a_sequences_length_are_not_stored(device):
+    @T.macro
+    def up_to_the_length(k):
+        for i, j in T.Parallel(TILE, TILE):
+            if i < k.Notes[k.block]:
+                k.C[k.block * TILE + i, j] = k.total[i, j]
+
+    lengths = np.array([0, 1, 16, 17, 63, 64])
+    c, _ = run(device.kernel(pipelined(last=up_to_the_length)), device, lengths)
+    np.testing.assert_array_equal(c, np.where(np.arange(TILE)[:, None] < lengths[:, None, None], BY_BLOCK, -1))
+
+
+def test_an_output_with_a_layout_is_stored_in_that_layout(device):
+    @T.macro
+    def mirrored(k):
+        T.annotate_layout({k.C: T.Layout(k.C.shape, lambda i, j: [i, TILE - 1 - j])})
+        plain_store(k)
+
+    np.testing.assert_array_equal(run(device.kernel(pipelined(last=mirrored)), device)[0], BY_BLOCK[..., ::-1])
+
+
+@pytest.mark.parametrize("then", ["read", "overwrite"])
+def test_a_store_has_landed_before_the_next_access(device, then):
+    @T.macro
+    def twice(k):
+        plain_store(k)
+        T.sync_threads()
+        if then == "read":
+            k.Notes[k.block] = k.C[k.block * TILE + 40, 9]
+        else:
+            k.C[k.block * TILE + 40, 9] = 1000
+
+    c, notes = run(device.kernel(pipelined(last=twice)), device)
+    expected = BY_BLOCK.copy()
+    if then == "read":
+        np.testing.assert_array_equal(notes, expected[:, 40, 9])
+    else:
+        expected[:, 40, 9] = 1000
+    np.testing.assert_array_equal(c, expected)
+
+
+# Exchanges.
+
+
+def reversal(before):
+    @T.prim_func
+    def main(X: T.Tensor((512,), T.float16), Y: T.Tensor((2, 512), T.float16)):
+        with T.Kernel(1, threads=128):
+            x, top = T.alloc_fragment((512,), T.float16), T.alloc_fragment((1,), T.float16)
+            T.copy(X, x)
+            T.reduce_max(x, top)
+            before(None)
+            for i in T.Parallel(512):
+                Y[0, i] = x[i] + top[0]
+                Y[1, i] = x[511 - i]
+
+    return main
+
+
+def test_the_compilers_own_barriers_stay_when_the_authors_are_off(device):
+    x, options = integers(512), {"tl.disable_thread_storage_sync": True}
+    result = device.compile(reversal(nothing), out_idx=-1, pass_configs=options)(x)
+    np.testing.assert_array_equal(result, [x + x.max(), x[::-1]])
+
+
+def test_an_exchange_with_threads_that_have_left_is_refused(device):
+    @T.macro
+    def half_leave(k):
+        if T.get_thread_binding() >= 64:
+            T.thread_return()
+
+    with pytest.raises(KernelError, match=r"liberties\.py:\d+: threads 0 to 63 use elements of `x` that other"):
+        device.kernel(reversal(half_leave))
+
+
+# Assumptions, room and bits.
+
+
+def test_a_pointer_from_a_table_may_be_odd():
+    @T.prim_func
+    def main(X: T.Tensor((1100,), T.float16), Table: T.Tensor((3,), T.int64), Y: T.Tensor((3, 1024), T.float16)):
+        with T.Kernel(3, threads=128) as block:
+            row, tile = T.make_tensor(Table[block], (1024,), T.float16), T.alloc_shared((1024,), T.float16)
+            T.copy(row, tile)
+            for i in T.Parallel(1024):
+                Y[block, i] = tile[i] + X[0]
+
+    x, starts = integers(1100), np.array([0, 1, 12])
+    result = HOPPER.kernel(main, out_idx=-1).simulate(x, x.ctypes.data + 2 * starts)
+    np.testing.assert_array_equal(result, [x[start : start + 1024] + x[0] for start in starts])
+
+
+@pytest.mark.parametrize("blocks", [2, 3, 4, 8])
+def test_as_many_blocks_as_the_author_asks_for_stay_resident(blocks):
+    @T.macro
+    def ask(k):
+        T.annotate_min_blocks_per_sm(blocks)
+
+    kernel = HOPPER.kernel(pipelined(ask))
+    assert kernel.explain()._kernels[0].occupancy.blocks >= blocks
+    np.testing.assert_array_equal(run(kernel)[0], BY_BLOCK)
+
+
+def test_a_row_has_the_same_bits_in_every_variant_size_and_machine(device):
+    @T.macro
+    def less_its_row_sum(k):
+        sums = T.alloc_fragment((TILE,), T.float32)
+        T.reduce_sum(k.total, sums)
+        for i, j in T.Parallel(TILE, TILE):
+            k.C[k.block * TILE + i, j] = k.total[i, j] * 0.3 - sums[i]
+
+    kernel = device.kernel(pipelined(last=less_its_row_sum), out_idx=-1)
+    a, b = (np.random.default_rng(0).standard_normal(x.shape).astype(np.float16) for x in (A, B))
+    notes = np.zeros(BLOCKS, np.int32)
+    expected = device.run(kernel, a, b, notes)
+    np.testing.assert_array_equal(device.run(kernel, misaligned(a), misaligned(b), notes), expected)
+    np.testing.assert_array_equal(device.run(kernel, a[-TILE:], b, notes[:1]), expected[-TILE:])
+    with tilewright.simulate(arch=device.arch, sm_count=1):
+        on_one = kernel.simulate(a, b, notes)
+    np.testing.assert_array_equal(on_one, kernel.simulate(a, b, notes))
