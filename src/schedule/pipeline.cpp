@@ -153,7 +153,8 @@ void start_loads_together(Kernel& kernel, const Context& context, const Survey& 
         scope.facts.proves(lt(loop->start, loop->stop))) {
       pending = nothing();
     }
-    if (conflict(effects_of(member), effects_of(pending))) await();
+    // The author's warp barrier may be all that publishes a tile.
+    if (conflict(effects_of(member), effects_of(pending)) || contains_op(member, {Op::SyncWarp})) await();
     scope.pass(member);
     if (!is_load(member)) {
       members.push_back(member);

@@ -144,3 +144,16 @@ def test_a_copy_that_lands_inside_a_loop_gets_a_barrier_there(device, trips, wai
 
     x = np.arange(256, dtype=np.float32)
     assert (device.compile(main, -1)(x)[1:] == x[::-1]).all()
+
+
+def test_a_copy_is_complete_before_the_authors_warp_barrier(device):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "float32"), Y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((128,), "float32")
+            T.copy(X, tile)
+            T.sync_warp()
+            Y[T.get_thread_binding()] = tile[T.get_thread_binding()]
+
+    x = np.arange(128, dtype=np.float32)
+    assert (device.compile(main, -1, pass_configs={"tl.disable_thread_storage_sync": True})(x) == x[:32]).all()
