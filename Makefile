@@ -12,7 +12,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 CXX_FILES := $(shell find src python/bindings tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
 CORE_INPUTS := CMakeLists.txt pyproject.toml $(shell find cmake src python/bindings -type f)
 
-.PHONY: demo test cpp-tests lint format wheel clean
+.PHONY: demo test sanitize sanitized-tests cpp-tests lint format wheel clean
 
 demo: $(VENV)/core.done
 	$(VENV)/bin/tilewright run examples/demo.py
@@ -21,6 +21,17 @@ demo: $(VENV)/core.done
 test: cpp-tests $(VENV)/test.done
 	$(BUILD)/tilewright_tests --gtest_brief=1
 	OMP_NUM_THREADS=1 $(VENV)/bin/tilewright run -m pytest -q -n $(JOBS)
+
+# The C++ tests and the random programs under AddressSanitizer and UndefinedBehaviorSanitizer, in a build of their own.
+sanitize:
+	CXXFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all' SKBUILD_CMAKE_BUILD_TYPE=Debug \
+	  $(MAKE) sanitized-tests VENV=$(CURDIR)/build/sanitized-venv BUILD=build/sanitized
+
+# Python itself is not instrumented, so the runtimes must be loaded first. It also never frees all that it holds.
+sanitized-tests: cpp-tests $(VENV)/test.done
+	$(BUILD)/tilewright_tests --gtest_brief=1
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(VENV)/bin/tilewright run -m pytest -q -n $(JOBS) tests/python/test_random_programs.py
 
 cpp-tests: $(BUILD)/tests.done
 	cmake --build $(BUILD) --target tilewright_tests

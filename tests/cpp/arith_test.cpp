@@ -3,6 +3,8 @@
 #include <random>
 
 #include "arith/facts.h"
+#include "ir/fold.h"
+#include "ir/number.h"
 #include "layout/fit.h"
 #include "layout/indices.h"
 
@@ -57,6 +59,42 @@ TEST(Facts, AgreeWithBruteForce) {
   }
 }
 
+/// The value that a device computes, and whether anything overflowed on the way.
+int64_t on_device(const Expr& e, const std::map<Expr, int64_t, ByAge>& at, bool& overflowed) {
+  if (e->args.empty()) return e->op == Op::Var ? at.at(e) : e->integer;
+  const int64_t first = on_device(e->args[0], at, overflowed);
+  if (e->op == Op::Select) return on_device(e->args[first != 0 ? 1 : 2], at, overflowed);
+  if (e->op == Op::Cast) return wrap_integer(e->type.scalar, first);
+  const int64_t exact = apply_integer(e->op, first, on_device(e->args.back(), at, overflowed)).value();
+  overflowed |= exact != wrap_integer(e->type.scalar, exact);
+  return wrap_integer(e->type.scalar, exact);
+}
+
+TEST(Facts, OverflowNowhereThatTheProgramDoesNot) {
+  const Expr x = make_var("x"), y = make_var("y"), z = make_var("z");
+  Facts facts;
+  facts.assume(le(0, z));
+  std::mt19937 random(3);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  const auto operand = [&](int depth) { return random_index(random, {x, y, z, x - y, z - x}, depth); };
+  int compared = 0;
+  for (int trial = 0; trial < 6000; ++trial) {
+    Expr e = trial % 2 == 0 ? operand(1 + trial % 3) : (operand(trial % 3) * operand(0) + operand(0)) / (1 + trial % 3);
+    e = trial % 5 == 0 ? lt(e, operand(1)) : cast(kInt64, e);
+    const Expr simple = facts.simplify(e);
+    for (const int64_t centre : {int64_t{50'000}, int64_t{1} << 30, (int64_t{1} << 31) - 4, 4 - (int64_t{1} << 31)}) {
+      const auto near = [&] { return centre + static_cast<int64_t>(random() % 7) - 3; };
+      const std::map<Expr, int64_t, ByAge> at = {{x, near()}, {y, near()}, {z, std::abs(near())}};
+      bool overflowed = false;
+      const int64_t value = on_device(e, at, overflowed);
+      if (overflowed) continue;
+      ++compared;
+      ASSERT_EQ(on_device(simple, at, overflowed), value)
+          << to_string(e) << " -> " << to_string(simple) << " at " << at.at(x) << ", " << at.at(y) << ", " << at.at(z);
+    }
+  }
+  EXPECT_GT(compared, 10'000);
+}
+
 TEST(Facts, ProveWholeTilesInBounds) {
   const Expr n = make_var("n"), k = make_var("k"), i = make_var("i");
   Facts facts;
@@ -74,7 +112,7 @@ TEST(Facts, DropTheLaneFromAnAlignedGuard) {
   Facts facts;
   facts.bind_range(t, 0, 256);
   facts.bind_range(v, 0, 8);
-  EXPECT_EQ(to_string(facts.simplify(lt(t * 8 + v, 1000))), "(t * 8) < 1000");
+  EXPECT_EQ(to_string(facts.simplify(lt(t * 8 + v, 1000))), "t * 8 < 1000");
   EXPECT_TRUE(uses(facts.simplify(lt(t * 8 + v, 1001)), v));
   EXPECT_EQ(facts.simplify(t / 8 * 8 + t % 8), t);
 }

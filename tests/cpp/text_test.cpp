@@ -190,6 +190,28 @@ TEST(Text, DamagedTextIsRefusedOrRoundTrips) {
   EXPECT_GT(accepted, 100);
 }
 
+TEST(Text, NoHeapOfDamageBreaksAnInvariant) {
+  const std::vector<std::string> extremes = {"0", "-1", "2147483648", "9223372036854775807", "1e999", "[]", "()", "{}"};
+  std::mt19937 random(3);
+  int accepted = 0;
+  for (int trial = 0; trial < 4000; ++trial) {
+    std::string text(trial % 2 == 0 ? kTileProgram : kThreadProgram);
+    for (int blows = 1 + trial % 3; blows > 0; --blows) {
+      const size_t at = std::min(text.find_first_of("0123456789", random() % text.size()), text.size());
+      const std::string_view donor = random() % 2 == 0 ? kTileProgram : kThreadProgram;
+      const std::string_view line = donor.substr(donor.find('\n', random() % (donor.size() - 1)));
+      if (random() % 4 == 0) {
+        text.insert(std::min(text.find('\n', at), text.size()), line.substr(0, line.find('\n', 1)));
+      } else {
+        text.replace(at, text.find_first_not_of("0123456789", at) - at, extremes[random() % extremes.size()]);
+      }
+    }
+    // Any exception but a KernelError fails the test.
+    accepted += failure_of([&] { verify(parse_function(text), Level::Tile); }).empty() ? 1 : 0;
+  }
+  EXPECT_GT(accepted, 100);
+}
+
 std::string verdict(const Function& f, Level level) {
   return failure_of([&] { verify(f, level); });
 }

@@ -64,11 +64,13 @@ def each_element(p, shape):
         yield indices
 
 
-def load(p, shape=None, dtype=None, space=None):
+def load(p, shape=None, dtype=None, space=None, along=None):
+    """In a loop, it usually moves `along` that axis from trip to trip."""
     tile = new_tile(p, shape or some_shape(p), dtype, space)
     movers = [("bx", p.grid[0]), ("by", p.grid[1])]
     if p.loops:
-        movers[p.pick(0, 1) if len(tile.shape) > 1 else 0] = (p.loops[-1], p.pick(3, MOST_TRIPS))
+        along = along if along is not None and p.chance(0.9) else p.pick(0, 1)
+        movers[along if len(tile.shape) > 1 else 0] = (p.loops[-1], p.pick(3, MOST_TRIPS))
     starts, sizes = [], []
     for (index, count), extent in zip(movers, tile.shape, strict=False):
         shift = p.pick(0, 0, 0, 0, 8) if p.tidy else p.pick(0, 0, 1, 3)
@@ -80,7 +82,7 @@ def load(p, shape=None, dtype=None, space=None):
             before = p.pick(-8, -2)
             starts[-1] += f" + {before if p.depth == 0 and count > 1 and extent > 8 else p.scalar(before)}"
         sizes.append(ragged(p, count * extent))
-    leading = [p.pick("by", 1)] if p.chance(0.15) else []
+    leading = [p.pick("by", 1)] if p.chance(0.15) and not p.is_crowded else []
     tensor = p.tensor(
         "A", [2] * len(leading) + sizes, tile.dtype if p.chance(0.95 if p.tidy else 0.85) else p.pick(*p.dtypes)
     )
@@ -257,6 +259,19 @@ def update(p, tile=None):
             p.say(f"{own} {'+=' if tile.dtype in WIDE else '='} {value_for(p, tile, at, others)}")
 
 
+def add_bias(p, tile=None):
+    """Adds a few values from a tensor, which depend on the block and the trip."""
+    tile = tile or some_tile(p, dtype=p.pick(*WIDE), rank=2)
+    axis, group = p.pick(0, 1), p.pick(1, 1, 1, 16)
+    index, size = f"{('bx', 'by')[axis]} * {tile.shape[axis]} + {'ij'[axis]}", p.grid[axis] * tile.shape[axis]
+    shape = [*[MOST_TRIPS] * len(p.loops), ragged(p, -(-size // group))]
+    tensor, at = p.tensor("A", shape, tile.dtype), [*p.loops, f"({plus(index, p.pick(0, 0, 0, 3, 8))}) // {group}"]
+    if p.chance(0.1):
+        p.hoisted.append(f"T.annotate_safe_value({{{tensor}: 2}})")
+    with each_element(p, tile.shape):
+        p.say(f"{tile}[i, j] += {tensor}[{listed(at)}]")
+
+
 def serial_sum(p):
     source = some_tile(p, rank=2)
     axis = p.pick(0, 1)
@@ -350,9 +365,9 @@ def product_type(p):
     return p.pick(*(t for t in p.dtypes if t in ACCUMULATORS), "float16", "bfloat16")
 
 
-def product_operand(p, shape, dtype, space, staged):
+def product_operand(p, shape, dtype, space, staged, depth_axis):
     if staged:
-        return load(p, shape, dtype, space)
+        return load(p, shape, dtype, space, depth_axis)
     if any(t.shape == shape and t.dtype != dtype for t in p.tiles) and p.chance(0.6):
         return compute(p, shape, dtype, space)
     if space == "shared" and p.chance(0.15):
@@ -371,8 +386,10 @@ def product(p, dtype=None, acc=None):
     (m, n), k = acc.shape if acc else some_shape(p, 2), p.pick(*p.extents)
     flip_a, flip_b = p.chance(0.2), p.chance(0.5)
     a_space = "shared" if p.chance(0.9 if staged else 0.6) else "fragment"
-    a = product_operand(p, (k, m) if flip_a else (m, k), dtype, a_space, staged)
-    b = product_operand(p, (n, k) if flip_b else (k, n), dtype, "shared" if p.chance(0.9) else "fragment", staged)
+    a = product_operand(p, (k, m) if flip_a else (m, k), dtype, a_space, staged, int(not flip_a))
+    b = product_operand(
+        p, (n, k) if flip_b else (k, n), dtype, "shared" if p.chance(0.9) else "fragment", staged, int(flip_b)
+    )
     if not staged and p.chance(0.1):
         both = some_tile(p, (max(m, n, k) + p.pick(0, 64),) * 2, dtype, "shared")
         a, b = slice_of(p, both, (k, m) if flip_a else (m, k)), slice_of(p, both, (n, k) if flip_b else (k, n))
@@ -511,7 +528,7 @@ def pipeline(p):
     multiplies = p.chance(0.85 if p.tidy else 0.4)
     acc = accumulator(p, dtype, some_shape(p, 2)) if multiplies else some_tile(p, dtype=p.pick(*WIDE))
     trips = p.rng.randint(1, MOST_TRIPS)
-    if p.chance(0.6):
+    if p.chance(0.1 if p.is_crowded else 0.6):
         trips = p.pick(p.scalar(p.rng.randint(0, MOST_TRIPS)), "(bx + by) % 4 + 1", "bx % 3 * 2")
     k = p.name("k")
     loop = f"T.Pipelined({trips}, num_stages={p.pick(0, 1, 2, 2, 3, 3, 4)})" if p.chance(0.9) else f"T.serial({trips})"
@@ -522,6 +539,8 @@ def pipeline(p):
         inner_steps(p, p.pick(0, 0, 0, 1))
         if multiplies:
             product(p, dtype, acc)
+            if p.chance(0.2):
+                add_bias(p, acc)
         else:
             load(p, acc.shape, space="shared")
             update(p, acc)
@@ -540,9 +559,10 @@ def attention(p):
     p.say(f"T.clear({out})")
     p.say(f"T.fill({top}, -9)")
     p.tiles += [out, top]
-    with scope(p, f"for {k} in T.Pipelined({p.pick(3, 'bx % 4 + 1', 'bx % 3 * 2')}, num_stages={p.pick(1, 2, 3)})"):
+    trips = 2 if p.is_crowded else p.pick(3, "bx % 4 + 1", "bx % 3 * 2")
+    with scope(p, f"for {k} in T.Pipelined({trips}, num_stages={p.pick(1, 2, 3)})"):
         p.loops.append(k)
-        keys, scores = load(p, (n, d), dtype, "shared"), new_tile(p, (m, n), "float32", "fragment")
+        keys, scores = load(p, (n, d), dtype, "shared", along=0), new_tile(p, (m, n), "float32", "fragment")
         mask = p.pick(None, f"bx * {m} + i >= {k} * {n} + j", f"{k} * {n} + j < {p.scalar(n + 5)}")
         if mask:
             with each_element(p, (m, n)):
@@ -554,7 +574,7 @@ def attention(p):
             p.say(f"{weights}[i, j] = T.max({scores}[i, j] - {top}[i], -40) + 40")
         with each_element(p, (m, d)):
             p.say(f"{out}[i, j] *= T.if_then_else({top}[i] > 30, -1, 1)")
-        p.say(f"T.gemm({weights}, {load(p, (n, d), dtype, 'shared')}, {out}{policy})")
+        p.say(f"T.gemm({weights}, {load(p, (n, d), dtype, 'shared', along=0)}, {out}{policy})")
     p.loops.pop()
 
 
@@ -656,6 +676,7 @@ STEPS = {
     reshape: 1,
     compute: 4,
     update: 3,
+    add_bias: 2,
     serial_sum: 1,
     reducer: 1,
     annotate: 1,
@@ -691,7 +712,10 @@ def start(rng):
         threads = rng.choice([32, 64, 96, 128, 128, 160, 256, 384, 512])
         extents = [rng.choice([3, 8, 16, 32, 48]), *rng.sample([1, 3, 7, 14, 16, 24, 32, 40, 48, 64, 104, 229], 2)]
         dtypes = [*rng.sample(sorted(BYTES), 2), rng.choice(WIDE)]
-    p = Program(rng, threads, (rng.choice([1, 2, 2, 3, 3, 6]), rng.choice([1, 1, 2])), extents, dtypes, tidy)
+    grid = rng.choice([1, 2, 2, 3, 3, 6]), rng.choice([1, 1, 2])
+    if tidy and rng.random() < 0.04:
+        grid, threads, extents = rng.choice([(134, 1), (68, 2), (2, 68), (12, 12)]), 128, [64]
+    p = Program(rng, threads, grid, extents, dtypes, tidy)
     if p.chance(0.1):
         p.hoisted.append(f"T.use_swizzle({p.pick(2, 4)})")
     if p.chance(0.1):
@@ -719,7 +743,7 @@ def generate(seed):
         return extended(p, stream).source()
     if p.tidy and p.chance(0.85):
         p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention, attention, nested_pipelines]))
-    length = max(len(p.lines) + rng.choice([0, 1, 4, 8, 12, 16]), 2)
+    length = max(len(p.lines) + rng.choice([0, 1] if p.is_crowded else [0, 1, 4, 8, 12, 16]), 2)
     while len(p.lines) < length:
         p = extended(p, rng.choices(list(STEPS), list(STEPS.values()))[0])
     for tile in p.tiles:

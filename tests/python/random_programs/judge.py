@@ -26,6 +26,8 @@ SECONDS_ALLOWED = 120
 FEATURES = {
     "TMA and wgmma": ("cp.async.bulk.tensor", "wgmma.mma_async"),
     "mma.sync": ("mma.sync",),
+    "merged tiles": ("tiles side by side",),
+    "streamed scalars": ("_ahead[",),
     "exchanges": ("_exchange[",),
 }
 PADDING = 1  # What lies between the rows of a strided tensor, and must stay there.

@@ -70,6 +70,11 @@ class Program:
     shared_bytes: int = 0
     names: int = 0
 
+    @property
+    def is_crowded(self):
+        """Has it more blocks than a GPU has SMs, so that merging them pays?"""
+        return math.prod(self.grid) > 132
+
     def fork(self):
         """A copy to try a step on. It draws from the same random numbers."""
         parts = {name: value.copy() for name, value in vars(self).items() if isinstance(value, list | dict)}
