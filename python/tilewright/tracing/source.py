@@ -19,12 +19,14 @@ from tilewright.tracing.rewriter import Rewriter, parameters_of
 class _Source:
     """What all functions made from one `def` share."""
 
-    def __init__(self, code: CodeType) -> None:
+    def __init__(self, function: FunctionType) -> None:
+        code = function.__code__
         self.file = code.co_filename
         self._local_names = code.co_varnames + code.co_cellvars
         self._compiled: dict[tuple[str, ...], CodeType] = {}
         try:
-            lines, first = inspect.findsource(code)
+            # Given only the code, `inspect` looks for its module among all that are loaded.
+            lines, first = inspect.findsource(function if function.__globals__.get("__file__") == self.file else code)
         except OSError:
             raise OSError(
                 f"the source of `{code.co_name}` is not available ({self.file}), and kernels are traced from their "
@@ -89,9 +91,10 @@ def _encloses(outer: CodeType, inner: CodeType) -> bool:
 _sources: dict[int, _Source] = {}
 
 
-def _source_of(code: CodeType) -> _Source:
+def _source_of(function: FunctionType) -> _Source:
+    code = function.__code__
     if id(code) not in _sources:
-        _sources[id(code)] = _Source(code)
+        _sources[id(code)] = _Source(function)
         weakref.finalize(code, _sources.pop, id(code), None)
     return _sources[id(code)]
 
@@ -126,7 +129,7 @@ class SourceFunction:
 
     @property
     def _source(self) -> _Source:
-        return _source_of(self.function.__code__)
+        return _source_of(self.function)
 
     @property
     def definition(self) -> ast.FunctionDef:
