@@ -55,6 +55,10 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE tilewright_core)
+# Every launch runs this code, which nanobind would optimise for size.
+set_source_files_properties(
+  python/bindings/runtime_arguments.cpp python/bindings/runtime_launcher.cpp
+  src/runtime/bind.cpp src/runtime/gpu.cpp src/runtime/plan.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # Export the entry point alone, so that nothing of ours can stand in for another library's symbol.
 if(APPLE)
   target_link_options(_core PRIVATE LINKER:-exported_symbol,_PyInit__core)

@@ -159,6 +159,7 @@ class Launcher {
     }
     place(slot, made.tensor);
     if (slot.pointer() == nullptr && slot.begin != slot.end) {
+      allocators_.clear();  // One may be a method of a fake tensor.
       throw CallError(format("kernel {} cannot run while the framework makes fake tensors", name_));
     }
     return tensor;

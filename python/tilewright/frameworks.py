@@ -8,7 +8,7 @@ import numbers
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 CPU, _CUDA, _ELSEWHERE = 1, 2, 0  # DLPack's device types.
 _LEGACY_STREAM = 1
@@ -16,6 +16,7 @@ _STORED_AS = {"tfloat32": "float32", "int4x2": "int8", "uint4x2": "uint8", "floa
 _TORCH_NAMES = {**_STORED_AS, "float4_e2m1fnx2": "float4_e2m1fn_x2"}
 
 Sizes = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: Kernels and jit functions, by names that a traced program can hold.
 handles: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -38,12 +39,19 @@ def new_handle(owner: object) -> str:
     return handle
 
 
+def read_by_dynamo_as(other: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Dynamo, which traces for torch.compile, will read `other` in place of the function. A real call pays nothing."""
+
+    def mark(function: Function) -> Function:
+        function._torchdynamo_inline = other  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
+@read_by_dynamo_as(lambda: True)
 def is_read_by_dynamo() -> bool:
-    """Dynamo, which traces for torch.compile, reads another function in place of this one. No call is cheaper."""
     return False
-
-
-is_read_by_dynamo._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def _is_from(library: str, class_name: str, value: object) -> bool:
@@ -147,7 +155,8 @@ def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Siz
     if gpu is None:
         # Not a partial: under `simulate`, a kernel's outputs are known by the frame that asks for them.
         return lambda shape, strides: torch.empty_strided(shape, strides, dtype=element, device="cpu")
-    return functools.partial(torch.empty_strided, dtype=element, device=torch.device("cuda", gpu))
+    # A method spares torch from parsing a dtype and a device at each call.
+    return torch.empty(0, dtype=element, device=torch.device("cuda", gpu)).new_empty_strided
 
 
 def numpy_dtype(name: str) -> Any:

@@ -102,6 +102,14 @@ def test_a_failure_on_the_cpu_is_raised(jax):
             jax.jit(positive)(np.array([-3], "int32")).block_until_ready()
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_the_kernel_runs_there(jax):
+    if jax.default_backend() == "cpu":
+        pytest.skip("needs JAX's CUDA plugin")
+    size, y = jax.jit(lambda x: reverse_and_scale(x, 2))(jax.numpy.ones((300, 64), "bfloat16"))
+    assert {device.platform for device in y.devices()} == {"gpu"} and size.tolist() == [300] and y.sum() == 300 * 128
+
+
 def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/frameworks/with_jax.py"), run_name="__main__")
     assert "agrees with JAX" in capsys.readouterr().out

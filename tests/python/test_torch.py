@@ -298,9 +298,9 @@ def test_the_manual(tmp_path, monkeypatch):
     assert runpy.run_path(str(tmp_path / "examples.py"))["squared"]
 
 
-def test_the_transformer_example_trains():
-    example = runpy.run_path(str(ROOT / "examples/frameworks/train_transformer.py"))
-    example["main"](*((30, "inductor") if DEVICE == "cuda" else (3, "aot_eager")))
+@pytest.mark.parametrize("steps, backend", [(3, "aot_eager"), pytest.param(30, "inductor", marks=pytest.mark.gpu)])
+def test_the_transformer_example_trains(steps, backend):
+    runpy.run_path(str(ROOT / "examples/frameworks/train_transformer.py"))["main"](steps, backend)
 
 
 @pytest.mark.gpu

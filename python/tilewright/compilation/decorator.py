@@ -16,10 +16,14 @@ from tilewright.env import env
 from tilewright.errors import NotTracingError
 from tilewright.frameworks import is_read_by_dynamo
 from tilewright.log import logger
+from tilewright.target import entered_targets
 from tilewright.tracing import EagerProgram, PrimFunc, defines_prim_func
 
 if TYPE_CHECKING:
     from tilewright.explain import Explanation
+
+
+_launch = eager.Shortcut.launch  # Quicker to find here than as a method.
 
 
 def _tracers() -> Any:
@@ -64,12 +68,13 @@ class JITImpl:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_read_by_dynamo():
             return _tracers().call_function(self, args, kwargs)
-        form = (targets.entered_targets(), len(args), *kwargs)
+        form = (entered_targets(), len(args), *kwargs) if kwargs else (entered_targets(), len(args))
+        if (shortcut := self._shortcuts.get(form)) is not None and (
+            outputs := _launch(shortcut, args, kwargs)
+        ) is not None:
+            return outputs
         if self.mode == "lazy":
             return self._call_lazy(form, args, kwargs)
-        shortcut = self._shortcuts.get(form)
-        if shortcut is not None and (outputs := shortcut.launch(args, kwargs)) is not None:
-            return outputs
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
             return self._lazy_kernel(args, kwargs, traced) if traced else self._call_lazy(form, args, kwargs)

@@ -14,7 +14,6 @@ from tilewright.compilation.params import KernelParam, output_positions, params_
 from tilewright.compilation.settings import Settings
 from tilewright.env import env
 from tilewright.errors import UnsupportedError
-from tilewright.frameworks import is_read_by_dynamo
 from tilewright.toolchain import Binary
 from tilewright.tracing import PrimFunc
 
@@ -35,6 +34,15 @@ class Watcher(Protocol):
 
 
 watchers: list[Watcher] = []
+
+
+_launch = _core.Launcher._launch  # Quicker to find here than as a method.
+
+
+def _call_in_dynamo(kernel: JITKernel, *inputs: Any) -> Any:
+    from tilewright.torch import tracers
+
+    return tracers.call(kernel._handle, list(inputs))
 
 
 class JITKernel(_core.Launcher):
@@ -74,12 +82,9 @@ class JITKernel(_core.Launcher):
         for watcher in watchers:
             watcher.made(self)
 
+    @frameworks.read_by_dynamo_as(_call_in_dynamo)
     def __call__(self, *inputs: Any) -> Any:
-        if is_read_by_dynamo():
-            from tilewright.torch import tracers
-
-            return tracers.call(self._handle, list(inputs))
-        return self._launch(inputs)
+        return _launch(self, inputs)
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """Like a function, a kernel is shared by the copies of a model that holds it."""
