@@ -21,13 +21,13 @@ Work work_of(const Stmt& arm) {
   return is_empty(arm) ? Work::Nothing : store != nullptr ? work_of(store->value, store->target) : Work::General;
 }
 
-/// As a comparison of two sums without subtractions, like the one that the author wrote.
-Expr is_not_negative(const Sum& sum, Type type) {
+/// The terms that add to `sum`.
+Sum gains_of(const Sum& sum) {
   Sum gains(std::max<int64_t>(sum.constant(), 0));
   for (const Term& term : sum.terms()) {
     if (term.factor > 0) gains.add(term);
   }
-  return le((gains - sum).to_expr(type), gains.to_expr(type));
+  return gains;
 }
 
 /// Takes the masks out of one Parallel loop.
@@ -109,7 +109,14 @@ class Unmasker {
         if (!counted || !is_timeless(term.atom) || !range.bounded()) return make_bool(false);
         worst.add(Sum(term.factor > 0 ? range.min : range.max), term.factor);
       }
-      return is_not_negative(worst, args[0]->type);
+      // As two sums without subtractions, like the author's. The lesser must not wrap round to pass.
+      const Sum gains = gains_of(worst), losses = gains - worst, added = losses - facts.sum(args[0]);
+      const auto is_fixed = [&](const Term& term) { return is_invariant(term.atom); };
+      const bool is_authors = std::none_of(added.terms().begin(), added.terms().end(), is_fixed) &&
+                              facts.range(added.to_expr(kInt64)).min <= (condition->op == Op::Lt ? 1 : 0);
+      const bool fits = is_authors || facts.range(losses.to_expr(kInt64)).max <= std::numeric_limits<int32_t>::max();
+      const Type type = fits ? args[0]->type : kInt64;
+      return le(losses.to_expr(type), gains.to_expr(type));
     } catch (const Sum::Overflow&) {
       return make_bool(false);
     }

@@ -35,6 +35,22 @@ def test_a_rewrite_overflows_nowhere_that_the_program_does_not(anywhere, formula
     np.testing.assert_array_equal(anywhere(near)(a, b), formula(np.int64(a), np.int64(b), np.int64))
 
 
+def test_a_mask_may_begin_at_the_greatest_integer(device):
+    @T.prim_func
+    def tail(X: T.Tensor((4, 256)), start: T.int32, Y: T.Tensor((4, 256))):
+        with T.Kernel(1, threads=32):
+            x = T.alloc_fragment((256,), "float32")
+            for row in range(4):
+                T.copy(X[row, :], x)
+                for j in T.Parallel(256):
+                    x[j] = T.if_then_else(row * 256 + j - 3 > start, x[j], 9)
+                T.copy(x, Y[row, :])
+
+    x, run = integers(4, 256), device.compile(tail, out_idx=-1)
+    for start in (300, 2**31 - 1):
+        np.testing.assert_array_equal(run(x, start), np.where(np.arange(1024).reshape(4, 256) - 3 > start, x, 9))
+
+
 def test_a_shift_may_reach_the_sign_bit(anywhere):
     @T.prim_func
     def top_bit(A: T.Tensor((8,), "uint32"), Y: T.Tensor((8,), "int32")):
