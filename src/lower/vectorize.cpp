@@ -255,11 +255,46 @@ class Vectorizer {
   Memory& memory_;
 };
 
+/// The call, if `s` adds a scalar atomically, unordered, to an element of global memory.
+Expr plain_addition(const Stmt& s) {
+  const Expr add = as_call(s, Op::AtomicAdd);
+  const bool is_plain = add && is_zero(add->args[2]) && add->type.lanes == 1 && add->args[0]->op == Op::Address &&
+                        add->args[0]->buffer->space == Space::Global;
+  return is_plain ? add : Expr();
+}
+
+/// The tensors that `body` mentions just once, to add to in a type whose vectors the target can add atomically.
+BufferSet only_added_to(const Stmt& body, const Context& context) {
+  BufferSet sums;
+  walk(body, [&](const Stmt& s) {
+    const Expr add = plain_addition(s);
+    if (!add) return;
+    const bool has_vectors =
+        add->type == kFloat16 || (context.target.has_tma() && (add->type == kBFloat16 || add->type == kFloat32));
+    const Buffer& tensor = storage_of(add->args[0]->buffer);
+    int mentions = 0;
+    walk_exprs(body, [&](const Expr& e) { mentions += is_access(e) && storage_of(e->buffer) == tensor ? 1 : 0; });
+    if (has_vectors && mentions == 1) sums.insert(tensor);
+  });
+  return sums;
+}
+
 }  // namespace
 
 Vectorized vectorize(SourceLoc loc, const Stmt& body, const Lanes& lanes, const Scope& scope, Memory& memory) {
   Vectorizer vectorizer(loc, memory);
-  Stmt code = vectorizer.run(body, lanes, scope, 0);
+  // Atomic additions are widened as stores would be, and then become additions again.
+  const BufferSet sums = only_added_to(body, memory.context());
+  const Stmt stores = rewrite(body, [&](const Stmt& s) {
+    const Expr add = plain_addition(s);
+    const bool is_sum = add && sums.contains(storage_of(add->args[0]->buffer));
+    return is_sum ? make_stmt(s->loc, Store{add->args[0], add->args[1]}) : s;
+  });
+  Stmt code = rewrite_each<Store>(vectorizer.run(stores, lanes, scope, 0), [&](const Stmt& s, const Store& store) {
+    if (!sums.contains(storage_of(store.target->buffer))) return s;
+    const Expr target = address(store.target->buffer, store.target->args, Access::ReadWrite);
+    return eval(s->loc, Op::AtomicAdd, {target, store.value, static_cast<int>(MemoryOrder::Relaxed)});
+  });
   const int global = vectorizer.widest_global, shared = vectorizer.widest_shared;
   return {std::move(code), global > 0 ? global : shared, std::max(global, shared) > 1};
 }

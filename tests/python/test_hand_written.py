@@ -141,3 +141,21 @@ def test_a_tensor_made_from_an_address_is_moved_in_vectors_if_it_is_aligned(devi
     assert (y[1] == 1).all()
     assert "(uint4*)&made[" in kernel.get_kernel_source()
     assert "own_address &" not in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize(("dtype", "vector"), [("float32", "float32x4"), ("float16", "float16x8")])
+def test_adjacent_atomic_additions_are_made_together(device, dtype, vector):
+    @T.prim_func
+    def main(X: T.Tensor((3, 1024), dtype), Sums: T.Tensor((1021,), dtype), Counts: T.Tensor((2,), dtype)):
+        with T.Kernel(3) as bx:
+            for i in T.Parallel(1024):
+                T.atomic_add(Sums[i], X[bx, i])
+                T.atomic_add(Counts[i % 2], 1)
+
+    x, sums, counts = (np.arange(3072) % 50).reshape(3, -1).astype(dtype), np.ones(1021, dtype), np.zeros(2, dtype)
+    kernel = device.kernel(main)
+    device.run(kernel, x, sums, counts)
+    assert (sums == 1 + x.sum(0)[:1021]).all()
+    assert (counts == 1536).all()
+    assert (f"atomic_add_{vector}(" in kernel.get_kernel_source()) == (dtype == "float16" or device.arch == "sm_90a")
+    assert kernel.cubin
