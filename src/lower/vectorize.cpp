@@ -96,7 +96,9 @@ class Vectorizer {
       return branch != nullptr && is_settled(branch->condition, effects, bound) && any_expr(s, &in_memory) &&
              (is_timeless(branch->condition) || (!uses(branch->condition, lanes.var) && is_int(lanes.valid, 1)));
     });
-    if (found == body.end()) return {};
+    // Threads that took different copies of the body would not meet at its shuffles and votes.
+    const auto meets = [](const Expr& e) { return info(e->op).purity == Purity::Ordered || e->op == Op::SyncWarp; };
+    if (found == body.end() || any_expr(seq(body), meets)) return {};
     const If& branch = *as<If>(*found);
     const auto taking = [&](const Stmt& arm, const Expr& condition) {
       Stmts chosen = body;

@@ -159,3 +159,17 @@ def test_adjacent_atomic_additions_are_made_together(device, dtype, vector):
     assert (counts == 1536).all()
     assert (f"atomic_add_{vector}(" in kernel.get_kernel_source()) == (dtype == "float16" or device.arch == "sm_90a")
     assert kernel.cubin
+
+
+def test_a_vectorised_loop_keeps_its_lanes_together_at_a_shuffle(device):
+    @T.prim_func
+    def main(X: T.Tensor((32, 4), "float32"), Y: T.Tensor((32, 4), "float32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            for i in T.vectorized(4):
+                other = T.shfl_xor(X[tx, i], 16)
+                if tx < 16:
+                    Y[tx, i] = other
+
+    x = np.arange(128, dtype=np.float32).reshape(32, 4)
+    assert (device.compile(main, -1)(x)[:16] == x[16:]).all()
