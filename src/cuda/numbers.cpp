@@ -138,6 +138,7 @@ Code Numbers::apply(Op op, Type result, const Codes& operands, std::string_view 
   if (op == Op::Select) return choose(first, operands[1], operands[2]);
   const std::string_view instruction = words_of(op).on_halves;
   if (result.is_half() && result.lanes <= 2 && !instruction.empty()) return on_halves(op, instruction, operands);
+  if (op == Op::Div && result == kFloat32.with_lanes(4)) return invoke(result, "tw::divide", operands);
   if (result.lanes > 1) return on_each_lane(op, result, operands, function);
   return op == Op::Cast ? convert(result, first) : on_scalars(op, result, operands, function);
 }

@@ -30,6 +30,9 @@ void test_pointers(Kernel& kernel, const Context& context);
 /// guarded unless proved in bounds, and every index is a physical offset.
 void lower_tiles(Kernel& kernel, const Context& context);
 
+/// Exact float32 divisions in a loop over registers are done four at a time.
+void group_divisions(Kernel& kernel, const Context& context);
+
 /// Adjacent operations on 16-bit floats in registers are done in pairs.
 void pair_halves(Kernel& kernel, const Context& context);
 

@@ -347,3 +347,17 @@ def test_blocks_meet_at_a_grid_barrier(run):
     x = random_bits("int32", (rounds + 1) * blocks * THREADS).reshape(-1, blocks, THREADS)
     run(main, x)
     np.testing.assert_array_equal(x[-1], np.roll(x[0], -rounds, axis=0))
+
+
+def test_divisions_in_fours_round_as_single_ones_do(run):
+    generator = np.random.default_rng(0)
+    # Whole groups within the short path's range, around its ends, and anywhere; then divisors that are hard to invert.
+    spreads = np.repeat([2, 59, 62, 140], 1 << 13)
+    a, b = np.ldexp(
+        generator.uniform(-2, 2, (2, len(spreads))), generator.integers(-spreads, spreads, (2, len(spreads)))
+    )
+    b[:4096] = np.ldexp(2 - generator.integers(1, 4, 4096) * 2.0**-23, generator.integers(-9, 9, 4096))
+    a[5000::97], b[5000::89], a[5000::83], b[5000::79] = -0.0, 0.0, np.nan, np.inf
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    (result,) = tabulate(run, [operator.truediv], [a, b])
+    assert_same(result, exactly(a / b), "quotients")
