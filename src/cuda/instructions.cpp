@@ -187,7 +187,9 @@ Instruction describe(const Expr& call, const Target& target) {
     case Op::Wgmma: return wgmma(call);
     case Op::WgmmaFence: return row(90, "wgmma.fence.sync.aligned;");
     case Op::WgmmaCommit: return row(90, "wgmma.commit_group.sync.aligned;");
-    case Op::WgmmaWait: return row(90, "wgmma.wait_group.sync.aligned $kGroups;", {groups});
+    // ptxas would lift a wait over the work that is meant to hide the products. It moves nothing past a profiler's
+    // event.
+    case Op::WgmmaWait: return row(90, "pmevent 0; wgmma.wait_group.sync.aligned $kGroups;", {groups});
 
     case Op::MbarInit:
       return row(80, "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", {barrier, {"arrivals", Word}});

@@ -173,8 +173,7 @@ void take_turns(Kernel& kernel, const Context& context, const Survey& survey, co
   });
   if (body == kernel.body) return;
   const SourceLoc loc = kernel.loc;
-  kernel.body = seq({when(loc, eq(group, groups - 1), meet(loc, Op::NamedArrive, 0)), body,
-                     when(loc, eq(group, 0), meet(loc, Op::NamedSync, 0))});
+  kernel.body = seq({when(loc, eq(group, groups - 1), meet(loc, Op::NamedArrive, 0)), body});
 }
 
 }  // namespace tw

@@ -91,7 +91,10 @@ class Rotator {
   Rotator(const Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles)
       : kernel_(kernel), context_(context), survey_(survey), roles_(roles), picked_(buffers_of(roles.rings)) {}
 
-  Stmt rotate(const Stmt& s) const {
+  /// By their variables: the rotated loops, with a test in place of a first trip of its own.
+  std::map<Expr, Stmt, ByAge> unpeeled;
+
+  Stmt rotate(const Stmt& s) {
     For loop = *as<For>(s);
     const SourceLoc loc = s->loc;
     const std::optional<Parts> parts = split(sink_last_product(statements_of(loop.body)), picked_);
@@ -117,7 +120,7 @@ class Rotator {
     const Stmt middle = sink_conflicts(parts->middle, of_head, of_tail);
     if (!middle) return refuse("all the work between the products must wait for it");
 
-    Stmts members = bind_bounds(loc, loop);
+    const Stmt bounds = seq(bind_bounds(loc, loop));
     const auto at = [&](const Stmt& part, const Expr& index) {
       return substitute(with_fresh_vars(part), {{loop.var, index}});
     };
@@ -126,10 +129,9 @@ class Rotator {
     steady.body = seq({head, at(tail, loop.var - 1), middle});
     // The last tail stands apart, so that a tile which only the heads read is released before it.
     const Expr runs = lt(loop.start, loop.stop);
+    const Stmt last = when(loc, runs, at(tail, loop.stop - 1));
     const Stmt rotated =
-        seq({when(loc, runs, seq({at(seq({head, seq(parts->middle)}), loop.start), make_stmt(loc, steady)})),
-             when(loc, runs, at(tail, loop.stop - 1))});
-    members.push_back(rotated);
+        seq({when(loc, runs, seq({at(seq({head, seq(parts->middle)}), loop.start), make_stmt(loc, steady)})), last});
 
     const int live = live_registers_with(s, rotated, kernel_);
     // Such a loop computes few addresses, as the producer has them.
@@ -139,7 +141,9 @@ class Rotator {
     context_.report.chose(loc, "rotation",
                           format("the product into `{}` runs during the next iteration's work",
                                  as<Gemm>(parts->tail.back())->acc.buffer()->name));
-    return seq(std::move(members));
+    loop.body = seq({head, when(loc, lt(loop.start, loop.var), at(tail, loop.var - 1)), middle});
+    unpeeled[loop.var] = seq({bounds, make_stmt(loc, loop), last});
+    return seq({bounds, rotated});
   }
 
  private:
@@ -152,9 +156,13 @@ class Rotator {
 
 }  // namespace
 
-void rotate_loops(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles) {
-  const Rotator rotator(kernel, context, survey, roles);
-  kernel.body = rewrite(kernel.body, [&](const Stmt& s) { return is_pipelined(s) ? rotator.rotate(s) : s; });
+Stmt rotate_loops(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles) {
+  Rotator rotator(kernel, context, survey, roles);
+  const Stmt written = kernel.body;
+  kernel.body = rewrite(written, [&](const Stmt& s) { return is_pipelined(s) ? rotator.rotate(s) : s; });
+  return rewrite_each<For>(written, [&](const Stmt& s, const For& loop) {
+    return rotator.unpeeled.contains(loop.var) ? rotator.unpeeled.at(loop.var) : s;
+  });
 }
 
 }  // namespace tw

@@ -69,9 +69,10 @@ void schedule(Kernel& kernel, const Context& context) {
   order_blocks(kernel, context, survey, roles && roles->persistent ? roles->blocks_per_sm : 0);
   if (staged) await_outputs(kernel);
 
+  Stmt loading_order;
   if (roles) {
     issue_early(kernel, context, *roles);
-    rotate_loops(kernel, context, survey, *roles);
+    loading_order = rotate_loops(kernel, context, survey, *roles);
   } else {
     pipeline_loops(kernel, context, survey);
     start_loads_together(kernel, context, survey);
@@ -79,7 +80,7 @@ void schedule(Kernel& kernel, const Context& context) {
   if (!survey.own_async_products) delay_waits(kernel);
   if (roles) {
     take_turns(kernel, context, survey, *roles);
-    specialize(kernel, context, *roles);
+    specialize(kernel, context, *roles, loading_order);
   }
 
   settle_loop_kinds(kernel);

@@ -50,21 +50,16 @@ Stmt wait_until_full(SourceLoc loc, const Channel& channel, const Claim& claim) 
   return eval(loc, Op::MbarWait, {barrier(channel.full, claim.slot), claim.phase});
 }
 
-/// Is `members[at]` a wait for products, with work before it that they are meant to hide?
-bool ends_overlap(const Stmts& members, size_t at) {
-  return as_call(members[at], Op::WgmmaWait) && at > 0 && as<Parallel>(members[at - 1]) != nullptr;
-}
-
 class Specializer {
  public:
   Specializer(Kernel& kernel, const Context& context, const Roles& roles)
       : kernel_(kernel), context_(context), roles_(roles), picked_(buffers_of(roles.rings)) {}
 
-  void run() {
+  void run(const Stmt& loading_order) {
     make_channels();
     const SourceLoc loc = kernel_.loc;
     const int consumers = kernel_.thread_count();
-    const Stmt loads = slice(kernel_.body, [&](const Stmt& s) { return loaded_by(s, picked_) ? s : Stmt(); });
+    const Stmt loads = slice(loading_order, [&](const Stmt& s) { return loaded_by(s, picked_) ? s : Stmt(); });
     Stmt producer = when(loc, eq(kernel_.thread, consumers), produce(with_fresh_vars(loads)));
     Stmt consumer = consume(kernel_.body, nullptr);
     if (roles_.producer_registers != 0) {
@@ -189,11 +184,6 @@ class Specializer {
         const Claim next = claim(loc, channel);
         slot = next.slot;
         before[visit.first_use].push_back(seq({next.code, wait_until_full(loc, channel, next)}));
-        // ptxas lifts a wait for products to the top of its basic block, over the work that was to hide them. Waiting
-        // again for a slot that is still held costs nothing, and starts a new block.
-        for (size_t at = visit.first_use + 1; at <= visit.last_use; ++at) {
-          if (ends_overlap(original, at) && before[at].empty()) before[at] = {wait_until_full(loc, channel, next)};
-        }
         if (held != nullptr) {
           const Buffer cell = make_buffer(channel.name + "_held", kInt32, Space::Local, {}, loc);
           held->emplace_back(&channel, cell);
@@ -291,8 +281,8 @@ class Specializer {
 
 }  // namespace
 
-void specialize(Kernel& kernel, const Context& context, const Roles& roles) {
-  Specializer(kernel, context, roles).run();
+void specialize(Kernel& kernel, const Context& context, const Roles& roles, const Stmt& loading_order) {
+  Specializer(kernel, context, roles).run(loading_order);
 }
 
 }  // namespace tw

@@ -55,7 +55,8 @@ void start_loads_together(Kernel& kernel, const Context& context, const Survey& 
 void issue_early(Kernel& kernel, const Context& context, const Roles& roles);
 
 /// The last product of a pipelined loop moves into the next iteration, where the work between products hides it.
-void rotate_loops(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles);
+/// Returns a body with the same loads in the same order, in which no first trip stands apart.
+Stmt rotate_loops(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles);
 
 /// Each wgmma product becomes asynchronous, and is awaited by the first statement that needs it to be complete.
 void delay_waits(Kernel& kernel);
@@ -63,8 +64,9 @@ void delay_waits(Kernel& kernel);
 /// Where a loop overlaps products with other work, one warpgroup at a time issues its products.
 void take_turns(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles);
 
-/// An added warpgroup fills the rings by TMA; the author's threads wait for each tile and release it.
-void specialize(Kernel& kernel, const Context& context, const Roles& roles);
+/// An added warpgroup fills the rings by TMA, with the loads of `loading_order`; the author's threads wait for each
+/// tile and release it.
+void specialize(Kernel& kernel, const Context& context, const Roles& roles, const Stmt& loading_order);
 
 inline BufferSet buffers_of(const Depths& rings) {
   BufferSet buffers;

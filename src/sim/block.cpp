@@ -285,7 +285,10 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
     case Op::Descriptor: describe(warp, in, lanes); break;
     case Op::Wgmma: return join_product(warp, in);
     case Op::WgmmaFence: ++warp.counters.product_fences; break;
-    case Op::WgmmaCommit: warp.products.commit(only(0), warp.counters.products_issued); break;
+    case Op::WgmmaCommit:
+      warp.products.commit(only(0), warp.counters.products_issued);
+      warp.counters.fences_at_commit = warp.counters.product_fences;
+      break;
     case Op::WgmmaWait: await_products(warp, in); break;
     case Op::MbarInit: init_mbarrier(warp, in, lanes); break;
     case Op::CpAsyncArrive:

@@ -68,9 +68,10 @@ class Block {
 
  private:
   struct Barrier {
-    int arrived = 0;   ///< Threads, in whole warps.
-    int expected = 0;  ///< Zero: all that have not exited.
-    int count = 0;     ///< For sync_count.
+    int arrived = 0;     ///< Threads, in whole warps.
+    int expected = 0;    ///< Zero: all that have not exited.
+    int count = 0;       ///< For sync_count.
+    uint32_t warps = 0;  ///< A bit for each that has arrived.
     Party first;
     Clock clock;
     std::vector<Warp*> sleepers;

@@ -254,6 +254,8 @@ void Block::issue_product(int first_warp, const Instruction& in) {
       gather_fragment(warp, in, in.places[1], a);
     }
     claim_registers(warp, in, in.places[0], columns / 2 * operand_type(in.places[0]).bytes(), Access::ReadWrite);
+    if (launch_.options.checks && warp.counters.product_fences == warp.counters.fences_at_commit)
+      throw fault("fence", {&in, warp.thread(0)}, "opens a group of products with no wgmma fence");
     accumulate(warp, in, a, b, warp[in.operands[choice]][0] != 0);
     warp.waiting.passed = true;
   }

@@ -116,6 +116,11 @@ Lanes Block::meet(Warp& warp, const Instruction& in, Lanes lanes) {
       error.notes.push_back({barrier.first.instruction->loc, format("thread {} arrived here", barrier.first.thread)});
       throw error;
     }
+    if ((barrier.warps >> warp.index & 1) != 0 && launch_.options.checks) {
+      throw fault("divergence", party, format("arrives at barrier {} again before it has opened", id),
+                  "A warp may arrive only once each time: make it wait for the others in between.");
+    }
+    barrier.warps |= 1U << warp.index;
     if (in.op == Op::SyncCount) {
       require_set(warp, in, in.operands[0], lanes, "is counted at a barrier");
       barrier.count += std::popcount(nonzero(warp[in.operands[0]]) & lanes);

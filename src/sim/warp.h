@@ -97,6 +97,7 @@ class Warp {
     Time products_issued = 0;
     Time products_awaited = 0;
     uint32_t product_fences = 0;
+    uint32_t fences_at_commit = 0;
     uint32_t grid_syncs = 0;
     uint32_t cluster_arrivals = 0;
     uint32_t cluster_waits = 0;

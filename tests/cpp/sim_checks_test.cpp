@@ -265,6 +265,12 @@ TEST(SimulatorBarriers, DeadlocksSayWhoWaitsForWhat) {
   EXPECT_EQ(summary_of(edited(roles, "(24)", "(40)")), "deadlock@1/1");
 }
 
+TEST(SimulatorBarriers, AWarpArrivesOnceEachTime) {
+  const std::string sound = on_shared("\nif tid < 32 { named_arrive(1, 64); named_arrive(2, 64) }");
+  EXPECT_EQ(fault_of(sound), "");
+  EXPECT_EQ(summary_of(edited(sound, "(2, 64)", "(1, 64)")), "divergence@1");
+}
+
 TEST(SimulatorBarriers, OnlyResidentBlocksCanBeAwaited) {
   Simulation s(
       kernel("flag: int32[1]", "if bx == 9 { flag[0] = 1 }; while atomic_load(&flag[0], 1) == 0 { }", 1024, 10));

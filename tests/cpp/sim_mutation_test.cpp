@@ -66,8 +66,7 @@ std::string fault_of(const Function& lowered, const char* arch) {
   return simulation.fault(arch);
 }
 
-/// `excused` says how many of each operation are there for some other reason than to order accesses.
-void expect_every_removal_reported(const std::string& text, const char* arch, std::map<Op, int> excused = {}) {
+void expect_every_removal_reported(const std::string& text, const char* arch) {
   const Function lowered = compile(parse_function(text), Target::cuda(arch)).program;
   ASSERT_EQ(fault_of(lowered, arch), "");
   for (int victim = 0;; ++victim) {
@@ -83,9 +82,7 @@ void expect_every_removal_reported(const std::string& text, const char* arch, st
       EXPECT_GE(victim, 2);
       return;
     }
-    if (fault_of(mutant, arch).empty()) {
-      EXPECT_GT(excused[as<Eval>(removed)->value->op]--, 0) << "number " << victim << ": " << print(removed);
-    }
+    EXPECT_NE(fault_of(mutant, arch), "") << "number " << victim << ": " << print(removed);
   }
 }
 
@@ -95,12 +92,8 @@ TEST(Mutation, ProductOnSm90) { expect_every_removal_reported(edited(kProduct, "
 TEST(Mutation, PersistentProduct) { expect_every_removal_reported(kProduct, "sm_90a"); }
 TEST(Mutation, AttentionOnSm80) { expect_every_removal_reported(edited(kAttention, "ROWS", "384"), "sm_80"); }
 
-TEST(Mutation, PersistentAttention) {
-  // Two waits for a slot that is still held keep ptxas from lifting a wgmma wait; it also wants a fence to open the
-  // second batch of products. The last named barrier takes the last turn, which nobody else would. A tile's first wait
-  // for a slot of K is implied by that for Q, which is released after every K.
-  expect_every_removal_reported(kAttention, "sm_90a", {{Op::MbarWait, 3}, {Op::WgmmaFence, 1}, {Op::NamedSync, 1}});
-}
+TEST(Mutation, PersistentAttention) { expect_every_removal_reported(kAttention, "sm_90a"); }
+TEST(Mutation, AttentionOnSm90) { expect_every_removal_reported(edited(kAttention, "ROWS", "384"), "sm_90a"); }
 
 }  // namespace
 }  // namespace tw::sim
