@@ -104,6 +104,8 @@ bool is_shifted(const Region& from, const Region& to, const Facts& facts) {
   return !in_step;
 }
 
+bool goes_to_another_block(const Stmt& s) { return as<Copy>(s) != nullptr && as<Copy>(s)->block; }
+
 /// Of a tile operation that writes `result`.
 template <class Operation>
 Stmt with_operands_first(const Stmt& s, const Buffer& result, const Facts& facts) {
@@ -126,7 +128,8 @@ Stmt with_operands_first(const Stmt& s, const Buffer& result, const Facts& facts
     for (Region* operand : {&operation.a, &operation.b}) {
       if (is_overwritten(*operand)) *operand = steps.snapshot(*operand);
     }
-  } else if (is_overwritten(operation.from) && is_shifted(operation.from, operation.to, facts)) {
+  } else if (!goes_to_another_block(s) && is_overwritten(operation.from) &&
+             is_shifted(operation.from, operation.to, facts)) {
     operation.from = steps.snapshot(operation.from);
   }
   return steps.then(make_stmt(s->loc, operation));

@@ -187,6 +187,7 @@ bool shares(const std::string& body, const std::string& tiles = kLarge) {
 TEST(SharedMemory, BuffersWithDisjointLifetimesShareBytes) {
   EXPECT_TRUE(shares("copy A -> P; copy P -> A; copy A -> Q; copy Q -> A"));
   EXPECT_FALSE(shares("copy A -> P; copy A -> Q; copy P -> A; copy Q -> A"));
+  EXPECT_FALSE(shares("copy A -> P; copy P -> Q; copy Q -> A"));
   expect_barriers(kLarge + "copy A -> P; SYNC; copy P -> A; SYNC; copy A -> Q", kSquare);
 }
 

@@ -715,6 +715,7 @@ def start(rng):
     grid = rng.choice([1, 2, 2, 3, 3, 6]), rng.choice([1, 1, 2])
     if tidy and rng.random() < 0.04:
         grid, threads, extents = rng.choice([(134, 1), (68, 2), (2, 68), (12, 12)]), 128, [64]
+        dtypes[0] = "float16"  # The simulator would take minutes over so many products in plain arithmetic.
     p = Program(rng, threads, grid, extents, dtypes, tidy)
     if p.chance(0.1):
         p.hoisted.append(f"T.use_swizzle({p.pick(2, 4)})")
