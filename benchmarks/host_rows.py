@@ -1,8 +1,10 @@
 """The `c` target and the simulator, against torch on the CPU."""
 
+import contextlib
 import functools
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +28,16 @@ def after_a_rest(action: Callable[[], object]) -> float:
     return seconds_of(action)
 
 
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def on_cpu(program: Any, inputs: Sequence[torch.Tensor], peer: Callable[..., torch.Tensor]) -> dict[str, float]:
     kernel = tilelang.compile(program, target="c")
     expected = peer(*inputs, out=None)
@@ -34,7 +46,10 @@ def on_cpu(program: Any, inputs: Sequence[torch.Tensor], peer: Callable[..., tor
     kernel(*inputs, out)
     assert_close(out, expected, 2**-15)
     actions = {OURS: lambda: kernel(*inputs, out), "torch": lambda: peer(*inputs, out=out)}
-    return alternate({name: functools.partial(after_a_rest, action) for name, action in actions.items()}, rounds=11)
+    timers = {name: functools.partial(after_a_rest, action) for name, action in actions.items()}
+    # The `c` target takes every core that the process may use, whatever OMP_NUM_THREADS says.
+    with torch_threads(len(os.sched_getaffinity(0))):
+        return alternate(timers, rounds=11)
 
 
 def cpu_gemm(settings: Settings) -> Result:
@@ -66,13 +81,9 @@ def simulated(program: Any, shapes: Sequence[tuple[int, ...]], peer: Callable[..
     halves = [torch.randn(shape).half() for shape in shapes]
     floats = [tensor.float() for tensor in halves]
     assert_close(kernel.simulate(*halves), peer(*floats), 2**-9)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with torch_threads(1):
         actions = {OURS: lambda: kernel.simulate(*halves), "torch, one thread": lambda: peer(*floats)}
         return Result(race_on_host(actions, rounds=1), "ms")
-    finally:
-        torch.set_num_threads(threads)
 
 
 def simulated_gemm(settings: Settings) -> Result:
