@@ -95,7 +95,7 @@ def main(steps: int = 30, backend: str = "inductor") -> None:
     for step in sorted({*range(0, steps, 5), steps - 1}):
         print(f"step {step:2}: loss {ours[step]:.4f} with Tilewright, {theirs[step]:.4f} with plain PyTorch")
     tolerance = 2**-5 if DTYPE == "bfloat16" else 2**-14
-    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=0)
+    torch.testing.assert_close(ours, theirs, rtol=tolerance / 4, atol=0)
     for gradient, expected in zip(our_gradients, their_gradients, strict=True):
         assert (gradient - expected).norm() < tolerance * expected.norm()
     print(f"The block trained on {DEVICE}, and its losses and gradients agree with PyTorch's.")

@@ -155,8 +155,12 @@ def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Siz
     if gpu is None:
         # Not a partial: under `simulate`, a kernel's outputs are known by the frame that asks for them.
         return lambda shape, strides: torch.empty_strided(shape, strides, dtype=element, device="cpu")
-    # A method spares torch from parsing a dtype and a device at each call.
-    return torch.empty(0, dtype=element, device=torch.device("cuda", gpu)).new_empty_strided
+    prototype = torch.empty(0, dtype=element, device=torch.device("cuda", gpu))
+    if torch.cuda.device_count() > 1:
+        return prototype.new_empty_strided
+    # Inductor's own allocator skips the dispatcher, and knows only the current GPU.
+    allocate = torch._C._dynamo.guards._empty_strided_cuda
+    return lambda shape, strides: allocate(shape, strides, element)
 
 
 def numpy_dtype(name: str) -> Any:
