@@ -84,6 +84,7 @@ class KernelPrinter {
     line(format("extern \"C\" __global__ void {}__launch_bounds__({}{}) {}({}) {", cluster, kernel_.thread_count(),
                 resident, kernel_.name, join(parameters())));
     ++depth_;
+    for (const std::string& name : changed_unseen_) line(format("tw::keep_coherent({});", name));
     declare_indices();
     const auto is_shared = [](const Buffer& buffer) { return buffer->space == Space::Shared; };
     if (std::any_of(usage_.mentioned.begin(), usage_.mentioned.end(), is_shared)) {
@@ -120,17 +121,31 @@ class KernelPrinter {
     return declarator(name, buffer->name);
   }
 
+  /// May the tensor change in a way that the device compiler cannot see: by an earlier kernel, or around a TMA copy?
+  bool is_changed_unseen(const Buffer& tensor) const {
+    return kernel_.dependent ||
+           std::any_of(kernel_.tensor_maps.begin(), kernel_.tensor_maps.end(), [&](const TensorMap& map) {
+             const auto stores = [&](const Expr& e) {
+               return (e->op == Op::TmaStore || e->op == Op::TmaAdd) && e->args[1] == map.var;
+             };
+             return storage_of(map.tensor) == tensor &&
+                    (usage_.written.contains(tensor) || any_expr(kernel_.body, stores));
+           });
+  }
+
   bool is_restricted(const Buffer& tensor) const {
     const auto allows_aliases = [&](const Param& param) { return param.tensor == tensor && param.may_alias; };
-    return function_.assumes_disjoint && !kernel_.dependent && !usage_.is_exchanged(tensor) &&
+    return function_.assumes_disjoint && !usage_.is_exchanged(tensor) && !is_changed_unseen(tensor) &&
            std::none_of(function_.params.begin(), function_.params.end(), allows_aliases);
   }
 
   std::vector<std::string> parameters() {
     std::vector<std::string> list;
     for (const Buffer& tensor : kernel_.buffer_args) {
-      list.push_back(format("{}* {}{}", exprs_.type_name(tensor->type), is_restricted(tensor) ? "__restrict__ " : "",
-                            declare(tensor)));
+      const std::string name = declare(tensor);
+      list.push_back(
+          format("{}* {}{}", exprs_.type_name(tensor->type), is_restricted(tensor) ? "__restrict__ " : "", name));
+      if (is_changed_unseen(tensor)) changed_unseen_.push_back(name);
     }
     for (const TensorMap& map : kernel_.tensor_maps) {
       const std::string name = names_.claim(map.var->text);
@@ -287,6 +302,7 @@ class KernelPrinter {
   const Usage usage_;
   Names names_;
   ExprPrinter exprs_;
+  std::vector<std::string> changed_unseen_;
   std::string arena_;
   std::string text_;
   int depth_ = 0;

@@ -149,9 +149,10 @@ def test_a_dependent_kernel_sees_all_of_the_one_before(device):
     assert source.count("tw::await_earlier_kernel();") == 2 * overlaps
     assert ("__restrict__" in source) != overlaps
     assert ("tw::tma_load" in source) == overlaps
+    assert kernel.cubin
 
 
-def test_a_tma_store_can_be_awaited_until_it_has_landed():
+def test_a_tma_store_can_be_awaited_until_it_has_landed(capsys):
     @T.prim_func
     def main(X: T.Tensor((16, 32), "float32"), Y: T.Tensor((16, 32), "float32"), Z: T.Tensor((16, 32), "float32")):
         with T.Kernel(1):
@@ -162,5 +163,7 @@ def test_a_tma_store_can_be_awaited_until_it_has_landed():
             T.sync_threads()
             T.copy(Y, Z)
 
-    x = numbered(16, 32)
-    assert (HOPPER.compile(main, [1, 2])(x)[1] == x).all()
+    kernel, x = HOPPER.kernel(main, [1, 2]), numbered(16, 32)
+    assert (HOPPER.run(kernel, x)[1] == x).all()
+    kernel.show_ptx()
+    assert "ld.global.nc" not in capsys.readouterr().out.partition("wait_group")[2]
