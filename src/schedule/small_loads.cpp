@@ -13,8 +13,11 @@ constexpr int64_t kMostBytes = 4096;
 
 class Streamer {
  public:
-  Streamer(const Kernel& kernel, const Context& context, const Survey& survey)
-      : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel.body, survey)) {}
+  Streamer(const Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles)
+      : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel.body, survey)) {
+    // TMA takes as long over a short row as over one of 128 bytes, so a box may add only a quarter to its rows.
+    for (const auto& [tile, slots] : roles.rings) most_rows_ += slots > 1 ? shared_bytes(tile, kernel) / 128 / 4 : 0;
+  }
 
   /// A sequence, from whose first product on the producer may be busy.
   Stmt visit(const Stmt& body, Scope scope, bool is_busy) {
@@ -88,6 +91,7 @@ class Streamer {
       shape.push_back(extent);
       within.push_back(cast(kInt32, offset));
     }
+    if (bytes / (extents.back()->integer * tensor->type.bytes()) > most_rows_) return element;
     const Region box{address(tensor, std::move(start), Access::Read), std::move(extents)};
     for (const Stmt& earlier : copies_) {
       const Copy& copy = *as<Copy>(earlier);
@@ -105,6 +109,7 @@ class Streamer {
   const Context& context_;
   const Survey& survey_;
   BufferSet picked_;
+  int64_t most_rows_ = 1;
   Stmts copies_;
 };
 
@@ -120,7 +125,7 @@ void stream_small_loads(Kernel& kernel, const Context& context, const Survey& su
   // Without bounds checks, an index may run on into the next row, where a box would end.
   if (context.restraint >= kNoExtraStages || !context.options.bounds_checks) return;
   Kernel richer = kernel;
-  richer.body = Streamer(kernel, context, survey).visit(kernel.body, context.scope(kernel), false);
+  richer.body = Streamer(kernel, context, survey, roles).visit(kernel.body, context.scope(kernel), false);
   if (richer.body == kernel.body) return;
 
   constexpr int kDeepEnough = 3;

@@ -452,7 +452,7 @@ def test_scales_and_biases_travel_with_the_tiles(device, pitch):
     def main(
         A: T.Tensor((M, steps * TILE), T.float16),
         B: T.Tensor((steps * TILE, 2 * TILE), T.float16),
-        row_scale: T.Tensor((M, pitch), T.float32),
+        row_scale: T.Tensor((steps, 96 + pitch), T.float32),
         step_scale: T.Tensor((2, pitch), T.float32),
         bias: T.Tensor((2 * TILE - 8,), T.float16),
         C: T.Tensor((M, 2 * TILE), T.float32),
@@ -469,16 +469,18 @@ def test_scales_and_biases_travel_with_the_tiles(device, pitch):
                 T.copy(B[k * TILE, bx * TILE], b)
                 T.gemm(a, b, part, clear_accum=True)
                 for i, j in T.Parallel(TILE, TILE):
-                    total[i, j] += part[i, j] * row_scale[by * TILE + i, k] * scale
+                    total[i, j] += part[i, j] * row_scale[k, by * TILE + i] * scale
             for i, j in T.Parallel(TILE, TILE):
                 C[by * TILE + i, bx * TILE + j] = total[i, j] + bias[bx * TILE + j + 3]
 
     a, b, bias = integers(M, steps * TILE), integers(steps * TILE, 2 * TILE), integers(2 * TILE - 8)
-    row_scale, step_scale = (integers(rows, pitch).astype(np.float32) for rows in (M, 2))
+    row_scale, step_scale = (integers(*shape).astype(np.float32) for shape in [(steps, 96 + pitch), (2, pitch)])
     expected = np.pad(bias[3:], (0, 11)).astype(np.float32)
     for k in range(1, steps):
         depth = slice(k * TILE, (k + 1) * TILE)
-        expected = expected + product(a[:, depth], b[depth]) * row_scale[:, k, None] * step_scale[:, k - 1].repeat(TILE)
+        expected = expected + product(a[:, depth], b[depth]) * row_scale[k, :M, None] * step_scale[:, k - 1].repeat(
+            TILE
+        )
     kernel = device.kernel(main, out_idx=-1)
     np.testing.assert_array_equal(device.run(kernel, a, b, row_scale, step_scale, bias), expected)
     ahead = {name for name in ("row_scale", "step_scale", "bias") if f"{name}_ahead" in kernel.get_kernel_source()}
