@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import fcntl
-import functools
 import os
 import pty
 import select
@@ -202,7 +201,9 @@ def test_threads_simulate_for_as_long_as_their_parent():
 
 def test_a_long_launch_shows_progress_on_a_terminal_and_can_be_interrupted(tmp_path):
     script = """
-        import numpy as np, tilewright, tilewright.language as T
+        import signal, numpy as np, tilewright, tilewright.language as T
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
 
         @T.prim_func
         def endless(x: T.Tensor((1,), "int32")):
@@ -214,9 +215,7 @@ def test_a_long_launch_shows_progress_on_a_terminal_and_can_be_interrupted(tmp_p
     (tmp_path / "endless.py").write_text(textwrap.dedent(script))
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
-    # A job in the background inherits a SIGINT that is ignored.
-    hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    child = subprocess.Popen([sys.executable, tmp_path / "endless.py"], stderr=terminal, preexec_fn=hear_ctrl_c)
+    child = subprocess.Popen([sys.executable, tmp_path / "endless.py"], stderr=terminal)
     try:
         shown = b""
         while f"/{2**30}".encode() not in shown:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -296,6 +297,9 @@ def facts() -> ir.Facts:
 
 @contextmanager
 def tracing(trace: Trace | None) -> Iterator[None]:
+    # A macro that calls itself takes four of Python's levels for each of ours. Other threads may be tracing, so the
+    # limit is never lowered again.
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 4 * MOST_NESTING))
     outer, _state.trace = _state.trace, trace
     try:
         yield
