@@ -98,6 +98,7 @@ bool writes_in_order(const Accesses& accesses, const Buffer& fragment, const Dom
 /// False of a table that would be printed as a very long lookup.
 bool is_printable(const Table& table, const Domain& domain) {
   constexpr uint32_t kLongestLookup = 1 << 13;
+  if (table.cells.size() > kMaxExprSize / 8) return false;  // Its lookup could not even be made.
   const Exprs indices = fit_table(table, domain.shape, make_var("row"), make_var("column")).indices;
   return std::all_of(indices.begin(), indices.end(), [](const Expr& index) { return index->size <= kLongestLookup; });
 }
