@@ -19,7 +19,22 @@ struct TensorClass {
   const dlpack::ExchangeTable* table;
   PyObject* is_negated;  ///< torch's lazy negation does not cross DLPack, so it has to be asked for.
   bool may_be_traced;
+  PyCFunction native_is_negated = nullptr;  ///< The same, where it can be called without the interpreter.
 };
+
+PyCFunction native_method(nb::handle object, const char* name) {
+  const nb::object method = nb::getattr(object, name, nb::none());
+  const bool is_native = PyCFunction_Check(method.ptr()) && PyCFunction_GetFlags(method.ptr()) == METH_NOARGS &&
+                         PyCFunction_GetSelf(method.ptr()) == object.ptr();
+  return is_native ? PyCFunction_GetFunction(method.ptr()) : nullptr;
+}
+
+bool is_negated(const TensorClass& type, nb::handle object) {
+  if (type.native_is_negated == nullptr) return type.is_negated && nb::handle(type.is_negated)(object).ptr() == Py_True;
+  const nb::object answer = nb::steal(type.native_is_negated(object.ptr(), nullptr));
+  if (!answer.is_valid()) throw nb::python_error();
+  return answer.ptr() == Py_True;
+}
 
 TensorClass class_of(nb::handle object) {
   static std::vector<TensorClass> known;  // Its references are never dropped, so no address is reused.
@@ -35,9 +50,10 @@ TensorClass class_of(nb::handle object) {
   }
   while (table != nullptr && table->major != dlpack::kMajorVersion) table = table->older;
   if (table != nullptr && table->view == nullptr) table = nullptr;
-  PyObject* is_negated = nb::hasattr(type, "is_neg") ? nb::getattr(type, "is_neg").release().ptr() : nullptr;
+  PyObject* negated = nb::hasattr(type, "is_neg") ? nb::getattr(type, "is_neg").release().ptr() : nullptr;
   const bool may_be_traced = nb::cast<bool>(frameworks().attr("may_be_traced")(object));
-  return known.emplace_back(TensorClass{type.inc_ref().ptr(), table, is_negated, may_be_traced});
+  return known.emplace_back(
+      TensorClass{type.inc_ref().ptr(), table, negated, may_be_traced, native_method(object, "is_neg")});
 }
 
 Scalar by_width(int bits, std::initializer_list<Scalar> candidates) {
@@ -96,10 +112,7 @@ Argument ArgumentReader::read(nb::handle object) {
   if (PyLong_Check(raw)) return read_integer(object);
   if (PyFloat_CheckExact(raw)) return {.kind = Argument::Kind::Real, .real = PyFloat_AsDouble(raw)};
 
-  const TensorClass type = class_of(object);
-  if (type.is_negated != nullptr && nb::handle(type.is_negated)(object).ptr() == Py_True) {
-    return other("a lazily negated view: call .resolve_neg() on it");
-  }
+  if (is_negated(class_of(object), object)) return other("a lazily negated view: call .resolve_neg() on it");
   return read_new(object);
 }
 

@@ -278,15 +278,39 @@ class Shortcut {
   std::deque<Family> families_;
 };
 
+/// The interpreter calls this with no Python frame and no search for an overload, which are 4% of a launch.
+PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) noexcept {
+  if (keywords != nullptr && PyDict_Size(keywords) > 0)
+    return PyErr_SetString(PyExc_TypeError, "a kernel takes its inputs by position"), nullptr;
+  try {
+    if (!nb::inst_ready(self)) throw nb::type_error("the kernel was never initialised");
+    return nb::inst_ptr<Launcher>(self)->call(self, Py_None, nb::borrow<nb::tuple>(args)).release().ptr();
+  } catch (...) {
+    // Only a bound function translates exceptions.
+    const nb::object rethrow = nb::cpp_function([error = std::current_exception()] { std::rethrow_exception(error); });
+    return PyObject_CallNoArgs(rethrow.ptr());
+  }
+}
+
+/// Whoever looks up the class's `__call__`, as a tracer does, finds `function`; a call still takes the slot.
+void show_call_as(const nb::type_object& subclass, const nb::callable& function) {
+  const nb::object members = nb::steal(PyObject_GenericGetDict(subclass.ptr(), nullptr));
+  if (!members.is_valid()) throw nb::python_error();
+  members["__call__"] = function;
+  PyType_Modified(reinterpret_cast<PyTypeObject*>(subclass.ptr()));
+}
+
 }  // namespace
 
 void bind_launcher(nb::module_& m) {
   using Self = nb::pointer_and_handle<Launcher>;
-  nb::class_<Launcher>(m, "Launcher")
+  static const PyType_Slot kSlots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
+  nb::class_<Launcher>(m, "Launcher", nb::type_slots(kSlots))
       .def(nb::init<std::string, std::vector<std::string>>())
       .def("_launch", [](Self self, const nb::tuple& args) { return self.p->call(self.h, Py_None, args); })
       .def("_call",
            [](Self self, const nb::str& how, const nb::tuple& args) { return self.p->call(self.h, how, args); });
+  m.def("show_call_as", &show_call_as);
   nb::class_<Shortcut>(m, "Shortcut")
       .def(nb::init<std::vector<size_t>, std::vector<size_t>, nb::tuple>())
       .def("launch", &Shortcut::launch)

@@ -118,6 +118,22 @@ def test_static_arguments_and_the_kernel_itself_are_guarded():
         function(tilelang.compile(scaling(6), out_idx=-1))
 
 
+def test_a_module_may_keep_and_choose_among_kernels():
+    class Scaler(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = tilelang.compile(scaling(8), out_idx=-1)
+            self.by_size = {size: tilelang.compile(scaling(size), out_idx=-1) for size in (8, 16)}
+
+        def forward(self, x):
+            if self.first is not None and self.first and callable(self.first):
+                x = self.first(x, 2.0)
+            return self.by_size[x.shape[0]](x, 3.0) + len(self.first.out_idx)
+
+    x = numbers(8)
+    torch.testing.assert_close(compiled(Scaler())[0](x), x * 6 + 1)
+
+
 def test_any_other_static_argument_breaks_the_graph():
     class Custom:
         amount = 3

@@ -36,13 +36,15 @@ class Watcher(Protocol):
 watchers: list[Watcher] = []
 
 
-_launch = _core.Launcher._launch  # Quicker to find here than as a method.
-
-
 def _call_in_dynamo(kernel: JITKernel, *inputs: Any) -> Any:
     from tilewright.torch import tracers
 
     return tracers.call(kernel._handle, list(inputs))
+
+
+@frameworks.read_by_dynamo_as(_call_in_dynamo)
+def _call(kernel: JITKernel, *inputs: Any) -> Any:
+    return kernel._launch(inputs)
 
 
 class JITKernel(_core.Launcher):
@@ -82,9 +84,9 @@ class JITKernel(_core.Launcher):
         for watcher in watchers:
             watcher.made(self)
 
-    @frameworks.read_by_dynamo_as(_call_in_dynamo)
-    def __call__(self, *inputs: Any) -> Any:
-        return _launch(self, inputs)
+    if TYPE_CHECKING:
+
+        def __call__(self, *inputs: Any) -> Any: ...
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """Like a function, a kernel is shared by the copies of a model that holds it."""
@@ -275,3 +277,7 @@ def write_text(path: FilePath, text: str) -> None:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     with open(path, "w", encoding="utf-8") as file:
         file.write(text)
+
+
+# Dynamo can follow only a `__call__` that is written in Python.
+_core.show_call_as(JITKernel, _call)
