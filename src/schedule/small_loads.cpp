@@ -11,12 +11,25 @@ namespace {
 
 constexpr int64_t kMostBytes = 4096;
 
+bool may_divide_by_zero(const Stmt& s, const Facts& facts) {
+  return any_expr(s, [&](const Expr& e) {
+    const bool divides =
+        e->op == Op::FloorDiv || e->op == Op::FloorMod || e->op == Op::TruncDiv || e->op == Op::TruncMod;
+    return divides && !facts.proves(lt(0, e->args[1]));
+  });
+}
+
 class Streamer {
  public:
   Streamer(const Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles)
       : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel.body, survey)) {
     // TMA takes as long over a short row as over one of 128 bytes, so a box may add only a quarter to its rows.
     for (const auto& [tile, slots] : roles.rings) most_rows_ += slots > 1 ? shared_bytes(tile, kernel) / 128 / 4 : 0;
+  }
+
+  /// A box whose start depends on the consumers differs from thread to thread, so only a producer may load one.
+  bool has_ring_for_each_box(const Roles& roles) const {
+    return std::all_of(boxes_.begin(), boxes_.end(), [&](const Buffer& box) { return roles.rings.contains(box); });
   }
 
   /// A sequence, from whose first product on the producer may be busy.
@@ -43,6 +56,8 @@ class Streamer {
     const Let* let = as<Let>(s);
     const auto is_load = [&](const Stmt& node) { return as<Copy>(node) != nullptr || loaded_by(node, picked_); };
     if ((let != nullptr && !let->var->type.is_float()) || any_stmt(s, is_load) || effects_of(s).jumps) return s;
+    // A box is loaded whether or not the conditions around its uses hold.
+    if (may_divide_by_zero(s, scope.facts)) return s;
 
     Bindings first = {{kernel_.thread, 0}};
     walk(s, [&](const Stmt& node) {
@@ -102,6 +117,7 @@ class Streamer {
     const Stmt copy = make_stmt(loc, Copy{box, whole(tile)});
     if (!plan_bulk_copy(*as<Copy>(copy), outer, kernel_, context_).refusal.empty()) return element;
     copies_.push_back(copy);
+    boxes_.insert(tile);
     return load(tile, within);
   }
 
@@ -110,7 +126,8 @@ class Streamer {
   const Survey& survey_;
   BufferSet picked_;
   int64_t most_rows_ = 1;
-  Stmts copies_;
+  Stmts copies_;  ///< For the statement at hand.
+  BufferSet boxes_;
 };
 
 int depth_of(const Roles& roles) {
@@ -125,14 +142,16 @@ void stream_small_loads(Kernel& kernel, const Context& context, const Survey& su
   // Without bounds checks, an index may run on into the next row, where a box would end.
   if (context.restraint >= kNoExtraStages || !context.options.bounds_checks) return;
   Kernel richer = kernel;
-  richer.body = Streamer(kernel, context, survey, roles).visit(kernel.body, context.scope(kernel), false);
+  Streamer streamer(kernel, context, survey, roles);
+  richer.body = streamer.visit(kernel.body, context.scope(kernel), false);
   if (richer.body == kernel.body) return;
 
   constexpr int kDeepEnough = 3;
   Report unused;
   const std::optional<Roles> trial =
       plan_roles(richer, {context.function, context.target, context.options, unused}, survey);
-  if (trial && trial->blocks_per_sm == roles.blocks_per_sm && trial->persistent == roles.persistent &&
+  if (!trial || !streamer.has_ring_for_each_box(*trial)) return;
+  if (trial->blocks_per_sm == roles.blocks_per_sm && trial->persistent == roles.persistent &&
       trial->stages_outputs == roles.stages_outputs && depth_of(*trial) >= std::min(depth_of(roles), kDeepEnough)) {
     kernel = std::move(richer);
     roles = *trial;

@@ -489,6 +489,43 @@ def test_scales_and_biases_travel_with_the_tiles(device, pitch):
     )
 
 
+@pytest.mark.parametrize("index", ["each thread's own", "guarded quotient"])
+def test_a_small_load_stays_in_place_if_its_index_is_not_known_ahead(device, index):
+    threads = 128
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((TILE, 4 * TILE), T.float16),
+        B: T.Tensor((4 * TILE, TILE), T.float16),
+        picks: T.Tensor((threads,), T.int32),
+        table: T.Tensor((4 * threads,), T.float32),
+        C: T.Tensor((TILE, TILE), T.float32),
+        picked: T.Tensor((threads,), T.float32),
+    ):
+        with T.Kernel(1, threads=threads):
+            a = T.alloc_shared((TILE, TILE), T.float16)
+            b = T.alloc_shared((TILE, TILE), T.float16)
+            total = T.alloc_fragment((TILE, TILE), T.float32)
+            thread = T.get_thread_binding()
+            own, zero = picks[thread], picks[0]
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[0, k * TILE], a)
+                T.copy(B[k * TILE, 0], b)
+                T.gemm(a, b, total)
+            T.copy(total, C)
+            if index == "each thread's own":
+                picked[thread] = table[own]
+            else:
+                picked[thread] = T.if_then_else(zero > 0, table[64 // zero * 4 + thread], table[3 * thread])
+
+    a, b = integers(TILE, 4 * TILE), integers(4 * TILE, TILE)
+    picks, table = 3 * np.arange(threads, dtype=np.int32), np.arange(4 * threads, dtype=np.float32)
+    c, picked = device.run(device.kernel(main, out_idx=[-2, -1]), a, b, picks, table)
+    np.testing.assert_array_equal(c, product(a, b))
+    np.testing.assert_array_equal(picked, table[picks])
+
+
 def test_a_serial_loop_of_loads_and_products_is_pipelined(device):
     @T.macro
     def serial(plan, block, add, stages):
