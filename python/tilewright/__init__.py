@@ -1,6 +1,6 @@
 """Tilewright: an independent compiler for the TileLang kernel language.
 
-Programs import it as `tilelang`. This package has the same entry points, and what is Tilewright's alone.
+Programs import it as `tilelang`. This package has the main entry points, and what is Tilewright's alone.
 """
 
 import importlib
