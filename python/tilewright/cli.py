@@ -29,6 +29,12 @@ def _stand_in_for_python(argv: Sequence[str], folder: str) -> None:
     alias.activate()
 
 
+def _stand_in_for_file(args: argparse.Namespace) -> None:
+    if not os.path.isfile(args.file):
+        args.parser.error(f"there is no file {args.file}")
+    _stand_in_for_python([args.file, *args.arguments], os.path.dirname(os.path.realpath(args.file)))
+
+
 def _run(args: argparse.Namespace) -> int:
     words = args.module if args.module is not None else args.script
     if not words:
@@ -37,7 +43,10 @@ def _run(args: argparse.Namespace) -> int:
         args.parser.error(f"there is no file {words[0]}")
     _stand_in_for_python(words, os.getcwd() if args.module else os.path.dirname(os.path.realpath(words[0])))
     if args.simulate or args.arch or args.checks:
-        simulation.start(args.arch or target.ARCH_WITHOUT_GPU, args.checks or "error")
+        try:
+            simulation.start(args.arch or target.ARCH_WITHOUT_GPU, args.checks or "error")
+        except KernelError as error:
+            args.parser.error(str(error))
     if args.module:
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)
     else:
@@ -48,9 +57,7 @@ def _run(args: argparse.Namespace) -> int:
 def _explain(args: argparse.Namespace) -> int:
     from tilewright.explain import page, program
 
-    if not os.path.isfile(args.file):
-        args.parser.error(f"there is no file {args.file}")
-    _stand_in_for_python([args.file, *args.arguments], os.path.dirname(os.path.realpath(args.file)))
+    _stand_in_for_file(args)
     try:
         explanations = program.explain_file(args.file, args.kernel, args.arch, args.all)
     except KernelError as error:
@@ -69,9 +76,7 @@ def _explain(args: argparse.Namespace) -> int:
 def _export(args: argparse.Namespace) -> int:
     from tilewright.explain import program
 
-    if not os.path.isfile(args.file):
-        args.parser.error(f"there is no file {args.file}")
-    _stand_in_for_python([args.file], os.path.dirname(os.path.realpath(args.file)))
+    _stand_in_for_file(args)
     try:
         header, source = program.evaluate(args.file, args.kernel).export(args.output, *args.arch)
     except (KernelError, ValueError) as error:

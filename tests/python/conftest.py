@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 
 import pytest
 
@@ -22,6 +23,15 @@ def private_cache(tmp_path_factory):
     """No test sees what an earlier run compiled, or leaves anything in the user's cache."""
     os.environ["TILELANG_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TILELANG_PRINT_ON_COMPILATION"] = "0"
+
+
+@pytest.fixture
+def own_process(tmp_path, monkeypatch):
+    """Undoes what a command that runs in this process does to it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
 
 
 @dataclasses.dataclass(frozen=True)

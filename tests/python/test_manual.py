@@ -1,14 +1,14 @@
 """The manual's examples run, print what it says that they do, and its links lead somewhere."""
 
-import os
 import re
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
 
 from tilewright import cli
+
+pytestmark = pytest.mark.usefixtures("own_process")
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
@@ -22,14 +22,6 @@ def blocks(page, language):
 
 def words(text):
     return " ".join(text.replace("|", " ").split())
-
-
-@pytest.fixture(autouse=True)
-def own_process(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import runpy
 import sys
+import traceback
 
 from tilewright import simulation, target
 from tilewright.compilation import JITImpl, JITKernel, compile
 from tilewright.compilation import kernel as kernels
+from tilewright.errors import KernelError
 from tilewright.explain.explanation import Explanation
 from tilewright.tracing import PrimFunc
 
@@ -47,10 +49,22 @@ def explain_file(file: str, expression: str | None, arch: str | None, to_the_end
 
 def evaluate(file: str, expression: str) -> JITKernel:
     """The kernel that an expression gives, among the names of a file that is only imported."""
-    value = eval(expression, runpy.run_path(file, run_name="__explained__"))
+    names = runpy.run_path(file, run_name="__explained__")
+    remedy = f"give an expression among the names of {file}, as in --kernel 'matmul(4096, 4096)'"
+    try:
+        value = eval(expression, names)
+    except (SyntaxError, NameError, TypeError) as error:
+        # Below this frame and the expression's, the fault is the file's, and its traceback is needed.
+        if len(traceback.extract_tb(error.__traceback__)) > 2:
+            raise
+        raise KernelError(f"`{expression}` cannot be evaluated: {error}", remedy) from None
     if isinstance(value, JITImpl):
         return value.compile()
-    return value if isinstance(value, JITKernel) else compile(value)
+    if isinstance(value, PrimFunc):
+        return compile(value)
+    if not isinstance(value, JITKernel):
+        raise KernelError(f"`{expression}` gives {value!r}, which is not a kernel", remedy)
+    return value
 
 
 def _run(file: str, to_the_end: bool) -> list[JITKernel]:
