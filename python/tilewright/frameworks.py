@@ -156,10 +156,10 @@ def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Siz
         # Not a partial: under `simulate`, a kernel's outputs are known by the frame that asks for them.
         return lambda shape, strides: torch.empty_strided(shape, strides, dtype=element, device="cpu")
     prototype = torch.empty(0, dtype=element, device=torch.device("cuda", gpu))
-    if torch.cuda.device_count() > 1:
+    # Inductor's own allocator skips the dispatcher. It is private, and knows only the current GPU.
+    allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if allocate is None or torch.cuda.device_count() > 1:
         return prototype.new_empty_strided
-    # Inductor's own allocator skips the dispatcher, and knows only the current GPU.
-    allocate = torch._C._dynamo.guards._empty_strided_cuda
     return lambda shape, strides: allocate(shape, strides, element)
 
 
