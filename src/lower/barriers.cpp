@@ -2,6 +2,7 @@
 // be, then those for what its loop carries round. A hazard that comes from outside a loop is met before the loop.
 #include <algorithm>
 
+#include "arith/speculation.h"
 #include "lower/hazards.h"
 #include "lower/lower.h"
 #include "lower/proxy_fences.h"

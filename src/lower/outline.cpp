@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "arith/speculation.h"
 #include "ir/effects.h"
 #include "ir/evaluate.h"
 
@@ -274,14 +275,6 @@ Stmt rebuild(const Body& body, Callback<Stmt(const Step&, const Stmt&)> rewriter
     stmts.push_back(rewriter(step, step.bodies.empty() ? step.stmt : map_bodies(step.stmt, next_body)));
   }
   return stmts == statements_of(body.stmt) ? body.stmt : seq(std::move(stmts));
-}
-
-bool is_speculable(const Expr& e) {
-  return is_timeless(e) && !any_node(e, [](const Expr& node) {
-           const Op op = node->op;
-           const bool divides = op == Op::FloorDiv || op == Op::FloorMod || op == Op::TruncDiv || op == Op::TruncMod;
-           return op == Op::Lookup || op == Op::Extern || (divides && !as_int(node->args[1]));
-         });
 }
 
 }  // namespace tw

@@ -58,7 +58,4 @@ void walk(const Body& body, Callback<void(const Step&)> visitor);
 /// Children first. `rewriter` gets each step, and its statement with the bodies already rebuilt.
 Stmt rebuild(const Body& body, Callback<Stmt(const Step&, const Stmt&)> rewriter);
 
-/// May threads evaluate `e` that the program does not ask to?
-bool is_speculable(const Expr& e);
-
 }  // namespace tw

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "arith/speculation.h"
 #include "ir/effects.h"
 #include "rewrite/rewrite.h"
 
@@ -34,7 +35,8 @@ Sum gains_of(const Sum& sum) {
 class Unmasker {
  public:
   /// With `only_idle`, just those that are proved never to bite.
-  Unmasker(const Stmt& loop, const Scope& outside, bool only_idle) : outside_(outside), only_idle_(only_idle) {
+  Unmasker(const Stmt& loop, const Scope& outside, bool only_idle)
+      : outside_(outside), only_idle_(only_idle), has_risky_division_(may_divide_by_zero(loop, outside.facts)) {
     walk(loop, [&](const Stmt& s) {
       if (const Let* let = as<Let>(s)) inner_.insert(let->var);
       if (const For* serial = as<For>(s)) counters_.insert(serial->var);
@@ -76,6 +78,8 @@ class Unmasker {
     const bool outcome = if_true > if_false;
     const Expr sure = outside_.facts.simplify(throughout(outcome ? condition : negation(condition), facts));
     if (is_int(sure, 0) || uses(sure, outside_.thread) || (only_idle_ && !is_int(sure, 1))) return std::nullopt;
+    // The test would make a division that the loop may guard.
+    if (has_risky_division_ && may_divide_by_zero(sure, outside_.facts)) return std::nullopt;
     const auto is_same = [&](const Expr& other) { return equal(other, sure); };
     if (std::none_of(parts_.begin(), parts_.end(), is_same)) test = test && parts_.emplace_back(sure);
     return outcome;
@@ -131,6 +135,7 @@ class Unmasker {
 
   const Scope& outside_;
   bool only_idle_;
+  bool has_risky_division_;
   Exprs parts_;      ///< Of `test`.
   VarSet counters_;  ///< Of the loop, and of serial loops in it.
   VarSet inner_;     ///< All that it binds.

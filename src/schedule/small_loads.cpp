@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "arith/speculation.h"
 #include "schedule/steps.h"
 #include "target/tma.h"
 
@@ -10,14 +11,6 @@ namespace tw {
 namespace {
 
 constexpr int64_t kMostBytes = 4096;
-
-bool may_divide_by_zero(const Stmt& s, const Facts& facts) {
-  return any_expr(s, [&](const Expr& e) {
-    const bool divides =
-        e->op == Op::FloorDiv || e->op == Op::FloorMod || e->op == Op::TruncDiv || e->op == Op::TruncMod;
-    return divides && !facts.proves(lt(0, e->args[1]));
-  });
-}
 
 class Streamer {
  public:

@@ -45,6 +45,11 @@ TEST(Masks, ThoseThatNoCornerDecidesStay) {
   }
 }
 
+TEST(Masks, NoTestMakesADivisionThatTheLoopGuards) {
+  const std::string guarded = each("if n > 0 { acc[i, j] = select(j + k < 400 // n, acc[i, j], 0.0) }");
+  expect_unchanged(split_masks, "for k in 0..8 { " + guarded + " }");
+}
+
 TEST(Clears, TheNextProductMakesThem) {
   expect_rewrite(fold_clears, kClear + "; row[0] = 1.0; gemm a, a -> acc", "row[0] = 1.0; gemm a, a -> acc clear true");
   expect_rewrite(fold_clears, "if n > 0 { " + kClear + " } else { " + each("acc[i, j] = 1.0") + " }; gemm a, a -> acc",
