@@ -155,10 +155,7 @@ std::optional<Slope> find_slope(const Kernel& kernel, const Context& context) {
 }
 
 void order_blocks(Kernel& kernel, const Context& context, const Survey& survey, int resident) {
-  const bool sized_to_machine = std::any_of(kernel.grid.begin(), kernel.grid.end(), [](const Expr& extent) {
-    return any_node(extent, [](const Expr& e) { return e->op == Op::SmCount; });
-  });
-  if (sized_to_machine) return;
+  if (survey.sized_to_machine) return;
   const std::optional<Slope> slope = find_slope(kernel, context);
   const bool longest = slope && slope->rises && resident == 0;
   const std::optional<Bands> bands = slope ? std::nullopt : choose_bands(kernel, context);

@@ -146,10 +146,9 @@ class RoomPlanner {
     may_stage_ = context.restraint < kNoStaging;
     if (may_stage_) stage_outputs(staged_, trial, survey);
     const Expr tiles = product(Exprs(kernel.grid.begin(), kernel.grid.end()));
-    const bool sized_to_machine = any_node(tiles, [](const Expr& e) { return e->op == Op::SmCount; });
     // Only barrier placement keeps one of the program's blocks clear of the next.
-    may_persist_ =
-        context.restraint < kNoPersistence && context.options.automatic_barriers && !survey.exits && !sized_to_machine;
+    may_persist_ = context.restraint < kNoPersistence && context.options.automatic_barriers && !survey.exits &&
+                   !survey.sized_to_machine;
     const std::optional<Slope> slope = find_slope(kernel, context);
     slopes_along_x_ = slope && slope->axis == 0;
     tiles_ = as_int(tiles).value_or(Range::kHighest);

@@ -75,6 +75,9 @@ Survey Survey::of(const Kernel& kernel, const Context& context) {
   });
   survey.communicates = waits_for_blocks(body, survey.read_only) || kernel.cluster_size() > 1 ||
                         contains_op(body, {Op::FenceMemory, Op::AwaitEarlierKernel, Op::AdmitNextKernel});
+  survey.sized_to_machine = std::any_of(kernel.grid.begin(), kernel.grid.end(), [](const Expr& extent) {
+    return any_node(extent, [](const Expr& e) { return e->op == Op::SmCount; });
+  });
   survey.own_barriers = contains_op(
       body, {Op::SyncCount, Op::NamedSync, Op::NamedArrive, Op::MbarInit, Op::MbarArrive, Op::MbarExpect,
              Op::MbarArriveExpect, Op::MbarWait, Op::CpAsyncArrive, Op::GrowRegisters, Op::ShrinkRegisters});
