@@ -3,9 +3,12 @@
 
 #include <nanobind/nanobind.h>
 
-namespace tw::sim {
+namespace tw {
+struct SourceLoc;
+namespace sim {
 struct Options;
-}  // namespace tw::sim
+}  // namespace sim
+}  // namespace tw
 
 namespace tw::python {
 
@@ -14,12 +17,15 @@ namespace nb = nanobind;
 void bind_ir(nb::module_& core);
 void bind_ir_expressions(nb::module_& m);  ///< Part of `bind_ir`.
 void bind_simulator(nb::module_& core);    ///< After `bind_ir`, whose translation of errors it refines.
-
-/// For one call, from the present `tilewright.simulate`. Takes the GIL when it needs it.
-sim::Options simulation_options();
 void bind_compiler(nb::module_& m);
 void bind_explain(nb::module_& m);
 void bind_runtime(nb::module_& m);
 void bind_launcher(nb::module_& m);  ///< Part of `bind_runtime`.
+
+/// For one call, from the present `tilewright.simulate`. Takes the GIL when it needs it.
+sim::Options simulation_options();
+
+/// None if the position is unknown.
+nb::object file_of(const SourceLoc& loc);
 
 }  // namespace tw::python

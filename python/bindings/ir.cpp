@@ -24,8 +24,6 @@ struct TableHandle {
   TableRef table;
 };
 
-nb::object file_of(const SourceLoc& loc) { return loc.known() ? nb::cast(*loc.file) : nb::none(); }
-
 void raise(const char* kind, const nb::tuple& args) {
   nb::object type = nb::module_::import_("tilewright.errors").attr(kind);
   PyErr_SetObject(type.ptr(), type(*args).ptr());
@@ -211,6 +209,8 @@ void bind_functions(nb::module_& m) {
 }
 
 }  // namespace
+
+nb::object file_of(const SourceLoc& loc) { return loc.known() ? nb::cast(*loc.file) : nb::none(); }
 
 void bind_ir(nb::module_& core) {
   nb::register_exception_translator(translate_errors);

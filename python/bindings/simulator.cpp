@@ -12,8 +12,6 @@ namespace {
 
 nb::object hook(const char* name) { return nb::module_::import_("tilewright.simulation.hooks").attr(name); }
 
-nb::object file_of(const SourceLoc& loc) { return loc.known() ? nb::cast(*loc.file) : nb::none(); }
-
 nb::object to_python(const sim::SimulationError& error) {
   nb::list notes;
   for (const KernelError::Note& note : error.notes)

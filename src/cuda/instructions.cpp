@@ -3,6 +3,7 @@
 #include "cuda/names.h"
 #include "cuda/numbers.h"
 #include "cuda/scalars.h"
+#include "target/products.h"
 
 namespace tw::cuda {
 namespace {
@@ -57,7 +58,7 @@ std::string factor_type(const Expr& operand) {
 }
 
 /// The extent along K of one product: 32 bytes of `operand`.
-int depth_of(const Expr& operand) { return 256 / element_type(operand).bits(); }
+int depth_of(const Expr& operand) { return ProductTiling::kDepthBits / element_type(operand).bits(); }
 
 Instruction cp_async(const Expr& call) {
   const bool is_whole = is_int(call->args[3], 1);

@@ -6,6 +6,7 @@
 #include "explain/traffic.h"
 #include "ir/number.h"
 #include "ir/visit.h"
+#include "target/products.h"
 #include "target/target.h"
 
 namespace tw {
@@ -94,7 +95,7 @@ void describe_bulk_copy(SourceLoc loc, const Expr& copy, const Kernel& kernel, R
 
 /// The depth of every tensor-core instruction is 32 bytes.
 int depth_of(const Expr& operand) {
-  return 256 / (operand->op == Op::Descriptor ? operand->args[0] : operand)->buffer->type.bits();
+  return ProductTiling::kDepthBits / (operand->op == Op::Descriptor ? operand->args[0] : operand)->buffer->type.bits();
 }
 
 void describe_call(SourceLoc loc, const Expr& e, const Kernel& kernel, Report& report) {

@@ -122,6 +122,23 @@ bool is_identity(const FragmentAccess& access, const Domain& domain) {
   return facts.constant(access.element - linearize(domain.vars, as_exprs(domain.shape))) == 0;
 }
 
+/// The register of `fragment` that holds each column of `touched`, if every thread has it, and in the same one.
+std::optional<Column> find_registers(const Table& touched, const Table& fragment) {
+  Column registers(touched.columns, kAnyValue);
+  for (int row = 0; row < touched.team.count; ++row) {
+    const int holder = touched.team.first + row - fragment.team.first;
+    for (int column = 0; column < touched.columns; ++column) {
+      const int32_t element = touched.at(row, column);
+      if (element == Table::kHole) continue;
+      if (holder < 0 || holder >= fragment.team.count) return std::nullopt;
+      const auto held = fragment.cells.begin() + static_cast<int64_t>(holder) * fragment.columns;
+      if (registers[column] == kAnyValue) registers[column] = std::find(held, held + fragment.columns, element) - held;
+      if (registers[column] == fragment.columns || held[registers[column]] != element) return std::nullopt;
+    }
+  }
+  return registers;
+}
+
 }  // namespace
 
 Expr rewrite_fragment_accesses(const Expr& e, const Domain& domain, const Scope& scope, AccessRewriter rewriter) {
@@ -178,22 +195,6 @@ std::optional<Table> elements_touched(const FragmentAccess& access, const Domain
     touched.cells[point] = iterations[point] == Table::kHole ? Table::kHole : static_cast<int32_t>((*elements)[point]);
   }
   return touched;
-}
-
-std::optional<Column> find_registers(const Table& touched, const Table& fragment) {
-  Column registers(touched.columns, kAnyValue);
-  for (int row = 0; row < touched.team.count; ++row) {
-    const int holder = touched.team.first + row - fragment.team.first;
-    for (int column = 0; column < touched.columns; ++column) {
-      const int32_t element = touched.at(row, column);
-      if (element == Table::kHole) continue;
-      if (holder < 0 || holder >= fragment.team.count) return std::nullopt;
-      const auto held = fragment.cells.begin() + static_cast<int64_t>(holder) * fragment.columns;
-      if (registers[column] == kAnyValue) registers[column] = std::find(held, held + fragment.columns, element) - held;
-      if (registers[column] == fragment.columns || held[registers[column]] != element) return std::nullopt;
-    }
-  }
-  return registers;
 }
 
 Expr register_of(const FragmentAccess& access, const Domain& domain, const Table& loop, const Table& fragment,

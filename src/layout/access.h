@@ -32,8 +32,6 @@ std::vector<FragmentAccess> fragment_accesses(const Stmt& body, const Domain& do
 
 /// The elements that each thread touches when it runs `loop`: a column for each of the loop's and each serial value.
 std::optional<Table> elements_touched(const FragmentAccess& access, const Domain& domain, const Table& loop);
-/// The register of `fragment` that holds each column of `touched`, if every thread has it, and in the same one.
-std::optional<Column> find_registers(const Table& touched, const Table& fragment);
 /// The register that the access means, over `column` and the program's own variables; null if there is none.
 Expr register_of(const FragmentAccess& access, const Domain& domain, const Table& loop, const Table& fragment,
                  const Expr& column);
