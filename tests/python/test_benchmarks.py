@@ -16,6 +16,7 @@ sys.path += [str(BENCHMARKS), str(BENCHMARKS.parent / "examples")]
 import attention_rows  # noqa: E402
 import matmul_rows  # noqa: E402
 import memory_rows  # noqa: E402
+import publish  # noqa: E402
 from method import Settings  # noqa: E402
 
 WINNERS = json.loads((BENCHMARKS / "tiles.json").read_text())["tiles"]
@@ -54,3 +55,8 @@ def test_a_row_keeps_its_instructions_and_its_registers(case):
     assert [text for text in expected if not re.search(text if "\\" in text else re.escape(text), source)] == []
     assert "(C75" not in kernel.compile_log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.compile_log)) == {"0"}
+
+
+def test_the_published_tables_are_those_of_the_results():
+    page, rows = publish.PAGE.read_text(encoding="utf-8"), json.loads(publish.RESULTS.read_text())
+    assert publish.with_tables(page, rows) == page != publish.with_tables(page, rows[1:])
