@@ -4,7 +4,7 @@
 
 #include "cuda/expressions.h"
 #include "cuda/names.h"
-#include "ir/effects.h"
+#include "cuda/usage.h"
 #include "ir/number.h"
 
 namespace tw::cuda {
@@ -12,49 +12,6 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kAxes = {"x", "y", "z"};
 constexpr std::string_view kMaybeUnused = "[[maybe_unused]] ";
-
-/// What the declarations need to know of a kernel's body.
-struct Usage {
-  explicit Usage(const Stmt& body) {
-    walk_exprs(body, [&](const Expr& e) {
-      if (e->op == Op::Var) vars.insert(e);
-      if (e->op == Op::Extern) callees += e->text + " ";
-      if (is_access(e)) note_access(e);
-      for (const Expr& operand : e->args) {
-        if (operand->op == Op::Address)
-          read.insert(storage_of(operand->buffer)), reinterpreted.insert(storage_of(operand->buffer));
-      }
-      const bool is_ordered_atomic =
-          is_atomic(e->op) && !is_int(e->args.back(), static_cast<int>(MemoryOrder::Relaxed));
-      orders_blocks = orders_blocks || is_ordered_atomic || e->op == Op::SyncGrid || e->op == Op::ClusterWait ||
-                      e->op == Op::FenceMemory || e->op == Op::AdmitNextKernel;
-      orders_threads = orders_threads || is_synchronization(e->op) || e->op == Op::SyncWarp;
-    });
-    walk_each<Store>(body, [&](const Stmt&, const Store& store) {
-      if (store.value->type.lanes > 1) reinterpreted.insert(storage_of(store.target->buffer));
-    });
-  }
-
-  void note_access(const Expr& access) {
-    const Buffer& storage = storage_of(access->buffer);
-    mentioned.insert(storage);
-    if (access->op == Op::Load || reads(access->access)) read.insert(storage);
-    if (access->op == Op::Address && writes(access->access)) written.insert(storage);
-    if (access->type.lanes > 1 || access->buffer->type != storage->type) reinterpreted.insert(storage);
-  }
-
-  /// `__restrict__` would let the device compiler move accesses across the barriers through which threads share it.
-  bool is_exchanged(const Buffer& tensor) const {
-    return written.contains(tensor) && (orders_blocks || (orders_threads && read.contains(tensor)));
-  }
-
-  VarSet vars;
-  BufferSet mentioned, read, written;
-  BufferSet reinterpreted;  ///< Accessed other than an element at a time.
-  std::string callees;
-  bool orders_threads = false;
-  bool orders_blocks = false;
-};
 
 /// `text`, made fit to stand in either kind of comment.
 std::string comment_text(std::string text) {
@@ -67,10 +24,9 @@ std::string comment_text(std::string text) {
 class KernelPrinter {
  public:
   KernelPrinter(const Function& function, const Kernel& kernel, const Options& options, Library& library, Names names)
-      : function_(function),
-        kernel_(kernel),
+      : kernel_(kernel),
         options_(options),
-        usage_(kernel.body),
+        usage_(usage_of(function, kernel)),
         names_(std::move(names)),
         exprs_(library) {
     names_.reserve(usage_.callees);
@@ -121,31 +77,13 @@ class KernelPrinter {
     return declarator(name, buffer->name);
   }
 
-  /// May the tensor change in a way that the device compiler cannot see: by an earlier kernel, or around a TMA copy?
-  bool is_changed_unseen(const Buffer& tensor) const {
-    return kernel_.dependent ||
-           std::any_of(kernel_.tensor_maps.begin(), kernel_.tensor_maps.end(), [&](const TensorMap& map) {
-             const auto stores = [&](const Expr& e) {
-               return (e->op == Op::TmaStore || e->op == Op::TmaAdd) && e->args[1] == map.var;
-             };
-             return storage_of(map.tensor) == tensor &&
-                    (usage_.written.contains(tensor) || any_expr(kernel_.body, stores));
-           });
-  }
-
-  bool is_restricted(const Buffer& tensor) const {
-    const auto allows_aliases = [&](const Param& param) { return param.tensor == tensor && param.may_alias; };
-    return function_.assumes_disjoint && !usage_.is_exchanged(tensor) && !is_changed_unseen(tensor) &&
-           std::none_of(function_.params.begin(), function_.params.end(), allows_aliases);
-  }
-
   std::vector<std::string> parameters() {
     std::vector<std::string> list;
     for (const Buffer& tensor : kernel_.buffer_args) {
       const std::string name = declare(tensor);
-      list.push_back(
-          format("{}* {}{}", exprs_.type_name(tensor->type), is_restricted(tensor) ? "__restrict__ " : "", name));
-      if (is_changed_unseen(tensor)) changed_unseen_.push_back(name);
+      const std::string_view qualifier = usage_.restricted.contains(tensor) ? "__restrict__ " : "";
+      list.push_back(format("{}* {}{}", exprs_.type_name(tensor->type), qualifier, name));
+      if (usage_.changed_unseen.contains(tensor)) changed_unseen_.push_back(name);
     }
     for (const TensorMap& map : kernel_.tensor_maps) {
       const std::string name = names_.claim(map.var->text);
@@ -296,7 +234,6 @@ class KernelPrinter {
     TW_UNREACHABLE();
   }
 
-  const Function& function_;
   const Kernel& kernel_;
   const Options& options_;
   const Usage usage_;
