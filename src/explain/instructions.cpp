@@ -89,7 +89,7 @@ void describe_bulk_copy(SourceLoc loc, const Expr& copy, const Kernel& kernel, R
   if (map == kernel.tensor_maps.end()) return;
   std::vector<int> box(map->box.rbegin(), map->box.rend());
   box.erase(box.begin(), std::find_if(box.begin(), box.end() - 1, [](int extent) { return extent != 1; }));
-  const std::string_view verb = copy->op == Op::TmaLoad ? "loads" : copy->op == Op::TmaStore ? "stores" : "adds to";
+  const std::string_view verb = copy->op == Op::TmaStore ? "stores" : copy->op == Op::TmaAdd ? "adds to" : "loads";
   report.chose(loc, "access", format("{} `{}` by TMA, in boxes of {}", verb, map->tensor->name, join(box, "x")));
 }
 
@@ -107,6 +107,7 @@ void describe_call(SourceLoc loc, const Expr& e, const Kernel& kernel, Report& r
   };
   switch (e->op) {
     case Op::TmaLoad:
+    case Op::TmaMulticast:
     case Op::TmaStore:
     case Op::TmaAdd: return describe_bulk_copy(loc, e, kernel, report);
     case Op::Mma: return report.chose(loc, "instruction", format("mma.sync.m16n8k{}", depth_of(e->args[1])));

@@ -97,6 +97,11 @@ def test_a_multicast_by_hand():
     assert (HOPPER.compile(ring(True), -1)(x) == x).all()
 
 
+def test_a_multicast_is_explained_as_a_load():
+    notes = HOPPER.kernel(ring(True), -1).explain().notes
+    assert "loads `X` by TMA, in boxes of 16x32" in [note.text for note in notes]
+
+
 def test_a_multicast_into_a_tile_still_in_use_is_reported():
     with pytest.raises(SimulationError, match="in the memory of rank 1"):
         HOPPER.kernel(ring(False), -1).simulate(numbered(4, 16, 32))
