@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/spelling.h"
 #include "cuda/names.h"
 #include "export/spelling.h"
 #include "export/support.h"
@@ -11,6 +12,7 @@
 namespace tw::exporting {
 namespace {
 
+using cpu::string_literal;
 using runtime::Formula;
 using runtime::Formulas;
 using runtime::Plan;
@@ -91,7 +93,7 @@ class Variant {
   std::string checks() const {
     std::string text;
     const auto refuse_if = [&](const std::string& condition, const std::string& why) {
-      text += format("  if ({}) {\n    return {};\n  }\n", condition, c_string(about(why)));
+      text += format("  if ({}) {\n    return {};\n  }\n", condition, string_literal(about(why)));
     };
     std::set<std::string> seen;
     const auto refuse_negative = [&](const Expr& size) {
@@ -154,9 +156,9 @@ class Variant {
         format("static const unsigned char {}_code[] __attribute__((aligned(64))) = {};\n\n", label_, c_bytes(cubin_));
     text += format("static const tw_kernel {}_kernels[] = {\n", label_);
     for (const Kernel& kernel : kernels) {
-      text +=
-          format("    {{}, {{}}, {}, {}, {}, {}},\n", c_string(kernel.name), join(kernel.threads), kernel.shared_bytes,
-                 kernel.cooperative, kernel.dependent, kernel.cluster_size() > runtime::kPortableClusterSize);
+      text += format("    {{}, {{}}, {}, {}, {}, {}},\n", string_literal(kernel.name), join(kernel.threads),
+                     kernel.shared_bytes, kernel.cooperative, kernel.dependent,
+                     kernel.cluster_size() > runtime::kPortableClusterSize);
     }
     text += format("};\n\nstatic const char* {}(const tw_gpu* tw_here, {}) {\n", label_, parameters);
     text += format("  static tw_image tw_own = {{}_code, {}_kernels, {}, NULL};\n", label_, label_, kernels.size());
@@ -166,7 +168,7 @@ class Variant {
     }
     // A call is refused whole, before its first kernel starts.
     for (size_t index = 0; index < kernels.size(); ++index) text += preparation(index);
-    text += format("\n  if (tw_divided_by_zero) return {};\n", c_string(about("divides a size by zero")));
+    text += format("\n  if (tw_divided_by_zero) return {};\n", string_literal(about("divides a size by zero")));
     text += "  TW_TRY(tw_load(&tw_own, tw_here, &tw_functions));\n";
     for (size_t i = 0; i < kernels.size(); ++i) {
       text += format("  TW_TRY(tw_launch(&{}_kernels[{}], tw_functions[{}], tw_grid_{}, tw_params_{}, stream));\n",
@@ -251,7 +253,7 @@ class Variant {
       text += format("  CUtensorMap {} __attribute__((aligned(128)));\n", name);
       const std::string doing = format("describing `{}` to TMA, which needs multiples of 16 bytes,", map.tensor->name);
       text += format("  if (tw_has_blocks(tw_grid_{})) {\n    TW_TRY(tw_encode(&{}, {}, &{}_tiling, {}));\n  }\n",
-                     index, name, name_of(launch.maps[i].slot), name, c_string(doing));
+                     index, name, name_of(launch.maps[i].slot), name, string_literal(doing));
       params.push_back("&" + name);
     }
     for (int slot : launch.scalar_slots) params.push_back("&" + name_of(slot));

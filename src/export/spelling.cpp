@@ -65,16 +65,6 @@ std::string c_value(const Expr& e, Callback<std::string(const Expr&)> name_of) {
   return is_exact ? text : format("(int64_t)({}){}", c_type(e->type), text);
 }
 
-std::string c_string(std::string_view text) {
-  std::string literal = "\"";
-  for (const unsigned char c : text) {
-    if (c == '"' || c == '\\' || c == '?') literal += '\\';
-    literal +=
-        c >= ' ' && c <= '~' ? std::string(1, static_cast<char>(c)) : format("\\{}{}{}", c / 64, c / 8 % 8, c % 8);
-  }
-  return literal + '"';
-}
-
 std::string c_bytes(std::string_view bytes) {
   std::string text = "{\n";
   size_t line_start = text.size();

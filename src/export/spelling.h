@@ -11,8 +11,6 @@ std::string c_type(Type type);
 /// An int64_t expression with the value that `evaluate` gives. Throws KernelError if that has none.
 std::string c_value(const Expr& e, Callback<std::string(const Expr& var)> name_of);
 
-std::string c_string(std::string_view text);
-
 /// The initialiser of an array of unsigned char.
 std::string c_bytes(std::string_view bytes);
 

@@ -115,8 +115,8 @@ TW_HELPER const char* tw_load_functions(const tw_image* image, CUfunction* funct
     if (status == CUDA_SUCCESS) continue;
     cuModuleUnload(module);
     return tw_driver(status, "reserving what the kernel needs (export it for this very GPU)");
-}
-return NULL;
+  }
+  return NULL;
 }
 
 TW_HELPER const char* tw_load(tw_image* image, const tw_gpu* gpu, const CUfunction** functions) {
