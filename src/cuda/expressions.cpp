@@ -79,7 +79,7 @@ Code ExprPrinter::pointer(const Expr& access) {
   return is_int(index_of(access), 0) ? start_of(access->buffer) : prefix(kPointer, "&", element(access));
 }
 
-/// The `type` that starts at the accessed element, as something to read or assign; seen as `type_name`, if given.
+/// The `type` that starts at the accessed element, to read or assign; as the C++ type `seen_as`, if given.
 Code ExprPrinter::place(const Expr& access, Type type, std::string_view seen_as) {
   if (type == access->buffer->type) return element(access);
   TW_CHECK(std::has_single_bit(type.lanes));
@@ -173,7 +173,7 @@ Code ExprPrinter::external(const Expr& e) {
   return invoke(e->type, e->text, print_all(e->args));
 }
 
-Code ExprPrinter::print_call(const Expr& e) {
+Code ExprPrinter::call_printf(const Expr& e) {
   Codes operands = print_all(e->args);
   for (size_t i = 1; i < operands.size(); ++i) {
     const Type type = operands[i].type;
@@ -243,7 +243,7 @@ Code ExprPrinter::print(const Expr& e) {
     case Op::PinRegisters:
       return invoke(type, format("tw::pin_registers<{}>", args[1]->integer * args[0]->buffer->type.bits() / 32),
                     {as_registers(args[0], print(args[0]))});
-    case Op::Print: return print_call(e);
+    case Op::Print: return call_printf(e);
     default: break;
   }
   if (type != kVoid) return arithmetic(e);

@@ -32,14 +32,14 @@ class ExprPrinter {
   Code start_of(const Buffer& buffer);
   Code element(const Expr& access);
   Code pointer(const Expr& access);
-  Code place(const Expr& access, Type type, std::string_view type_name = {});
+  Code place(const Expr& access, Type type, std::string_view seen_as = {});
   Code read(const Expr& load);
 
   Code arithmetic(const Expr& e);
   Code conversion(const Expr& e);
   Code shuffle(const Expr& e, std::string_view intrinsic);
   Code external(const Expr& e);
-  Code print_call(const Expr& e);
+  Code call_printf(const Expr& e);
   Code atomic(const Expr& e, bool yields);
 
   Library& library_;

@@ -3,6 +3,7 @@
 
 #include "arith/coverage.h"
 #include "ir/effects.h"
+#include "ir/number.h"
 #include "lower/lower.h"
 #include "lower/shared_accesses.h"
 
@@ -149,7 +150,7 @@ int64_t pack(Tenants& tenants) {
     tenant.offset = 0;
     for (const Tenant* other : placed) {
       if (tenant.offset + tenant.bytes <= other->offset) break;
-      const int64_t past = (other->offset + other->bytes + tenant.alignment - 1) / tenant.alignment * tenant.alignment;
+      const int64_t past = round_up(other->offset + other->bytes, tenant.alignment);
       if (!may_share(tenant, *other)) tenant.offset = std::max(tenant.offset, past);
     }
     const auto lies_above = [&](const Tenant* other) { return other->offset > tenant.offset; };
