@@ -1,14 +1,12 @@
-"""What the native call asks about array libraries. None of them is imported unless the caller has done so."""
+"""Describing the arrays of other libraries, finding their streams, and allocating more of their kind."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import numbers
 import sys
-import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 CPU, _CUDA, _ELSEWHERE = 1, 2, 0  # DLPack's device types.
 _LEGACY_STREAM = 1
@@ -16,11 +14,6 @@ _STORED_AS = {"tfloat32": "float32", "int4x2": "int8", "uint4x2": "uint8", "floa
 _TORCH_NAMES = {**_STORED_AS, "float4_e2m1fnx2": "float4_e2m1fn_x2"}
 
 Sizes = tuple[int, ...]
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-#: Kernels and jit functions, by names that a traced program can hold.
-handles: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_handle_numbers = itertools.count()
 
 
 class Description(NamedTuple):
@@ -33,70 +26,21 @@ class Description(NamedTuple):
     is_read_only: bool
 
 
-def new_handle(owner: object) -> str:
-    handle = f"kernel_{next(_handle_numbers)}"
-    handles[handle] = owner
-    return handle
-
-
-def read_by_dynamo_as(other: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Dynamo, which traces for torch.compile, will read `other` in place of the function. A real call pays nothing."""
-
-    def mark(function: Function) -> Function:
-        function._torchdynamo_inline = other  # type: ignore[attr-defined]
-        return function
-
-    return mark
-
-
-@read_by_dynamo_as(lambda: True)
-def is_read_by_dynamo() -> bool:
-    return False
-
-
-def _is_from(library: str, class_name: str, value: object) -> bool:
+def is_from(library: str, class_name: str, value: object) -> bool:
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
-
-
-def _is_fake(value: object) -> bool:
-    return _is_from("torch._subclasses.fake_tensor", "FakeTensor", value) or _is_from(
-        "torch._subclasses.functional_tensor", "FunctionalTensor", value
-    )
-
-
-def may_be_traced(value: object) -> bool:
-    """The same for every object of a class."""
-    return _is_fake(value) or _is_from("jax", "Array", value) or _is_from("jax.core", "Tracer", value)
-
-
-def is_exporting() -> bool:
-    """Unlike Dynamo, torch.export runs the program, on fake tensors."""
-    return getattr(sys.modules.get("torch.compiler"), "is_exporting", bool)()
-
-
-def record(kernel: Any, inputs: tuple[Any, ...]) -> Any:
-    """Puts a call into the program that is being traced."""
-    fakes = [position for position, value in enumerate(inputs) if _is_fake(value)]
-    if not fakes:
-        from tilewright import jax
-
-        return jax.record(kernel, inputs)
-    from tilewright.torch import tracers
-
-    return tracers.call(kernel._handle, inputs) if is_exporting() else tracers.refuse(kernel, fakes[0])
 
 
 def describe(value: Any) -> Any:
     """For an argument with no DLPack C table: a plain number, a DLPack capsule, a Description, or else words for it."""
     if isinstance(value, Description):
         return value
-    if _is_from("numpy", "ndarray", value):
+    if is_from("numpy", "ndarray", value):
         return _describe_array(value)
-    if _is_from("torch", "Tensor", value):
+    if is_from("torch", "Tensor", value):
         kind = {"cpu": CPU, "cuda": _CUDA}.get(value.device.type, _ELSEWHERE)
         name = str(value.dtype).removeprefix("torch.").replace("_x2", "x2")
         return Description(value.data_ptr(), kind, value.device.index or 0, name, value.shape, value.stride(), False)
-    if _is_from("numpy", "generic", value):
+    if is_from("numpy", "generic", value):
         value = value.item()
     if isinstance(value, numbers.Real):
         return value if isinstance(value, int) else float(value)
@@ -124,7 +68,7 @@ def _describe_array(array: Any) -> Any:
 def current_stream(like: object, gpu: int) -> int:
     """The stream on which `like`'s library is working. With no tensor to go by, torch's if that is in use."""
     torch = sys.modules.get("torch")
-    if _is_from("cupy", "ndarray", like):
+    if is_from("cupy", "ndarray", like):
         return sys.modules["cupy"].cuda.get_current_stream(gpu).ptr
     if torch and (isinstance(like, torch.Tensor) or (like is None and torch.cuda.is_initialized())):
         return torch.cuda.current_stream(gpu).cuda_stream
@@ -140,11 +84,11 @@ def torch_dtype(name: str) -> Any:
 
 def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Sizes], Any]:
     """A function of shape and strides that makes uninitialised outputs in the library that `like` is from."""
-    if gpu is not None and _is_from("cupy", "ndarray", like):
+    if gpu is not None and is_from("cupy", "ndarray", like):
         return functools.partial(_cupy_array, gpu, dtype)
-    if gpu is None and not _is_from("torch", "Tensor", like) and (like is not None or "torch" not in sys.modules):
+    if gpu is None and not is_from("torch", "Tensor", like) and (like is not None or "torch" not in sys.modules):
         return functools.partial(_numpy_array, numpy_dtype(dtype))
-    if like is not None and not _is_from("torch", "Tensor", like):
+    if like is not None and not is_from("torch", "Tensor", like):
         raise RuntimeError(
             f"outputs and scratch memory on a GPU are allocated by torch or CuPy, but the inputs are of type "
             f"{type(like).__name__}: pass the outputs as arguments, or convert with torch.from_dlpack"
