@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 
 from tilewright import alias, cache, simulation, target
@@ -54,6 +55,14 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _report(error: Exception, file: str) -> None:
+    """Prints no traceback, so a mistake made before any tracing, as in an annotation, takes its line from that."""
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
+    if isinstance(error, KernelError) and error.file is None and lines:
+        error.file, error.line = file, lines[-1]
+    print(error, file=sys.stderr)
+
+
 def _explain(args: argparse.Namespace) -> int:
     from tilewright.explain import page, program
 
@@ -61,7 +70,7 @@ def _explain(args: argparse.Namespace) -> int:
     try:
         explanations = program.explain_file(args.file, args.kernel, args.arch, args.all)
     except KernelError as error:
-        print(error, file=sys.stderr)
+        _report(error, args.file)
         return 1
     if not explanations:
         args.parser.error(f"{args.file} compiled no kernel: say how to make one, as in --kernel 'matmul(4096, 4096)'")
@@ -80,7 +89,7 @@ def _export(args: argparse.Namespace) -> int:
     try:
         header, source = program.evaluate(args.file, args.kernel).export(args.output, *args.arch)
     except (KernelError, ValueError) as error:
-        print(error, file=sys.stderr)
+        _report(error, args.file)
         return 1
     print(f"Wrote {header} and {source}")
     return 0

@@ -21,6 +21,14 @@ def test_a_mistyped_kernel_gets_its_cause_and_no_traceback(command, expression, 
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", [["explain"], ["export", "--output", "add"]])
+def test_a_mistake_in_an_annotation_gets_its_line(command, capsys):
+    assert cli.main([*command, ADD, "--kernel", "add(None)"]) == 1
+    message, source = capsys.readouterr().err.splitlines()
+    assert message.startswith(f"{ADD}:") and message.endswith("an extent must be an integer, but is `None`")
+    assert source.strip().startswith("def main(A: T.Tensor((size,)")
+
+
 def test_an_unknown_architecture_is_a_usage_error(capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["run", "--arch", "hopper", ADD])
