@@ -1,4 +1,4 @@
-"""The language's conversions, written with NumPy alone."""
+"""The language's conversions, and values to test with, written with NumPy alone."""
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +29,11 @@ def rounded(values, dtype):
     if dtype == "float4_e2m1fn":
         result = np.where(np.isnan(result), largest, result)
     return np.where(np.abs(result) > largest, np.copysign(largest if dtype in SATURATING else np.inf, result), result)
+
+
+def small_integers(*shape, dtype="float32"):
+    """Random whole numbers, whose sums and products are exact in any order."""
+    return np.random.default_rng(0).integers(-4, 5, shape).astype(dtype)
 
 
 def every_value(dtype):

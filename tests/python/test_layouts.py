@@ -2,14 +2,10 @@
 
 import numpy as np
 import pytest
+from number_formats import small_integers
 
 import tilelang.language as T
 from tilewright.compilation.build import Variant
-
-
-def integers(*shape, dtype="float32"):
-    """Small whole numbers, whose sums and products are exact in any order."""
-    return np.random.default_rng(0).integers(-4, 5, shape).astype(dtype)
 
 
 def exchanges(kernel, device):
@@ -30,7 +26,7 @@ def test_a_reduction_counts_each_term_once(device, shape, dim, threads):
             T.reduce_sum(x, y, dim=dim, clear=False)
             T.copy(y, Y)
 
-    x = integers(*shape)
+    x = small_integers(*shape)
     np.testing.assert_array_equal(device.compile(total, out_idx=-1)(x), x.sum(dim) + 100)
 
 
@@ -44,7 +40,7 @@ def test_a_rotated_read_is_exchanged(device):
                 y[i] = x[i] - x[(i + 7) % 229]
             T.copy(y, Y)
 
-    kernel, x = device.kernel(rotate, out_idx=-1), integers(229)
+    kernel, x = device.kernel(rotate, out_idx=-1), small_integers(229)
     np.testing.assert_array_equal(device.run(kernel, x), x - np.roll(x, -7))
     assert len(exchanges(kernel, device)) == 1
 
@@ -60,7 +56,7 @@ def test_an_index_from_memory_reads_and_updates_the_right_element(device):
             for i in T.Parallel(300):
                 Y[i] = counts[X[i]]
 
-    x = integers(300, dtype="int32") + 4
+    x = small_integers(300, dtype="int32") + 4
     np.testing.assert_array_equal(device.compile(histogram, out_idx=-1)(x), np.bincount(x)[x])
 
 
@@ -75,7 +71,7 @@ def test_updates_of_one_element_run_in_order(device):
                 y[i] = y[i] * 2 + x[i, j]
             T.copy(y, Y)
 
-    x = integers(24, 12)
+    x = small_integers(24, 12)
     np.testing.assert_array_equal(device.compile(horner, out_idx=-1)(x), x @ 2.0 ** np.arange(11, -1, -1))
 
 
@@ -94,7 +90,7 @@ def test_a_replicated_iteration_acts_on_memory_once(device):
             for i, j in T.Parallel(16, 64):
                 W[i, j] = x[i, j] + y[i]
 
-    x, y, z = integers(16, 64), np.ones(16, "float32"), np.ones(16, "float32")
+    x, y, z = small_integers(16, 64), np.ones(16, "float32"), np.ones(16, "float32")
     w = device.compile(tally, out_idx=-1)(x, y, z)
     for once in (y, z):
         np.testing.assert_array_equal(once, x.sum(1) + 1)
@@ -113,7 +109,7 @@ def test_a_serial_walk_shapes_the_layout_of_its_copy(device):
                     y[j] += x[k, j]
             T.copy(y, Y)
 
-    kernel, x = device.kernel(mix, out_idx=-1), integers(4, 1024)
+    kernel, x = device.kernel(mix, out_idx=-1), small_integers(4, 1024)
     np.testing.assert_array_equal(device.run(kernel, x), x.sum(0))
     assert not exchanges(kernel, device)
 
@@ -134,7 +130,7 @@ def test_every_placement_and_transpose_of_a_product(device, in_registers, transp
             T.gemm(a, b, c, "A" in transposes, "B" in transposes, clear_accum=True)
             T.copy(c, C)
 
-    a, b = integers(*a_shape, dtype="float16"), integers(*b_shape, dtype="float16")
+    a, b = small_integers(*a_shape, dtype="float16"), small_integers(*b_shape, dtype="float16")
     expected = (a.T if "A" in transposes else a).astype("float32") @ (b.T if "B" in transposes else b)
     np.testing.assert_array_equal(device.compile(product, out_idx=-1)(a, b), expected)
 
@@ -157,7 +153,7 @@ def test_a_product_covers_all_of_an_odd_tile(device, m, n, k, threads):
             T.copy(c, C)
             T.copy(s, S)
 
-    a, b = integers(m, k, dtype="float16"), integers(k, n, dtype="float16")
+    a, b = small_integers(m, k, dtype="float16"), small_integers(k, n, dtype="float16")
     c, s = device.compile(product, out_idx=[2, 3])(a, b)
     np.testing.assert_array_equal(c, a.astype("float32") @ b + 1)
     np.testing.assert_array_equal(s, c.sum(0))
@@ -178,7 +174,7 @@ def test_chained_products_stay_in_registers(device):
             T.copy(second, C)
 
     kernel = device.kernel(chain, out_idx=-1)
-    a, b = integers(128, 32, dtype="float16"), integers(32, 32, dtype="float16")
+    a, b = small_integers(128, 32, dtype="float16"), small_integers(32, 32, dtype="float16")
     np.testing.assert_array_equal(device.run(kernel, a, b), a.astype("float32") @ b @ b)
     assert not exchanges(kernel, device)
 
@@ -197,7 +193,7 @@ def test_teams_each_have_their_own_copy_of_a_fragment(device):
                 T.reduce_sum(x, y)
                 T.copy(y, Y[1, :])
 
-    x = integers(2, 8, 40)
+    x = small_integers(2, 8, 40)
     np.testing.assert_array_equal(device.compile(halves, out_idx=-1)(x), [x[0].max(1), x[1].sum(1)])
 
 
@@ -215,7 +211,7 @@ def test_a_pinned_layout_that_no_formula_fits(device):
             T.reduce_sum(x, y)
             T.copy(y, Y)
 
-    x = integers(64, 4)
+    x = small_integers(64, 4)
     np.testing.assert_array_equal(device.compile(total, out_idx=-1)(x), x.sum(1))
 
 
@@ -231,7 +227,7 @@ def test_a_fragment_that_its_loops_overrun_grows(device):
 
     with pytest.warns(match="index 0 of `x` reaches 63"):
         kernel = device.kernel(spread, out_idx=-1)
-    x = integers(64)
+    x = small_integers(64)
     np.testing.assert_array_equal(device.run(kernel, x), np.repeat(x[:, None], 8, 1))
 
 

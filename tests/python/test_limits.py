@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from test_layouts import integers
+from number_formats import small_integers
 
 import tilelang
 import tilelang.language as T
@@ -131,5 +131,5 @@ def test_any_number_of_stages_is_only_a_hint(device):
                     y[i] += x[i]
             T.copy(y, Y)
 
-    x = integers(40, 64)
+    x = small_integers(40, 64)
     np.testing.assert_array_equal(device.compile(total, out_idx=-1)(x), x.sum(0))

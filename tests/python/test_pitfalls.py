@@ -4,7 +4,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy its bfloat16)
 import numpy as np
 import pytest
 from conftest import Device
-from test_layouts import integers
+from number_formats import small_integers
 
 import tilelang
 import tilelang.language as T
@@ -37,7 +37,7 @@ def test_padding_holds_each_reductions_identity(kind, space, shape, dim):
             T.copy(y, Y)
 
     away_from_zero, reference = REDUCTIONS[kind]
-    x = away_from_zero(integers(*shape, dtype="int32"))
+    x = away_from_zero(small_integers(*shape, dtype="int32"))
     np.testing.assert_array_equal(Device("sm_90a").compile(main, out_idx=-1)(x), reference(x, dim))
 
 
@@ -53,7 +53,7 @@ def test_a_reduction_keeps_or_skips_nan_as_asked(anywhere, dtype, propagate):
                 reduce(x, y, nan_propagate=propagate)
                 T.copy(y, Y[row, :])
 
-    x = integers(3, 300)
+    x = small_integers(3, 300)
     x[0, 0] = x[1, 299] = np.nan
     greatest, least = (np.max, np.min) if propagate else (np.nanmax, np.nanmin)
     result = anywhere(main)(x.astype(dtype)).astype("float32")
@@ -130,7 +130,7 @@ def test_a_loop_around_tile_operations_keeps_its_step(anywhere, loop, bounds):
                     y[i] = y[i] * 2 + row[i]
             T.copy(y, Y)
 
-    x, expected = integers(9, 64), np.zeros(64)
+    x, expected = small_integers(9, 64), np.zeros(64)
     for k in range(*bounds):
         expected = expected * 2 + x[k]
     np.testing.assert_array_equal(anywhere(main)(x), expected)
@@ -155,7 +155,7 @@ def test_a_tile_hangs_over_any_edge_of_strided_tensors(device, start):
                 T.gemm(x, x, y)
             T.copy(y, Y[at : at + 64, at // 8 * 8 : at // 8 * 8 + 64])
 
-    x, y = integers(72, 80, dtype="float16"), np.zeros((72, 88), "float32")
+    x, y = small_integers(72, 80, dtype="float16"), np.zeros((72, 88), "float32")
     device.compile(main)(x[:, :72], start, y[:, :72])
     window = np.s_[300 + start : 364 + start, 300 + start // 8 * 8 : 364 + start // 8 * 8]
     tile, expected = np.pad(x[:, :72], 300)[window].astype("float32"), np.zeros((672, 672))
@@ -211,7 +211,7 @@ def test_a_tile_of_another_type_is_converted_before_it_is_added(anywhere, space,
             T.sync_threads()
             T.copy(total, Y)
 
-    x = integers(8, 128)
+    x = small_integers(8, 128)
     np.testing.assert_array_equal(anywhere(main)(x, np.ones((8, 128), dtype)), x + 1)
 
 
@@ -280,7 +280,7 @@ def test_one_load_of_a_pipeline_cannot_be_a_bulk_copy(device, pitch_a, pitch_b):
                 T.gemm(a, b, c)
             T.copy(c, C)
 
-    a, b = integers(64, pitch_a, dtype="float16"), integers(pitch_a, pitch_b, dtype="float16")
+    a, b = small_integers(64, pitch_a, dtype="float16"), small_integers(pitch_a, pitch_b, dtype="float16")
     np.testing.assert_array_equal(device.compile(main, out_idx=-1)(a, b), a.astype("float32") @ b[:, :64])
 
 
@@ -303,7 +303,7 @@ def disagreeing_products(rows, threads):
 
 @pytest.mark.parametrize(("rows", "threads"), [(64, 256), (8, 128), (48, 96), (128, 512)])
 def test_products_want_one_tile_in_three_layouts(device, rows, threads):
-    q, k = integers(rows, 64, dtype="float16"), integers(64, 64, dtype="float16")
+    q, k = small_integers(rows, 64, dtype="float16"), small_integers(64, 64, dtype="float16")
     scores = q.astype("float32") @ k
     result = device.compile(disagreeing_products(rows, threads), out_idx=-1)(q, k)
     np.testing.assert_array_equal(result, scores.T @ scores)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_layouts import integers
+from number_formats import small_integers
 
 import tilelang
 import tilelang.language as T
@@ -46,7 +46,7 @@ def test_a_mask_may_begin_at_the_greatest_integer(device):
                     x[j] = T.if_then_else(row * 256 + j - 3 > start, x[j], 9)
                 T.copy(x, Y[row, :])
 
-    x, run = integers(4, 256), device.compile(tail, out_idx=-1)
+    x, run = small_integers(4, 256), device.compile(tail, out_idx=-1)
     for start in (300, 2**31 - 1):
         np.testing.assert_array_equal(run(x, start), np.where(np.arange(1024).reshape(4, 256) - 3 > start, x, 9))
 
@@ -100,7 +100,7 @@ def test_a_dropped_store_is_not_read_back(anywhere):
                 Short[i] = X[i]
                 Y[i] = Short[i] + 1
 
-    x = integers(1024)
+    x = small_integers(1024)
     np.testing.assert_array_equal(
         anywhere(echo)(x, np.zeros(600, "float32")), np.where(np.arange(1024) < 600, x, 0) + 1
     )
@@ -122,7 +122,7 @@ def test_a_replicated_iteration_draws_one_ticket(device, into_cell):
                 else:
                     Y[i] = T.atomic_add(Count[i], y[i], return_prev=True)
 
-    x, count = integers(16, 64, dtype="int32"), np.full(16, 7, np.int32)
+    x, count = small_integers(16, 64, dtype="int32"), np.full(16, 7, np.int32)
     assert (device.compile(tickets, out_idx=-1)(x, count) == 7).all()
     np.testing.assert_array_equal(count, x.sum(1) + 7)
 
@@ -143,7 +143,7 @@ def test_an_outer_loop_reads_before_its_inner_loop_writes(anywhere, space):
                     x[i, j] -= first
             T.copy(x, Y)
 
-    x = integers(8, 64)
+    x = small_integers(8, 64)
     np.testing.assert_array_equal(anywhere(rebase)(x), x - x[:, :1])
 
 
@@ -156,7 +156,7 @@ def test_nested_loops_allow_for_one_tensor_passed_twice(device):
                 for j in T.Parallel(256):
                     Y[i, j] = X[i, j] - first
 
-    x = integers(8, 256)
+    x = small_integers(8, 256)
     expected = x - x[:, :1]
     device.compile(rebase)(x, x)
     np.testing.assert_array_equal(x, expected)
@@ -187,7 +187,7 @@ def test_a_loop_may_be_larger_than_the_fragment_that_it_guards(anywhere, guard):
                 else:
                     Y[i] = 0
 
-    x = integers(16)
+    x = small_integers(16)
     np.testing.assert_array_equal(anywhere(window)(x, 16), np.pad(x + 1, (0, 4080)))
 
 
@@ -201,7 +201,7 @@ def test_a_loop_of_dynamic_extent_goes_on_past_its_fragment(anywhere, n):
             for i in T.Parallel(n):
                 Y[i] = T.if_then_else(i < 32, x[i], 9)
 
-    x = integers(32)
+    x = small_integers(32)
     np.testing.assert_array_equal(anywhere(head)(x, n)[:n], np.pad(x, (0, 268), constant_values=9)[:n])
 
 
@@ -214,7 +214,7 @@ def test_a_loop_of_dynamic_extent_that_overruns_its_fragment_stops_the_kernel():
                 x[i] = X[i]
                 Y[i] = x[i]
 
-    kernel, x = tilelang.compile(head, out_idx=-1, target="cuda"), integers(64)
+    kernel, x = tilelang.compile(head, out_idx=-1, target="cuda"), small_integers(64)
     np.testing.assert_array_equal(kernel.simulate(x, 32)[:32], x[:32])
     with pytest.raises(RuntimeError, match="`i` runs past the 32 elements of a fragment"):
         kernel.simulate(x, 33)
@@ -235,7 +235,7 @@ def test_updates_of_one_element_ascend_whatever_the_registers_order(device, back
                 y[i] = y[i] * 2 + x[i, 11 - j if backwards == "index" else j]
             T.copy(y, Y)
 
-    x, powers = integers(32, 12), 2.0 ** np.arange(12)
+    x, powers = small_integers(32, 12), 2.0 ** np.arange(12)
     expected = x @ (powers if backwards == "index" else powers[::-1])
     np.testing.assert_array_equal(device.compile(horner, out_idx=-1)(x), expected)
 
@@ -261,7 +261,7 @@ def test_a_jump_keeps_what_was_written_before_it(device, jump):
                         continue
             T.copy(x, Y)
 
-    x = integers(512)
+    x = small_integers(512)
     expected = x + (2 if jump == "break" else 4)
     expected[301] = 50 if jump == "break" else 52
     np.testing.assert_array_equal(device.compile(mark, out_idx=-1)(x, np.arange(300, 304, dtype=np.int32)), expected)
@@ -278,7 +278,7 @@ def test_a_while_loop_tests_a_spread_fragment(anywhere):
                     x[i] += 1
             T.copy(x, Y)
 
-    x = integers(512)
+    x = small_integers(512)
     np.testing.assert_array_equal(anywhere(climb)(x), x + 7 - x[300])
 
 
@@ -296,7 +296,7 @@ def test_what_some_warps_write_to_a_fragment_all_can_read(device, size, first):
             for i in range(size):
                 Y[tx, i] = x[i]
 
-    x = integers(size)
+    x = small_integers(size)
     np.testing.assert_array_equal(device.compile(partly, out_idx=-1)(x), np.tile(x * 2 + 1, (128, 1)))
 
 
@@ -313,7 +313,7 @@ def test_both_operands_of_a_product_come_from_one_tile(device, start, columns):
             T.gemm(x[:, 0:64], x[:, start : start + columns], y, clear_accum=True)
             T.copy(y, Y)
 
-    x = integers(64, 128, dtype="float16")
+    x = small_integers(64, 128, dtype="float16")
     expected = x[:, :64].astype("float32") @ x[:, start : start + columns]
     np.testing.assert_array_equal(device.compile(square, out_idx=-1)(x), expected)
 
@@ -330,7 +330,7 @@ def test_an_accumulator_is_its_own_operand(anywhere, size, dtype, clear):
             T.gemm(c, s, c, clear_accum=clear)
             T.copy(c, Y)
 
-    x = integers(size, size, dtype=dtype)
+    x = small_integers(size, size, dtype=dtype)
     np.testing.assert_array_equal(anywhere(step)(x), x @ x + (0 if clear else x))
 
 
@@ -346,7 +346,7 @@ def test_clearing_depends_on_the_accumulator(anywhere, size, sign):
             T.gemm(s, s, c, clear_accum=c[0, 0] > 0)
             T.copy(c, Y)
 
-    x = integers(size, size, dtype="float16")
+    x = small_integers(size, size, dtype="float16")
     x[0, 0] = sign
     np.testing.assert_array_equal(anywhere(step)(x), x.astype("float32") @ x + (0 if sign > 0 else x))
 
@@ -362,6 +362,6 @@ def test_a_tile_moves_onto_itself(anywhere, space, operation):
             getattr(T, operation)(x[0:45, :], x[3:48, :])
             T.copy(x, Y)
 
-    x = integers(48, 48)
+    x = small_integers(48, 48)
     expected = np.concatenate([x[:3], x[:45] if operation == "copy" else x[:45].cumsum(0)])
     np.testing.assert_array_equal(anywhere(move)(x), expected)

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from number_formats import small_integers
 
 import tilewright
 import tilewright.language as T
@@ -13,10 +14,6 @@ from tilewright.layout import make_swizzled_layout
 
 def numbered(*shape, dtype=np.float32):
     return np.arange(1, 1 + np.prod(shape)).reshape(shape).astype(dtype)
-
-
-def small_integers(*shape, dtype=np.float32):
-    return np.random.default_rng(0).integers(-4, 5, shape).astype(dtype)
 
 
 def test_a_slice_knows_its_constant_extent():
