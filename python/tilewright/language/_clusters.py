@@ -45,7 +45,7 @@ ClusterKernel, alloc_cluster_barrier = Kernel, alloc_barrier
 
 
 def get_cluster_dims() -> list[int]:
-    return list(state.current("T.get_cluster_dims").kernel("T.get_cluster_dims").cluster)
+    return list(state.launch("T.get_cluster_dims").cluster)
 
 
 def get_cluster_size() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ from tilewright.tracing.buffers import (
     show_shape,
     unflatten,
 )
-from tilewright.tracing.expressions import Expr, Index, Var, call, convert, select
+from tilewright.tracing.expressions import Expr, Var, call, convert, select
 from tilewright.tracing.loops import for_each
 from tilewright.tracing.state import Operation, effect, guarded
 
@@ -189,7 +190,7 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> Operation:
     source, target = as_region(src, "the source of T.transpose"), as_region(dst, "the destination of T.transpose")
     rank = len(source.shape)
     swapped = (*source.shape[:-2], *reversed(source.shape[-2:]))
-    if rank < 2 or len(target.shape) != rank or not all(map(provably, map(_equal, swapped, target.shape))):
+    if rank < 2 or len(target.shape) != rank or not all(map(provably, map(operator.eq, swapped, target.shape))):
         raise KernelValueError(
             f"T.transpose cannot turn `{src}`, of shape {show_shape(source.shape)}, "
             f"into `{dst}`, of shape {show_shape(target.shape)}",
@@ -203,10 +204,6 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> Operation:
         return source.at([*position[:-2], *reversed(position[-2:])] if both_vary else position)
 
     return Operation(assign_each(target, element, source.buffer.space is ir.Space.Local))
-
-
-def _equal(a: Index, b: Index) -> Any:
-    return a == b
 
 
 def im2col(

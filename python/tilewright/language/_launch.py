@@ -120,13 +120,9 @@ class Kernel(Frame):
         return wrap(block.condition)
 
 
-def _launch(what: str) -> Launch:
-    return state.current(what).kernel(what)
-
-
 def get_thread_binding(dim: int = 0) -> Expr:
     """threadIdx in one dimension."""
-    launch = _launch("T.get_thread_binding")
+    launch = state.launch("T.get_thread_binding")
     if dim not in range(3):
         raise KernelValueError(f"a block's threads have the dimensions 0, 1 and 2, not {dim}")
     below, extent = math.prod(launch.threads[:dim]), launch.threads[dim]
@@ -143,7 +139,7 @@ def get_thread_extent(dim: int = 0) -> int:
 
 
 def get_thread_extents() -> list[int]:
-    return list(_launch("T.get_thread_extent").threads)
+    return list(state.launch("T.get_thread_extent").threads)
 
 
 def get_block_binding(dim: int = 0) -> Var:
@@ -152,7 +148,7 @@ def get_block_binding(dim: int = 0) -> Var:
 
 
 def get_block_bindings() -> list[Var]:
-    return list(_launch("T.get_block_binding").block)
+    return list(state.launch("T.get_block_binding").block)
 
 
 def get_block_extent(dim: int = 0) -> Index:
@@ -160,18 +156,18 @@ def get_block_extent(dim: int = 0) -> Index:
 
 
 def get_block_extents() -> list[Index]:
-    return [as_index(extent) for extent in _launch("T.get_block_extent").grid]
+    return [as_index(extent) for extent in state.launch("T.get_block_extent").grid]
 
 
 def block_rank_in_cluster() -> Expr:
     """The block's position in its cluster, x fastest."""
-    launch = _launch("T.block_rank_in_cluster")
+    launch = state.launch("T.block_rank_in_cluster")
     offsets = [index % extent for index, extent in zip(launch.block, launch.cluster, strict=True)]
     return flatten(offsets[::-1], launch.cluster[::-1])
 
 
 def _reach_cluster(what: str) -> int:
-    launch = _launch(what)
+    launch = state.launch(what)
     launch.reaches_cluster = True
     return math.prod(launch.cluster)
 
@@ -186,19 +182,19 @@ def remote_rank(rank: Any, what: str) -> Expr:
 
 def rank_mask(mask: Any, what: str) -> int:
     """A bit for each block whose shared memory this one is about to use."""
-    size, bits = _reach_cluster(what), int(require_int(mask, "`cluster_mask`"))
+    size, bits = _reach_cluster(what), require_int(mask, "`cluster_mask`")
     if not 0 < bits < 1 << size:
         raise KernelValueError(f"{what} has the mask {bits:#b} in a cluster of {size}", "pass T.Kernel `cluster_dims`")
     return bits
 
 
 def in_ranks(mask: int) -> Expr:
-    is_all = mask + 1 == 1 << math.prod(_launch("a multicast").cluster)
+    is_all = mask + 1 == 1 << math.prod(state.launch("a multicast").cluster)
     return call("or", is_all, (mask >> block_rank_in_cluster()) & 1 != 0)
 
 
 def flat_thread(what: str) -> Var:
-    return _launch(what).thread
+    return state.launch(what).thread
 
 
 def get_lane_idx(warp_size: Any = None) -> Expr:

@@ -102,14 +102,14 @@ def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX)
     """Starts this thread's stream: by default, the one numbered as the thread is along the grid's x axis."""
     if generator != _PHILOX:
         raise UnsupportedError(f"the generator {generator!r} is not supported", f"use {_PHILOX!r}")
-    launch = state.current("T.rng_init").kernel("T.rng_init")
+    launch = state.launch("T.rng_init")
     sequence = get_block_binding() * get_thread_extent() + get_thread_binding() if seq is None else seq
     launch.random_stream = launch.random_stream or _Stream()
     launch.random_stream.start(seed, sequence, off)
 
 
 def _stream(what: str) -> _Stream:
-    stream = state.current(what).kernel(what).random_stream
+    stream = state.launch(what).random_stream
     if stream is None:
         raise KernelError(f"{what} has no stream to draw from", "call T.rng_init first")
     return stream

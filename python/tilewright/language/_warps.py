@@ -55,10 +55,6 @@ _BARRIERS = 16
 Combine = Callable[[Expr, Expr], Any]
 
 
-def _thread_count(what: str) -> int:
-    return state.current(what).kernel(what).thread_count
-
-
 def _mask(mask: Any) -> Expr:
     return convert(ALL_LANES if mask is None else mask, UINT32)
 
@@ -78,9 +74,8 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Operation:
         return operation("sync_team")
     if barrier_id is None:
         raise KernelValueError("T.sync_threads needs a `barrier_id` to go with `arrive_count`")
-    return operation(
-        "named_sync", _barrier(barrier_id), _thread_count("T.sync_threads") if arrive_count is None else arrive_count
-    )
+    count = state.launch("T.sync_threads").thread_count if arrive_count is None else arrive_count
+    return operation("named_sync", _barrier(barrier_id), count)
 
 
 def tvm_storage_sync(storage_scope: str) -> Operation:

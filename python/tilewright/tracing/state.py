@@ -286,6 +286,11 @@ def current(what: str = "this operation") -> Trace:
     return trace
 
 
+def launch(what: str) -> Launch:
+    """The kernel being traced, which `what` needs."""
+    return current(what).kernel(what)
+
+
 def here() -> ir.SourceLoc:
     return current().loc()
 

@@ -78,7 +78,7 @@ class TensorCoreIntrinEmitter:
     def _place(self) -> tuple[Expr, Expr, Expr]:
         """This thread's lane, and the first row and column of its warp's tile."""
         what = "a TensorCoreIntrinEmitter"
-        thread = state.current(what).kernel(what).thread if self._thread is None else self._thread
+        thread = state.launch(what).thread if self._thread is None else self._thread
         warp, rows, columns = thread // WARP_SIZE, self.block_row_warps, self.block_col_warps
         m, n = (warp // columns % rows, warp % columns) if self._is_m_first else (warp % rows, warp // rows % columns)
         return thread % WARP_SIZE, m * self.warp_row_tiles, n * self.warp_col_tiles
