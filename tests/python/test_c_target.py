@@ -6,6 +6,7 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
+from number_formats import assert_same, every_value, exactly
 
 import tilewright
 import tilewright.language as T
@@ -43,24 +44,13 @@ def elementwise(function, result, *arrays):
     return z
 
 
-def assert_same_floats(got, expected):
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    np.testing.assert_array_equal(got, expected)
-    np.testing.assert_array_equal(np.signbit(got) & ~np.isnan(got), np.signbit(expected) & ~np.isnan(expected))
-
-
-def every_value(name):
-    dtype = numpy_type(name)
-    return np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
-
-
 NARROW = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("name", [*NARROW, "float8_e8m0fnu"])
 def test_every_narrow_float_widens_exactly(name):
-    assert_same_floats(elementwise(lambda x: x, "float32", every_value(name)), every_value(name))
+    assert_same(elementwise(lambda x: x, "float32", every_value(name)), exactly(every_value(name)), name)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
