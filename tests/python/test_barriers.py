@@ -28,6 +28,7 @@ def test_removing_any_barrier_is_reported(name, arch, monkeypatch):
     lines = kernel._build.compiled(Variant(arch)).program.text().splitlines()
     barriers = [number for number, line in enumerate(lines) if BARRIER.match(line)]
     assert barriers
+    kernel.simulate(*problem.inputs)
     load = _core.load_in_simulator
     for number in barriers:
         mutant = _core.parse_function("\n".join(lines[:number] + lines[number + 1 :]))

@@ -171,4 +171,5 @@ def test_a_tma_store_can_be_awaited_until_it_has_landed(capsys):
     kernel, x = HOPPER.kernel(main, [1, 2]), numbered(16, 32)
     assert (HOPPER.run(kernel, x)[1] == x).all()
     kernel.show_ptx()
-    assert "ld.global.nc" not in capsys.readouterr().out.partition("wait_group")[2]
+    after_the_wait = capsys.readouterr().out.partition("wait_group")[2]
+    assert "ld.global" in after_the_wait and "ld.global.nc" not in after_the_wait
