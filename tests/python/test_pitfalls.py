@@ -42,20 +42,20 @@ def test_padding_holds_each_reductions_identity(kind, space, shape, dim):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("propagate", [False, True])
-def test_a_reduction_keeps_or_skips_nan_as_asked(anywhere, dtype, propagate):
+@pytest.mark.parametrize("asked", [{}, {"nan_propagate": True}, {"annotations": {"nan_propagate": True}}], ids=str)
+def test_a_reduction_keeps_or_skips_nan_as_asked(anywhere, dtype, asked):
     @T.prim_func
     def main(X: T.Tensor((3, 300), dtype), Y: T.Tensor((3, 3), dtype)):
         with T.Kernel(1, threads=128):
             x, y = T.alloc_fragment((3, 300), dtype), T.alloc_fragment((3,), dtype)
             T.copy(X, x)
             for row, reduce in enumerate([T.reduce_max, T.reduce_min, T.reduce_absmax]):
-                reduce(x, y, nan_propagate=propagate)
+                reduce(x, y, **asked)
                 T.copy(y, Y[row, :])
 
     x = small_integers(3, 300)
     x[0, 0] = x[1, 299] = np.nan
-    greatest, least = (np.max, np.min) if propagate else (np.nanmax, np.nanmin)
+    greatest, least = (np.max, np.min) if asked else (np.nanmax, np.nanmin)
     result = anywhere(main)(x.astype(dtype)).astype("float32")
     np.testing.assert_array_equal(result, [greatest(x, 1), least(x, 1), greatest(np.abs(x), 1)])
 

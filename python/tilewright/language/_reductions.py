@@ -79,7 +79,7 @@ def reduce(
             "drop that dimension from the output's shape, or keep it as 1",
         )
     combiner = COMBINERS[reduce_type]
-    if nan_propagate and "float" in target.dtype:
+    if (annotations or {}).get("nan_propagate", nan_propagate) and target.dtype.is_float:
         if reduce_type == "absmax":
             source = _magnitudes(source)
         combiner = _PROPAGATING_NAN.get(reduce_type.removeprefix("abs"), combiner)
@@ -104,7 +104,7 @@ def _reduction(kind: str) -> Callable[..., None]:
         nan_propagate: bool = False,
         annotations: Any = None,
     ) -> None:
-        reduce(buffer, out, kind, dim, clear, batch, nan_propagate)
+        reduce(buffer, out, kind, dim, clear, batch, nan_propagate, annotations)
 
     reduction.__name__ = reduction.__qualname__ = f"reduce_{kind}"
     reduction.__doc__ = reduce.__doc__
