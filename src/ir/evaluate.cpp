@@ -17,6 +17,23 @@ bool wraps(const Expr& e) {
   return e->type != kInt64 && (e->op == Op::Cast || e->op == Op::Shl || e->type != kInt32);
 }
 
+/// The top half of uint64 is held as negative values, which these operations must not take for such.
+std::optional<int64_t> apply_unsigned(Op op, uint64_t a, uint64_t b) {
+  switch (op) {
+    case Op::FloorDiv:
+    case Op::TruncDiv: return b != 0 ? std::optional<int64_t>(a / b) : std::nullopt;
+    case Op::FloorMod:
+    case Op::TruncMod: return b != 0 ? std::optional<int64_t>(a % b) : std::nullopt;
+    case Op::Min: return std::min(a, b);
+    case Op::Max: return std::max(a, b);
+    case Op::Abs: return a;
+    case Op::Shr: return b < 64 ? std::optional<int64_t>(a >> b) : std::nullopt;
+    case Op::Lt: return a < b;
+    case Op::Le: return a <= b;
+    default: return apply_integer(op, static_cast<int64_t>(a), static_cast<int64_t>(b));
+  }
+}
+
 /// `e`'s operation on the values of its operands.
 template <class Operand>
 std::optional<int64_t> apply(const Expr& e, const Operand& operand) {
@@ -34,7 +51,7 @@ std::optional<int64_t> apply(const Expr& e, const Operand& operand) {
   } else if (e->op == Op::BitNot && e->type.is_bool()) {
     result = *first == 0;
   } else if (const std::optional<int64_t> last = e->args.size() == 1 ? first : operand(1)) {
-    result = apply_integer(e->op, *first, *last);
+    result = e->args[0]->type == kUInt64 ? apply_unsigned(e->op, *first, *last) : apply_integer(e->op, *first, *last);
   }
   return result && wraps(e) ? wrap_integer(e->type.scalar, *result) : result;
 }
@@ -91,9 +108,10 @@ std::optional<Column> evaluate(const Expr& e, const Points& points, size_t count
     return found == points.end() ? std::nullopt : std::optional(found->second);
   }
   if (!is_integral(e->type) || e->buffer || e->args.empty()) return std::nullopt;
+  const bool is_plain = !wraps(e) && e->args[0]->type != kUInt64;
   std::vector<Column> operands;
   for (size_t index = 0; index < (e->op == Op::Lookup ? 1 : e->args.size()); ++index) {
-    if (index == 1 && e->args[1]->op == Op::Int && !wraps(e) &&
+    if (index == 1 && e->args[1]->op == Op::Int && is_plain &&
         apply_with_literal(e->op, e->args[1]->integer, operands[0])) {
       return std::move(operands[0]);
     }
@@ -102,7 +120,7 @@ std::optional<Column> evaluate(const Expr& e, const Points& points, size_t count
     operands.push_back(std::move(*operand));
   }
   Column& result = operands[0];
-  if (!wraps(e) && apply_to_columns(e->op, operands)) return std::move(result);
+  if (is_plain && apply_to_columns(e->op, operands)) return std::move(result);
   for (size_t point = 0; point < count; ++point) {
     const std::optional<int64_t> value = apply(e, [&](size_t index) { return std::optional(operands[index][point]); });
     if (!value) return std::nullopt;

@@ -319,3 +319,31 @@ def test_the_code_does_not_depend_on_what_was_compiled_before():
 
     first, *_, again = map(source, [64, 8, 48, 64])
     assert first == again
+
+
+# Conditions on the thread index, which the compiler decides by trying every thread.
+
+TOP_HALF_TESTS = {
+    "shift": lambda x: x >> 62 == 3,
+    "less": lambda x: x < 5,
+    "at most": lambda x: x <= 4,
+    "quotient": lambda x: x // (1 << 62) == 3,
+    "remainder": lambda x: x % (31 << 58) == 1 << 58,
+}
+
+
+@pytest.mark.parametrize("name", TOP_HALF_TESTS)
+def test_the_top_half_of_uint64_is_not_negative(name):
+    holds = TOP_HALF_TESTS[name]
+
+    @T.prim_func
+    def main(Y: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            if holds(T.cast(thread, "uint64") << 59):
+                Y[thread] = thread // 16 + 1
+            else:
+                Y[thread] = thread // 16 + 3
+
+    expected = [thread // 16 + (1 if holds(thread << 59) else 3) for thread in range(32)]
+    np.testing.assert_array_equal(Device("sm_90a").compile(main, out_idx=-1)(), expected)
