@@ -38,7 +38,8 @@ constexpr auto kPlanning = std::to_array<Pass>({
     {"widen-tiles", widen_tiles},
     {"add-warpgroup", add_warpgroup},
     {"merge-blocks", merge_blocks},
-    {"choose-products", choose_products},  // first of the layouts: the others follow from the products'
+    {"settle-annotations", settle_annotations},
+    {"choose-products", choose_products},  // first of our layouts: the others follow from the products'
     {"infer-fragment-layouts", infer_fragment_layouts},
     {"choose-shared-layouts", choose_shared_layouts},
 });

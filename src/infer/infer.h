@@ -5,6 +5,10 @@
 
 namespace tw {
 
+/// The author's tables count threads from the team that uses them, unless they name more threads than it has.
+/// Afterwards they count from the block's first, like all others. Refuses one that does not fit what it lays out.
+void settle_annotations(Kernel& kernel, const Context& context);
+
 /// Afterwards every Gemm has its instruction and warp grid, and its fragments their tables and its shared operands
 /// their swizzles. A product that no instruction covers has become loops.
 void choose_products(Kernel& kernel, const Context& context);
