@@ -3,6 +3,7 @@
 
 #include "infer/exchange.h"
 #include "infer/infer.h"
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"
 #include "ir/tile_ops.h"
@@ -114,8 +115,7 @@ class Inference {
       });
       const Parallel* parallel = as<Parallel>(s);
       if (parallel == nullptr) return {};
-      if (!any_expr(parallel->body, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Fragment; }))
-        return s;
+      if (!touches_fragment(parallel->body)) return s;
       const Scope inside = scope.inside(s);
       const Domain domain{parallel->vars, as_ints(parallel->extents), scope.thread};
       loops_.push_back({s.get(), domain, scope.team, fragment_accesses(parallel->body, domain, inside),

@@ -1,6 +1,7 @@
 #include "infer/shared_layouts.h"
 
 #include "infer/infer.h"
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "layout/indices.h"
 #include "layout/swizzle.h"
@@ -12,7 +13,7 @@ namespace {
 BufferSet transposed_tiles(const Stmt& body) {
   BufferSet tiles;
   walk_each<Parallel>(body, [&](const Stmt& s, const Parallel& loop) {
-    if (any_expr(s, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Fragment; })) return;
+    if (touches_fragment(s)) return;
     walk_exprs(s, [&](const Expr& e) {
       if (!is_access(e) || e->args.size() < 2 || loop.vars.empty()) return;
       if (uses(e->args.end()[-2], loop.vars.back()) && !uses(e->args.back(), loop.vars.back())) tiles.insert(e->buffer);

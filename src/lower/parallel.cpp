@@ -1,6 +1,7 @@
 // Parallel and vectorized loops become each thread's share of the iterations.
 #include <algorithm>
 
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"
 #include "layout/access.h"
@@ -19,8 +20,7 @@ bool is_private(const Buffer& buffer) { return buffer->space == Space::Local || 
 
 /// Does an iteration leave anything in its thread for the next?
 bool carries_private_state(const Stmt& body) {
-  BufferSet written = effects_of(body).writes;
-  walk_each<Alloc>(body, [&](const Stmt&, const Alloc& alloc) { written.erase(alloc.buffer); });
+  const BufferSet written = outer_writes(body);
   return std::any_of(written.begin(), written.end(), is_private);
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
 #include "rewrite/rewrite.h"
@@ -148,9 +149,7 @@ void expand_tile_ops(Kernel& kernel, const Context& context) {
   statements.push_back(rewrite(body, context.scope(kernel), [](const Stmt& s, const Scope& scope) -> Stmt {
     const Parallel* loop = as<Parallel>(s);
     if (loop == nullptr) return {};
-    const bool needs_table =
-        any_expr(loop->body, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Fragment; });
-    return needs_table ? with_literal_extents(s, *loop, scope.facts) : s;
+    return touches_fragment(loop->body) ? with_literal_extents(s, *loop, scope.facts) : s;
   }));
   kernel.body = seq(std::move(statements));
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
 #include "layout/tables.h"
@@ -46,8 +47,7 @@ Stmt merge_nest(const Stmt& s, const Parallel& outer, const Context& context) {
 /// A loop whose only results are in the thread's own buffers runs whole in each thread.
 bool is_private(const Parallel& loop) {
   const Effects effects = effects_of(loop.body);
-  BufferSet outer = effects.writes;
-  walk_each<Alloc>(loop.body, [&](const Stmt&, const Alloc& alloc) { outer.erase(alloc.buffer); });
+  const BufferSet outer = outer_writes(loop.body);
   const auto in = [](Space space) { return [space](const Buffer& buffer) { return buffer->space == space; }; };
   return !outer.empty() && !effects.opaque && std::all_of(outer.begin(), outer.end(), in(Space::Local)) &&
          std::none_of(effects.reads.begin(), effects.reads.end(), in(Space::Fragment));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "rewrite/rewrite.h"
 #include "target/footprint.h"
@@ -22,8 +23,7 @@ bool suits_wgmma(const Gemm& gemm, const Target& target) {
 
 /// Is each iteration's effect the same whichever thread runs it, and whatever that thread ran before?
 bool is_anonymous(const Stmt& s, const Parallel& loop) {
-  BufferSet written = effects_of(s).writes;
-  walk_each<Alloc>(s, [&](const Stmt&, const Alloc& alloc) { written.erase(alloc.buffer); });
+  const BufferSet written = outer_writes(s);
   const auto is_local = [](const Buffer& buffer) { return buffer->space == Space::Local; };
   return !loop.table && !loop.asynchronous && std::none_of(written.begin(), written.end(), is_local) &&
          !effects_of(s).synchronizes && !any_expr(s, [](const Expr& e) {
