@@ -163,11 +163,18 @@ class Planner {
     return map;
   }
 
+  /// A start that does not fit 32 bits lies outside the tensor, and must not wrap back into it.
+  Expr coordinate(const Expr& start) const {
+    constexpr int64_t kLeast = std::numeric_limits<int32_t>::min(), kMost = std::numeric_limits<int32_t>::max();
+    const bool fits = start->type != kInt64 || facts_.range(start).inside(kLeast, kMost);
+    return cast(kInt32, fits ? start : minimum(maximum(start, kLeast), kMost));
+  }
+
   void add_boxes(size_t depth, const Exprs& global_start, const Exprs& shared_start, std::vector<BulkBox>& boxes) {
     if (depth == spans_.size()) {
       check_start(shared_start);
       BulkBox& box = boxes.emplace_back(BulkBox{shared_start});
-      for (const size_t axis : axes_) box.coordinates.push_back(cast(kInt32, global_start[axis]));
+      for (const size_t axis : axes_) box.coordinates.push_back(coordinate(global_start[axis]));
       return;
     }
     const Span& span = spans_[depth];

@@ -580,3 +580,14 @@ def test_a_team_keeps_no_registers_for_another_teams_product():
     pinned = re.findall(r"pin_registers<128>\((\w+)\)", source)
     assert len(set(pinned)) == 2
     assert pinned == sorted(pinned, key=pinned.index)
+
+
+def test_a_tile_that_starts_beyond_32_bits_is_outside_the_tensor(device):
+    @T.macro
+    def far_away(plan, block, add, stages):
+        for step in T.Pipelined(2, num_stages=stages):
+            add(T.int64(plan[block, 0]) * 2**26 + step)
+
+    a = integers(STEPS * TILE, TILE)
+    result = device.compile(planned(far_away, 2), out_idx=-1)(a, a, PLAN)
+    np.testing.assert_array_equal(result.any(axis=(1, 2)), PLAN[:, 0] == 0)
