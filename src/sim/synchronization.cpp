@@ -212,8 +212,8 @@ Block::Mbarrier& Block::mbarrier(Warp& warp, const Instruction& in, int lane) {
   if (tracking_) {
     Touch touch = touch_by(warp, in, lane, Stream::Accesses);
     touch.bytes = 0xff << address % kChunkBytes;
-    const auto conflict =
-        shadow_.inspect(address / kChunkBytes, touch, viewpoint_of(party.thread), in.op == Op::TmaLoad);
+    const auto conflict = shadow_.inspect(address / kChunkBytes, touch, viewpoint_of(party.thread),
+                                          in.op == Op::TmaLoad || in.op == Op::TmaMulticast);
     if (conflict) raise_conflict(party, *place.storage, *conflict);
   }
   return found->second;
