@@ -78,9 +78,8 @@ void bind_compiler(nb::module_& m) {
     for (const Param& param : lowered.params) written.push_back(param.tensor && writes(param.access));
     return written;
   });
-  m.def("emit_cuda", [](const Function& lowered, const Target& target) { return cuda::emit(lowered, target); });
   m.def("parse_function", &parse_function, "text"_a);
-  m.def("emit_cuda", &cuda::emit, "lowered"_a, "target"_a, "options"_a);
+  m.def("emit_cuda", &cuda::emit, "lowered"_a, "target"_a, "options"_a = Options{});
 }
 
 }  // namespace tw::python

@@ -52,7 +52,7 @@ class Facts {
   void learn(Known known);
   void assume_nonnegative(const Sum& sum);
 
-  // Persistent lists, newest first.
+  // Persistent, so a copy shares all that was known before it.
   std::shared_ptr<const Known> known_;
   std::shared_ptr<const Inequality> inequalities_;
 };

@@ -158,21 +158,6 @@ Stmt as_loops(SourceLoc loc, const Copy& copy) {
   return make_stmt(loc, Parallel{vars, extents, body, nullptr, copy.mode == Copy::Mode::Async});
 }
 
-Stmt as_loops(SourceLoc loc, const Gemm& gemm) {
-  const auto [m, n, depth] = shape_of(gemm);
-  const Expr i = make_var("i"), j = make_var("j"), k = make_var("k");
-  const Buffer& acc = gemm.acc.buffer();
-  const auto factor = [&](const Region& region, const Expr& row, const Expr& column, bool transposed) {
-    const Exprs indices = transposed ? matrix_element(region, column, row) : matrix_element(region, row, column);
-    return cast(acc->type, load(region.buffer(), indices));
-  };
-  const Exprs at = matrix_element(gemm.acc, i, j);
-  const Expr term = factor(gemm.a, i, k, gemm.transpose_a) * factor(gemm.b, k, j, gemm.transpose_b);
-  const Stmt body = seq({when(loc, gemm.clear, store(loc, acc, at, make_const(0, acc->type))),
-                         loop(loc, k, depth, store(loc, acc, at, load(acc, at) + term))});
-  return make_stmt(loc, Parallel{{i, j}, {m, n}, body});
-}
-
 Stmt as_loops(SourceLoc loc, const Reduce& reduce) {
   const Lines lines(reduce.from, reduce.axis);
   const Type type = reduce.to.buffer()->type;

@@ -33,8 +33,6 @@ Expr identity_of(Combiner combiner, Type type);
 
 /// A Parallel loop, or serial loops if one side is local.
 Stmt as_loops(SourceLoc loc, const Copy& copy);
-/// A Parallel loop over the accumulator around a serial sum, in the accumulator's type.
-Stmt as_loops(SourceLoc loc, const Gemm& gemm);
 /// A loop over the results (Parallel, unless they are local) around a serial one along the axis.
 Stmt as_loops(SourceLoc loc, const Reduce& reduce);
 Stmt as_loops(SourceLoc loc, const Scan& scan);

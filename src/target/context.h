@@ -8,7 +8,7 @@
 namespace tw {
 
 struct Context {
-  const Function& function;  ///< With its assumptions made; its kernels are as they were traced.
+  const Function& function;  ///< With its assumptions made; its kernels are only normalised.
   Target target;
   Options options;
   Report& report;

@@ -7,6 +7,7 @@ from tilewright.language import fp8 as fp8
 from tilewright.language._allocation import *
 from tilewright.language._annotations import *
 from tilewright.language._arithmetic import *
+from tilewright.language._asynchrony import *
 from tilewright.language._atomics import *
 from tilewright.language._clusters import *
 from tilewright.language._control import *
@@ -15,7 +16,6 @@ from tilewright.language._debugging import *
 from tilewright.language._externs import *
 from tilewright.language._functions import *
 from tilewright.language._launch import *
-from tilewright.language._mbarriers import *
 from tilewright.language._products import *
 from tilewright.language._random import *
 from tilewright.language._reducers import *

@@ -185,7 +185,9 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Expr:
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Expr:
     """Converts: to an integer by truncating, to a float by rounding to nearest even, saturating at 8 bits or fewer."""
     target = as_dtype(dtype)
-    if round not in ("", "rn", None) or rbits is not None:
+    if rbits is not None:
+        raise UnsupportedError("T.cast with rbits is not supported", "leave it out, to round to nearest")
+    if round not in ("", "rn", None):
         raise UnsupportedError(f"T.cast with round={round!r} is not supported", "leave it out, to round to nearest")
     if not sat and target.is_float and target.bits <= 8:
         raise UnsupportedError(f"T.cast to {target} always saturates", "leave out sat=False")

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.errors import KernelValueError, UnsupportedError
 from tilewright.language._allocation import alloc_barrier, lasting_cell
+from tilewright.language._asynchrony import barrier_address
 from tilewright.language._copies import bulk_load, copy, paired_regions
 from tilewright.language._launch import (
     Kernel,
@@ -19,7 +20,6 @@ from tilewright.language._launch import (
     remote_rank,
     shuffle_elect,
 )
-from tilewright.language._mbarriers import barrier_address
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Region
 from tilewright.tracing.dtypes import INT32

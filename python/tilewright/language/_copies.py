@@ -9,9 +9,9 @@ from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelValueError
+from tilewright.language._asynchrony import barrier_address
 from tilewright.language._control import loop_table
 from tilewright.language._launch import block_rank_in_cluster, in_ranks, rank_mask, shuffle_elect
-from tilewright.language._mbarriers import barrier_address
 from tilewright.tracing import state
 from tilewright.tracing.buffers import (
     Address,
