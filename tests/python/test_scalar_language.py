@@ -42,6 +42,7 @@ def test_dtypes_pair_with_those_of_torch():
     torch = pytest.importorskip("torch")
     assert T.dtype(torch.bfloat16) is T.bfloat16 and T.dtype(torch.float4_e2m1fn_x2) is T.float4_e2m1fn
     assert T.float8_e4m3.as_torch() is torch.float8_e4m3fn and T.tfloat32.as_torch() is torch.float32
+    assert T.int4.as_torch() is T.dtype("int4x2").as_torch() is torch.int8
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,19 @@ from typing import Any, NamedTuple
 
 CPU, _CUDA, _ELSEWHERE = 1, 2, 0  # DLPack's device types.
 _LEGACY_STREAM = 1
-_STORED_AS = {"tfloat32": "float32", "int4x2": "int8", "uint4x2": "uint8", "float4_e2m1fnx2": "uint8"}
-_TORCH_NAMES = {**_STORED_AS, "float4_e2m1fnx2": "float4_e2m1fn_x2"}
+_FP4_PAIR = "float4_e2m1fn_x2"
+#: Torch's name for what holds each type, where that is not the language's. NumPy's is the same, but for _FP4_PAIR.
+_STORED_AS = {
+    "handle": "int64",
+    "tfloat32": "float32",
+    "float8_e4m3": "float8_e4m3fn",
+    "int4": "int8",
+    "int4x2": "int8",
+    "uint4": "uint8",
+    "uint4x2": "uint8",
+    "float4_e2m1fn": _FP4_PAIR,
+    "float4_e2m1fnx2": _FP4_PAIR,
+}
 
 Sizes = tuple[int, ...]
 
@@ -79,7 +90,7 @@ def torch_dtype(name: str) -> Any:
     """The type in which torch holds elements that the language calls `name`."""
     import torch
 
-    return getattr(torch, _TORCH_NAMES.get(name, name))
+    return getattr(torch, _STORED_AS.get(name, name))
 
 
 def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Sizes], Any]:
@@ -110,11 +121,12 @@ def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Siz
 def numpy_dtype(name: str) -> Any:
     import numpy
 
+    name = _STORED_AS.get(name, name)
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
         return numpy.dtype(getattr(ml_dtypes, name))
-    return numpy.dtype(_STORED_AS.get(name, name))
+    return numpy.dtype("uint8" if name == _FP4_PAIR else name)
 
 
 def _spanned(shape: Sizes, strides: Sizes) -> int:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelTypeError, UnsupportedError
+from tilewright.frameworks import torch_dtype
 
 if TYPE_CHECKING:
     from tilewright.tracing.expressions import Expr
@@ -40,15 +41,6 @@ ALIASES = {
 }
 _FOREIGN_NAMES = {"": "void", "float4_e2m1fn_x2": "float4_e2m1fn", ir.POINTER_NAME: "handle"}
 _CORE_NAMES: dict[str, str] = {"float8_e4m3": "float8_e4m3fn", "handle": ir.POINTER_NAME}
-_TORCH_NAMES = {
-    "float8_e4m3": "float8_e4m3fn",
-    "float4_e2m1fn": "float4_e2m1fn_x2",
-    "float4_e2m1fnx2": "float4_e2m1fn_x2",
-    "tfloat32": "float32",
-    "int4": "int8",
-    "uint4": "uint8",
-    "handle": "int64",
-}
 _known: dict[object, dtype] = {}
 
 
@@ -107,9 +99,7 @@ class dtype(str):
         return dtype(self.scalar if lanes == 1 else f"{self.scalar}x{lanes}")
 
     def as_torch(self) -> Any:
-        import torch
-
-        return getattr(torch, _TORCH_NAMES.get(self, self))
+        return torch_dtype(self)
 
     def __call__(self, *values: Any, is_size_var: bool = False) -> Expr:
         from tilewright.tracing import expressions
