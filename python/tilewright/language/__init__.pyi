@@ -9,6 +9,7 @@ from tilewright.language._annotations import *
 from tilewright.language._arithmetic import *
 from tilewright.language._asynchrony import *
 from tilewright.language._atomics import *
+from tilewright.language._classes import *
 from tilewright.language._clusters import *
 from tilewright.language._control import *
 from tilewright.language._copies import *

@@ -1,32 +1,16 @@
-"""Objects that keep device state while a kernel is traced, and one that deals out tiles."""
+"""Dealing out the tiles of a grid to persistent blocks."""
 
 from __future__ import annotations
 
-import dis
-import inspect
-from typing import Any, TypeVar
+from typing import Any
 
 from tilewright.language._allocation import alloc_var
 from tilewright.language._arithmetic import ceildiv
 from tilewright.tracing.buffers import Cell
 from tilewright.tracing.expressions import call
-from tilewright.tracing.programs import macro
 from tilewright.utils import get_num_sms
 
-__all__ = ["PersistentTileScheduler", "inline", "meta_class"]
-
-Class = TypeVar("Class", bound=type)
-
-inline = macro
-
-
-def meta_class(cls: Class) -> Class:
-    """Makes a macro of each method that stores to an element, so that its `if` and `for` may be the device's."""
-    for name, method in list(vars(cls).items()):
-        is_plain = inspect.isfunction(method) and not name.startswith("__")
-        if is_plain and any(step.opname == "STORE_SUBSCR" for step in dis.get_instructions(method)):
-            setattr(cls, name, macro(method))
-    return cls
+__all__ = ["PersistentTileScheduler"]
 
 
 class PersistentTileScheduler:
