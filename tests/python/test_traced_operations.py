@@ -290,19 +290,22 @@ def test_short_slices_are_assigned_as_vectors(device):
 
 @pytest.mark.parametrize(("stored", "viewed"), [("int32", "int8"), ("int8", "int32")])
 def test_a_layout_on_a_view_of_another_width(device, stored, viewed):
+    """Sixteen bytes arrive side by side, where this layout, unlike the row-major one, keeps a column of words."""
     per_word = 4 // T.dtype(viewed).bytes
 
     @T.prim_func
-    def main(X: T.Tensor((8, 6 * per_word), viewed), Y: T.Tensor((8, 6 * per_word), viewed)):
-        with T.Kernel(1):
+    def main(X: T.Tensor((1, 4 * per_word), viewed), Y: T.Tensor((4, per_word), viewed)):
+        with T.Kernel(1, threads=1):
             S = T.alloc_shared(8 * 24 // T.dtype(stored).bytes, stored)
-            V = T.view(S, X.shape, viewed)
+            V = T.view(S, (8, 6 * per_word), viewed)
             T.annotate_layout({V: lambda i, j: [j // per_word, i, j % per_word]})
-            T.copy(X, V)
-            T.copy(V, Y)
+            T.ptx_cp_async(T.access_ptr(V[0, 0], "w"), T.access_ptr(X[0, 0], "r"), 4 * per_word)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.copy(V[:4, :per_word], Y)
 
-    x = numbered(8, 6 * per_word, dtype=viewed)
-    np.testing.assert_array_equal(device.compile(main, out_idx=1)(x), x)
+    x = numbered(4 * per_word, dtype=viewed).reshape(1, -1)
+    np.testing.assert_array_equal(device.compile(main, out_idx=1)(x), x.reshape(4, per_word))
 
 
 def test_layouts_compose():
