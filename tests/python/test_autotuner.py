@@ -6,6 +6,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang.autotuner import AutoTuner, autotune, set_autotune_inputs
+from tilewright import cache
 from tilewright.profiler import Profiler
 
 CONFIGS = [{"tile": tile} for tile in (8, 16, 32)]
@@ -49,6 +50,22 @@ def test_the_fastest_wins_and_is_remembered_by_shape(timed):
     assert tuned(ref_prog=lambda a: 2 * a)(100).config == {"tile": 16} and timed == [8, 16, 32]
     tuned(ref_prog=lambda a: 2 * a)(200)
     assert timed == [8, 16, 32] * 2
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        [b"\xff"],
+        [b"[]"],
+        [b'{"timed": [[0]]}'],
+        [b'{"timed": [], "ref_latency": null, "complete": true}'],
+        [b'{"timed": [[9, "", 0.5]], "ref_latency": null, "complete": true}'],
+    ],
+)
+def test_nonsense_in_a_record_means_a_new_search(timed, monkeypatch, sections):
+    read = cache.read
+    monkeypatch.setattr(cache, "read", lambda key: sections if b"timings" in key else read(key))
+    assert tuned()(100).config == {"tile": 16} and timed == [8, 16, 32]
 
 
 def test_a_wrong_or_broken_candidate_is_skipped_with_its_reason(capsys):

@@ -32,13 +32,15 @@ class Record:
     def load(*key_parts: object) -> Record:
         if env.TILELANG_AUTO_TUNING_DISABLE_CACHE or not env.is_cache_enabled():
             return Record(None)
-        record = Record(key := cache.make_key("timings of a search", FORMAT, *key_parts))
-        if sections := cache.read(key):
-            stored = json.loads(sections[0])
-            record.ref_latency, record.is_complete = stored["ref_latency"], stored["complete"]
-            for index, program, latency in stored["timed"]:
-                record.programs[index], record.latencies[index] = program, latency
-        return record
+        key = cache.make_key("timings of a search", FORMAT, *key_parts)
+        try:
+            (text,) = cache.read(key) or []
+            stored = json.loads(text)
+            latencies = {int(index): float(latency) for index, _, latency in stored["timed"]}
+            programs = {int(index): program for index, program, _ in stored["timed"]}
+            return Record(key, latencies, programs, stored["ref_latency"], bool(stored["complete"] and latencies))
+        except (ValueError, TypeError, KeyError):  # Absent, or not what `save` wrote.
+            return Record(key)
 
     def save(self) -> None:
         if self.key is not None:
