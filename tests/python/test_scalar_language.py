@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from number_formats import assert_same, every_value, exactly, rounded
 
 import tilewright.language as T
 
@@ -120,6 +121,17 @@ def test_correctly_rounded_operations_round_each_step(apply, dtype):
 
     x = np.random.default_rng(0).uniform(0.5, 9, 64).astype(dtype)
     np.testing.assert_array_equal(apply(steps, x), np.sqrt(x) * (1 / x) - (x * x + x) / (x * x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_reciprocal_root_of_every_half_is_rounded_once_to_its_own_type(apply, dtype):
+    x = every_value(dtype)[1:0x7C00]
+    assert_same(apply(T.ieee_frsqrt, x, "float32"), rounded(1 / np.sqrt(exactly(x)), dtype), dtype)
+
+
+def test_the_reciprocal_root_of_a_float64_is_refused_rather_than_narrowed():
+    with pytest.raises(TypeError, match="not supported for float64.*\nhelp: use T.rsqrt"):
+        T.ieee_frsqrt(T.float64())
 
 
 def test_e5m2_has_an_infinity_though_conversions_saturate(device):

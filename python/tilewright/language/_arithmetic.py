@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from tilewright._core import ir
-from tilewright.errors import KernelTypeError, KernelValueError, UnsupportedError
+from tilewright.errors import KernelTypeError, KernelValueError, KernelWarning, NotTracingError, UnsupportedError
 from tilewright.tracing.dtypes import BOOL
 from tilewright.tracing.expressions import (
     Expr,
@@ -30,7 +31,7 @@ from tilewright.tracing.expressions import (
     static_int,
     wrap,
 )
-from tilewright.tracing.state import once
+from tilewright.tracing.state import current, once
 
 __all__ = [
     "And",
@@ -82,23 +83,34 @@ __all__ = [
 ]
 
 
+def restated(result: Expr, dtype: Any) -> Expr:
+    """A function's `dtype=` only repeats what its operands decide. One that says otherwise is warned of."""
+    if dtype and as_dtype(dtype) != result.dtype:
+        message = f"dtype={dtype} converts nothing, and `{result}` is {result.dtype}: use T.cast on the operands"
+        try:
+            current().warn(message)
+        except NotTracingError:
+            warnings.warn(message, KernelWarning, stacklevel=3)
+    return result
+
+
 def _function(op: str) -> Callable[..., Expr]:
     def function(*values: Any, dtype: Any = None) -> Expr:
-        return call(op, *values)
+        return restated(call(op, *values), dtype)
 
     return function
 
 
 def _bitwise(op: str) -> Callable[..., Expr]:
     def function(x: Any, y: Any, dtype: Any = None) -> Expr:
-        return bitwise(op, x, y)
+        return restated(bitwise(op, x, y), dtype)
 
     return function
 
 
 def _folding(op: str) -> Callable[..., Expr]:
     def function(a: Any, b: Any, *more: Any, dtype: Any = None) -> Expr:
-        return functools.reduce(functools.partial(call, op), more, call(op, a, b))
+        return restated(functools.reduce(functools.partial(call, op), more, call(op, a, b)), dtype)
 
     function.__qualname__ = op
     return function
@@ -124,7 +136,7 @@ def clz(x: Any) -> Expr:
 
 def pow(x: Any, y: Any, dtype: Any = None) -> Expr:
     """A constant exponent that is a natural number multiplies repeatedly."""
-    return power(x, y)
+    return restated(power(x, y), dtype)
 
 
 def And(a: Any, b: Any) -> Expr:

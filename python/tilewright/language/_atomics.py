@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelValueError, UnsupportedError
+from tilewright.language._control import loop_table
 from tilewright.language._copies import paired_regions
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, Region, as_element, as_region
@@ -41,8 +42,13 @@ def _follows_thread(element: Element) -> bool:
     return is_in_parallel or any(var.id == thread for i in element.index_nodes for var in trace.facts.expand(i).vars())
 
 
-def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool) -> Expr | Operation:
-    order, loc = _order(op, memory_order), state.here()
+def _update(
+    op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool, annotations: Any = None
+) -> Expr | Operation:
+    annotated: Any = (annotations or {}).get("memory_order")
+    if annotated in range(len(_ORDERS)):  # An annotation may number the orders as C++ does.
+        annotated = list(_ORDERS)[int(annotated)]
+    order, loc = _order(op, memory_order or annotated), state.here()
 
     def update(element: Element, operand: Any) -> Expr:
         return call(op, element.address(), convert(operand, element.dtype), order)
@@ -61,7 +67,7 @@ def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev
 
     # Each element counts once, even from a local array, unless every thread names a destination of its own.
     per_thread = source is not None and source.buffer.space is ir.Space.Local and _follows_thread(target.first)
-    return Operation(for_each(loc, target.varying, at, per_thread))
+    return Operation(for_each(loc, target.varying, at, per_thread, loop_table(target.varying, None, annotations)))
 
 
 def atomic_add(
@@ -73,19 +79,19 @@ def atomic_add(
     annotations: Any = None,
 ) -> Any:
     """Adds atomically: to an element, once for each thread that gets here; to a tile, once for each element."""
-    return _update("atomic_add", dst, value, memory_order, return_prev)
+    return _update("atomic_add", dst, value, memory_order, return_prev, annotations)
 
 
 def atomic_max(
     dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
 ) -> Any:
-    return _update("atomic_max", dst, value, memory_order, return_prev)
+    return _update("atomic_max", dst, value, memory_order, return_prev, annotations)
 
 
 def atomic_min(
     dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
 ) -> Any:
-    return _update("atomic_min", dst, value, memory_order, return_prev)
+    return _update("atomic_min", dst, value, memory_order, return_prev, annotations)
 
 
 def atomic_or(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:

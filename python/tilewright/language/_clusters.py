@@ -9,7 +9,8 @@ from tilewright._core import ir
 from tilewright.errors import KernelValueError, UnsupportedError
 from tilewright.language._allocation import alloc_barrier, lasting_cell
 from tilewright.language._asynchrony import barrier_address
-from tilewright.language._copies import bulk_load, copy, paired_regions
+from tilewright.language._control import loop_table
+from tilewright.language._copies import assign_each, bulk_load, copy, paired_regions
 from tilewright.language._launch import (
     Kernel,
     block_rank_in_cluster,
@@ -85,7 +86,7 @@ def cluster_sync() -> Operation:
     return Operation(effect("cluster_arrive"), effect("cluster_wait"))
 
 
-def _push(source: Region, target: Region, block: Any, barrier: Any) -> Operation:
+def _push(source: Region, target: Region, block: Any, barrier: Any, is_laid_out: bool) -> Operation:
     if source.buffer.space is not ir.Space.Shared or target.buffer.space is not ir.Space.Shared:
         raise KernelValueError(
             f"T.copy_cluster with `dst_block` copies within shared memory, but got `{source}` and `{target}`"
@@ -94,6 +95,9 @@ def _push(source: Region, target: Region, block: Any, barrier: Any) -> Operation
         raise UnsupportedError(f"T.copy_cluster cannot store single elements of {target.dtype}", "view them as bytes")
     rank = remote_rank(block, "T.copy_cluster")
     steps = [ir.copy(state.here(), source.node, target.node, ir.CopyMode.Plain, block=rank.node)]
+    if is_laid_out:
+        # The author may count on which thread moves an element. Between barriers, no thread can tell.
+        steps = [effect("sync_team"), *steps, effect("sync_team")]
     if barrier is not None:
         arrive = effect("remote_arrive", barrier_address(barrier), rank)
         steps += [effect("sync_team"), guarded(shuffle_elect(0), arrive)]
@@ -132,12 +136,17 @@ def copy_cluster(
     if dst_block is not None and cluster_mask:
         raise KernelValueError("T.copy_cluster takes `dst_block` or `cluster_mask`, but not both")
     source, target = paired_regions(src, dst, "T.copy_cluster")
+    table = loop_table(target.varying, loop_layout, annotations)
     if dst_block is not None:
-        return _push(source, target, dst_block, remote_barrier)
+        return _push(source, target, dst_block, remote_barrier, table is not None)
     if remote_barrier is not None:
         raise KernelValueError("T.copy_cluster needs `dst_block` to go with `remote_barrier`")
     if not cluster_mask:
         return copy(src, dst, loop_layout=loop_layout, annotations=annotations)
     mask = rank_mask(cluster_mask, "T.copy_cluster")
-    alone = ir.copy(state.here(), source.node, target.node, ir.CopyMode.Plain)
+    # A multicast is TMA's, and all threads await it, so only the other blocks have a loop to lay out.
+    if table is None:
+        alone = ir.copy(state.here(), source.node, target.node, ir.CopyMode.Plain)
+    else:
+        alone = assign_each(target, source.at, table=table)
     return Operation(ir.when(state.here(), in_ranks(mask).node, _multicast(source, target, mask), alone))

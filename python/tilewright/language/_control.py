@@ -116,10 +116,10 @@ class parallel(Loop):
 
     def __init__(self, start: Any, stop: Any = None, *, annotations: Any = None) -> None:
         self._start: Any = 0 if stop is None else start
-        self._stop: Any = start if stop is None else stop
+        self._loop = Parallel(start if stop is None else stop - start, annotations=annotations)
 
     def open(self, trace: Trace, names: Sequence[str]) -> Expr:
-        return ParallelLoop([self._stop - self._start]).open(trace, names) + self._start
+        return self._loop.open(trace, names) + self._start
 
 
 class grid(Loop):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError
+from tilewright.language._arithmetic import restated
 from tilewright.tracing.dtypes import FLOAT32, FLOAT64
 from tilewright.tracing.expressions import Expr, as_expr, call, convert, operands, wrap
 from tilewright.tracing.state import once
@@ -27,7 +28,7 @@ def apply(name: str, *values: Any) -> Expr:
 
 def _function(name: str) -> Callable[..., Expr]:
     def function(*values: Any, dtype: Any = None) -> Expr:
-        return apply(name, *values)
+        return restated(apply(name, *values), dtype)
 
     function.__name__ = function.__qualname__ = name
     return function
@@ -35,7 +36,7 @@ def _function(name: str) -> Callable[..., Expr]:
 
 def _rounding(name: str) -> Callable[..., Expr]:
     def function(x: Any, dtype: Any = None) -> Expr:
-        return apply(name, x) if as_expr(x).dtype.is_float else as_expr(x)
+        return restated(apply(name, x) if as_expr(x).dtype.is_float else as_expr(x), dtype)
 
     function.__name__ = function.__qualname__ = name
     return function
@@ -48,13 +49,13 @@ _ROUNDING_MODES = {"ties-to-even": nearbyint, "ties-away-from-zero": _rounding("
 def round(x: Any, rounding_mode: str = "ties-to-even", dtype: Any = None) -> Expr:
     if rounding_mode not in _ROUNDING_MODES:
         raise KernelValueError(f"{rounding_mode!r} is no rounding mode", f"use {' or '.join(_ROUNDING_MODES)}")
-    return _ROUNDING_MODES[rounding_mode](x)
+    return restated(_ROUNDING_MODES[rounding_mode](x), dtype)
 
 
 def sigmoid(x: Any, dtype: Any = None) -> Expr:
     value = as_expr(x) if as_expr(x).dtype.is_float else convert(x, FLOAT32)
     one = convert(1, value.dtype)
-    return one / (one + apply("exp", -value))
+    return restated(one / (one + apply("exp", -value)), dtype)
 
 
 def isnan(x: Any) -> Expr:
@@ -116,7 +117,12 @@ def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
 
 
 def ieee_frsqrt(x: Any) -> Expr:
-    return apply("rsqrt_rn", convert(x, FLOAT32))
+    if as_expr(x).dtype.scalar == FLOAT64:
+        raise KernelTypeError(
+            "T.ieee_frsqrt is not supported for float64, in which no GPU rounds it correctly",
+            "use T.rsqrt, or convert the operand to float32",
+        )
+    return apply("rsqrt_rn", x)
 
 
 def fmul(x: Any, y: Any) -> Expr:

@@ -38,15 +38,27 @@ __all__ = [
 ptr = HANDLE
 
 
+def _warn_of_pointer_on_chip() -> None:
+    state.current().warn(
+        "a tensor made from a pointer counts as global memory, so no barrier is placed for it and tile operations may "
+        "fault on it: on the chip, use a slice or T.view"
+    )
+
+
 def _describe(space: ir.Space) -> TensorType:
     def describe(
         shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: str | None = None
     ) -> buffers.Buffer:
-        """A buffer's shape and dtype, for an annotation; or with `data`, a buffer at that address."""
+        """A buffer's shape and dtype, for an annotation; or with `data`, a buffer at that address.
+
+        `scope` moves nothing: a parameter is the caller's tensor, and any other buffer lies where its `data` does.
+        """
         if data is None:
             return buffers.Buffer(shape, dtype, space, strides or None)
         if isinstance(data, Address) and all(provably(index == 0) for index in data.element.indices):
             return _view(data.element.buffer, shape, dtype, strides or None)
+        if not isinstance(data, Address) and (space is not ir.Space.Global or scope not in (None, "global")):
+            _warn_of_pointer_on_chip()
         return make_tensor(data, shape, dtype, strides or None)
 
     return TensorType(describe)
@@ -63,7 +75,7 @@ def StridedTensor(
     shape: Any, strides: Any, dtype: Any = "float32", scope: str | None = None, data: Any = None
 ) -> buffers.Buffer:
     """As T.Tensor, with strides in elements."""
-    return Tensor(shape, dtype, data, as_shape(strides))
+    return Tensor(shape, dtype, data, as_shape(strides), scope)
 
 
 def _for_each_name(names: str, make: Callable[[str], Any]) -> Any:
@@ -118,6 +130,8 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     pointer = as_expr(ptr)
     if pointer.dtype.bits != 64 or pointer.dtype.is_float:
         raise KernelTypeError(f"T.make_tensor needs a pointer or a 64-bit address, but `{ptr}` is {pointer.dtype}")
+    if isinstance(ptr, Address) and ptr.element.buffer.space is not ir.Space.Global:
+        _warn_of_pointer_on_chip()
     node = pointer.node if pointer.dtype is HANDLE else ir.bitcast(HANDLE.type, pointer.node)
     trace.declare(lambda: ir.alloc(tensor.loc, tensor.node, node))
     return tensor

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelTypeError, KernelValueError, UnsupportedError
 from tilewright.language._allocation import allocate
+from tilewright.language._clusters import cluster_sync
 from tilewright.language._launch import WARP_SIZE, get_thread_bindings
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, as_element, provably
@@ -79,6 +80,8 @@ def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Operation:
 
 
 def tvm_storage_sync(storage_scope: str) -> Operation:
+    if storage_scope == "cluster":
+        return cluster_sync()
     return sync_warp() if storage_scope == "warp" else sync_grid() if storage_scope == "global" else sync_threads()
 
 
