@@ -1,12 +1,15 @@
 """The simulator against an H100, on a kernel for every instruction."""
 
 import dataclasses
+import os
 import pathlib
 import re
+import types
 
 import numpy as np
 import pytest
-from fidelity.harness import ARCH, FORMAT_VERSION, RECORDING
+from fidelity.__main__ import record_all
+from fidelity.harness import ARCH, FORMAT_VERSION, RECORDING, Case
 from fidelity.kernels import CASES
 
 from tilewright import target
@@ -25,8 +28,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_simulator_matches_the_gpu(case):
     if target.gpu_arch() != ARCH:
         pytest.skip(f"needs an {ARCH} GPU")
-    recorded = {case.key(name): array.view(np.uint8) for name, array in case.run_on_gpu().items()}
-    assert list(case.differences(case.simulate(), recorded)) == []
+    assert list(case.differences(case.simulate(), case.record())) == []
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +71,30 @@ def test_a_wrong_bit_is_a_difference():
     recording = {case.key("out"): simulated["out"].view(np.uint8).copy()}
     recording[case.key("out")][20] ^= 1
     assert "1 differ, first [5]" in next(case.differences(simulated, recording))
+
+
+def test_no_tolerance_admits_a_number_for_an_infinity():
+    case = next(case for case in CASES if case.name == "fast_math")
+    recording = {case.key("out0"): np.array([np.inf, np.inf], np.float32).view(np.uint8)}
+    assert "1 differ, first [1]" in next(case.differences({"out0": np.array([np.inf, 1], np.float32)}, recording))
+
+
+def test_the_recording_holds_nothing_stale(recording):
+    keys = [case.key(name) for case in CASES for name, _, _ in case.tensors if name.startswith("out")]
+    assert sorted(recording) == sorted([*keys, "gpu", "version"])
+
+
+def test_recording_goes_on_past_a_kernel_that_ends_its_process(recording, monkeypatch):
+    first, fatal, last = CASES[:3]
+    replayed = {key: recording[key] for key in recording}
+
+    def replay(case):
+        if case == fatal:
+            os._exit(1)
+        return {key: data for key, data in replayed.items() if key.startswith(f"{case.name}/")}
+
+    monkeypatch.setattr(Case, "record", replay)
+    monkeypatch.setattr(target, "gpu_at", lambda index: types.SimpleNamespace(name="H100"))
+    recorded, troubles = record_all([first, fatal, last])
+    assert [trouble.partition(":")[0] for trouble in troubles] == [fatal.name]
+    assert {first.key("out0"), last.key("out0")} <= set(recorded)

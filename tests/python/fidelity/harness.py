@@ -1,4 +1,4 @@
-"""Runs a kernel that is written in thread IR, on a GPU or in the simulator, and stores what it wrote."""
+"""Runs a kernel that is written in thread IR, on a GPU or in the simulator, and compares what it wrote."""
 
 import dataclasses
 import hashlib
@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright import _core
+from tilewright.toolchain import nvrtc
 
 ARCH = "sm_90a"
 RECORDING = pathlib.Path(__file__).with_name("h100.npz")
@@ -22,9 +23,12 @@ def _numpy_type(name):
 
 
 def _values(kind, dtype, count, random):
+    """The recording depends on each draw from `random`, even one that goes unused."""
     if kind == "bits":
-        values = random.randint(0, 256, count * dtype.itemsize).astype(np.uint8).view(dtype)
-        return values if dtype.itemsize > 1 else np.resize(random.permutation(256).astype(np.uint8), count).view(dtype)
+        values = random.randint(0, 256, count * dtype.itemsize).astype(np.uint8)
+        if dtype.itemsize == 1:  # A byte can take each of its values.
+            values = np.resize(random.permutation(256).astype(np.uint8), count)
+        return values.view(dtype)
     if kind == "small":  # Sums of their products are exact.
         return random.randint(0 if dtype.kind == "u" else -3, 4, count).astype(dtype)
     if kind == "unit":
@@ -36,6 +40,16 @@ def _values(kind, dtype, count, random):
         values[random.permutation(count)[: len(edges)]] = edges
     with np.errstate(over="ignore"):
         return values.astype(dtype)
+
+
+def _agree(ours, theirs, tolerance):
+    """Element by element. No tolerance brings a number close to an infinity."""
+    bits = f"u{ours.itemsize}"
+    with np.errstate(all="ignore"):
+        a, b = ours.astype(np.float64), theirs.astype(np.float64)
+        is_same = (ours.view(bits) == theirs.view(bits)) | (np.isnan(a) & np.isnan(b))
+        is_close = np.isfinite(b) & (np.abs(a - b) <= tolerance * np.maximum(np.abs(b), 1))
+    return is_same | is_close if tolerance else is_same
 
 
 class _Launcher(_core.Launcher):
@@ -54,7 +68,7 @@ class Case:
     name: str
     params: str
     body: str
-    inputs: str = "bits"
+    inputs: str = "bits"  #: Or "small" integers, the "unit" interval, "normal", or "wide" with special values.
     threads: int = 32
     grid: str = "1"
     attributes: str = "shared_bytes 1024"
@@ -78,19 +92,20 @@ class Case:
         digest = hashlib.sha256(" ".join([self.inputs, *self.text.split()]).encode()).hexdigest()[:12]
         return f"{self.name}/{digest}/{tensor}"
 
-    def source(self):
-        return _core.emit_cuda(_core.parse_function(self.text), _core.Target.cuda(ARCH))
-
     def simulate(self):
-        return self._run(_core.load_in_simulator(_core.parse_function(self.text), [], _core.Target.cuda(ARCH)))
+        return self._run(_core.load_in_simulator(self._function(), [], _core.Target.cuda(ARCH)))
 
     def compile(self):
-        from tilewright.toolchain import nvrtc
+        source = _core.emit_cuda(self._function(), _core.Target.cuda(ARCH))
+        return nvrtc.find().compile(source, self.name, ARCH, []).code
 
-        return nvrtc.find().compile(self.source(), self.name, ARCH, []).code
+    def record(self):
+        """The bytes that it writes on a GPU, by key."""
+        outputs = self._run(_core.offloaded(_core.load_on_gpu(self._function(), [], self.compile(), 0)))
+        return {self.key(name): array.view(np.uint8) for name, array in outputs.items()}
 
-    def run_on_gpu(self):
-        return self._run(_core.offloaded(_core.load_on_gpu(_core.parse_function(self.text), [], self.compile(), 0)))
+    def _function(self):
+        return _core.parse_function(self.text)
 
     def _run(self, executable):
         random = np.random.RandomState(0)  # The one generator whose stream NumPy will never change.
@@ -108,13 +123,7 @@ class Case:
                 yield f"{self.name} is not recorded: on an H100, run `python -m fidelity` in tests/python"
                 return
             theirs = recorded[self.key(name)].view(ours.dtype)
-            with np.errstate(all="ignore"):
-                a, b = ours.astype(np.float64), theirs.astype(np.float64)
-                same = (ours.view(f"u{ours.itemsize}") == theirs.view(f"u{ours.itemsize}")) | (
-                    np.isnan(a) & np.isnan(b)
-                )
-                if self.tolerance:
-                    same |= np.abs(a - b) <= self.tolerance * np.maximum(np.abs(b), 1)
+            same = _agree(ours, theirs, self.tolerance)
             if not same.all():
                 at = int(np.argmin(same))
                 line = next((line.strip() for line in self.body.splitlines() if f"{name}[" in line), name)

@@ -1,11 +1,17 @@
 """The kernels. Where only the hardware defines an order of elements, they copy out its registers or bytes unsorted."""
 
+import itertools
+
 from fidelity.harness import Case
 
-ALL = "uint32(4294967295)"
+ALL_LANES = "uint32(4294967295)"
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
-FLOATS = ["float16", "bfloat16", "float32", "float64"]
-TINY_FLOATS = ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]
+WIDE_INTEGERS = ["int32", "uint32", "int64", "uint64"]
+WIDE_FLOATS = ["float32", "float64"]
+FLOATS = ["float16", "bfloat16", *WIDE_FLOATS]
+FP8 = ["float8_e4m3fn", "float8_e5m2"]
+COMPARISONS = [("int32", f"int32(a {sign} b)") for sign in ("==", "!=", "<", "<=")]
+#: Of each type of operand that both mma and wgmma take.
 BYTES = {"int8": 1, "uint8": 1, "float8_e4m3fn": 1, "float8_e5m2": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 
 
@@ -17,11 +23,7 @@ def table(name, dtype, results, **options):
     return Case(name, ", ".join([f"x: {dtype}[768]", *outputs]), "\n".join([loads, *stores]), threads=256, **options)
 
 
-def comparisons():
-    return [("int32", f"int32(a {sign} b)") for sign in ("==", "!=", "<", "<=")]
-
-
-def arithmetic():
+def integers():
     for dtype in INTEGERS:
         divisor = f"((b >> {dtype}(3)) | {dtype}(1))"
         results = [
@@ -33,50 +35,60 @@ def arithmetic():
             "select(a < b and (b < c or not (a < c)), a, c)",
         ]
         casts = [(other, f"{other}(a)") for other in INTEGERS + FLOATS if other != dtype]
-        yield table(dtype, dtype, [(dtype, result) for result in results] + comparisons() + casts)
+        yield table(dtype, dtype, [(dtype, result) for result in results] + COMPARISONS + casts)
+
+
+def floats():
     for dtype in FLOATS:
         results = [*(f"a {sign} b" for sign in "+-*/"), "min(a, b)", "max(a, b)", "neg(a)", "abs(a)", "fma(a, b, c)"]
         results += ["a * b + c", "c - b * b", "a * c - b * c"]
         results += [f"{name}(a)" for name in ("floor", "ceil", "trunc", "round", "nearbyint", "sqrt")]
         results += ["copysign(a, b)", "fmod(a, b)"]
-        casts = [(other, f"{other}(a)") for other in INTEGERS[4:] + FLOATS + TINY_FLOATS[:2] if other != dtype]
+        casts = [(other, f"{other}(a)") for other in WIDE_INTEGERS + FLOATS + FP8 if other != dtype]
         casts += [("float8_e8m0fnu", "float8_e8m0fnu(abs(a))"), ("float32", "float32(float4_e2m1fn(min(a, b)))")]
         casts += [("int8", "int8(max(min(float32(a), 127.0), -128.0))")]
-        yield table(dtype, dtype, [(dtype, result) for result in results] + comparisons() + casts, inputs="wide")
-    for dtype in TINY_FLOATS:
+        yield table(dtype, dtype, [(dtype, result) for result in results] + COMPARISONS + casts, inputs="wide")
+    for dtype in [*FP8, "float8_e8m0fnu"]:
         yield table(dtype, dtype, [(other, f"{other}(a)") for other in ("float16", "bfloat16", "float32")])
 
-    directed = ["add_{}(a, b)", "mul_{}(a, b)", "div_{}(a, b)", "sqrt_{}(a)", "fma_{}(a, b, c)"]
-    for dtype in FLOATS[2:]:
-        results = [(dtype, call.format(mode)) for call in directed for mode in ("rz", "ru", "rd")]
-        results += [(dtype, "rsqrt_rn(a)")] * (dtype == "float32")
-        yield table(f"directed_{dtype}", dtype, results, inputs="wide")
 
+def rounding_modes():
+    directed = ["add_{}(a, b)", "mul_{}(a, b)", "div_{}(a, b)", "sqrt_{}(a)", "fma_{}(a, b, c)"]
+    for dtype in WIDE_FLOATS:
+        results = [(dtype, call.format(mode)) for call in directed for mode in ("rz", "ru", "rd")]
+        if dtype == "float32":
+            results.append((dtype, "rsqrt_rn(a)"))
+        yield table(f"directed_{dtype}", dtype, results, inputs="wide")
+        unfused = ["add_rn(mul_rn(a, b), c)", "div_rn(a, b)", "sqrt_rn(a)"]
+        yield table(f"unfused_{dtype}", dtype, [(dtype, call) for call in unfused], inputs="wide")
+
+
+def functions():
     names = "exp exp2 exp10 expm1 log log2 log10 log1p rsqrt sin cos tan asin acos atan sinh cosh tanh asinh atanh erf"
     calls = [*(f"{name}(a)" for name in names.split()), "acosh(a + a + 1)", "pow(a, b)", "atan2(a, b)", "hypot(a, b)"]
     for dtype, ulp in (("float32", 2.0**-23), ("float64", 2.0**-52)):
         yield table(f"math_{dtype}", dtype, [(dtype, call) for call in calls], inputs="unit", tolerance=4 * ulp)
     fast = [("float32", f"fast_{name}(a)") for name in "exp exp10 log log2 log10 sin cos tan rcp".split()]
     yield table("fast_math", "float32", fast, inputs="unit", tolerance=2.0**-19)
-    for dtype in FLOATS[2:]:
-        unfused = ["add_rn(mul_rn(a, b), c)", "div_rn(a, b)", "sqrt_rn(a)"]
-        yield table(f"unfused_{dtype}", dtype, [(dtype, call) for call in unfused], inputs="wide")
 
 
 def warps():
     shuffles = ["shuffle", "shuffle_xor", "shuffle_up", "shuffle_down"]
-    results = [f"{name}(a, b & 31, {width}, {ALL})" for name in shuffles for width in (32, 8)]
-    results += [f"int32(ballot(a < b, {ALL}))", f"int32(match_any(a & 3, {ALL}))", "int32(active_mask())"]
+    results = [f"{name}(a, b & 31, {width}, {ALL_LANES})" for name in shuffles for width in (32, 8)]
+    results += [f"int32(ballot(a < b, {ALL_LANES}))", f"int32(match_any(a & 3, {ALL_LANES}))", "int32(active_mask())"]
     results += ["sync_count(a < b)", "lookup(a & 3, 5, -6, 70000, 8)", "grid_size(0)"]
     results += ["bitcast(int32, pack(lane(bitcast(int16x2, a), 1), int16(b)))"]
     yield table("warp", "int32", [("int32", result) for result in results])
     for dtype in ("float16", "float64"):
-        yield table(f"shuffle_{dtype}", dtype, [(dtype, f"shuffle_xor(a, 5, 32, {ALL})")])
+        yield table(f"shuffle_{dtype}", dtype, [(dtype, f"shuffle_xor(a, 5, 32, {ALL_LANES})")])
+
+
+def barriers():
     yield Case(
         "barriers",
         "x: int32[384], out: int32[384]",
         f"""shared s: int32[384] offset 0
-        s[tid] = x[tid]; sync_warp({ALL}); let near = s[tid ^ 1]
+        s[tid] = x[tid]; sync_warp({ALL_LANES}); let near = s[tid ^ 1]
         sync_block(); let far = s[383 - tid]; sync_block()
         assert(tid < 384, "a thread that does not exist")
         if tid < 0 - grid_size(0) {{ print("never\\n") }}
@@ -124,7 +136,7 @@ def copies():
         mbar_wait(&bar[0], 0)
         for i in 0..7 { out[i * 32 + tid] = s[i * 32 + 31 - tid] }""",
     )
-    for count, transposed in [(count, transposed) for count in (1, 2, 4) for transposed in (0, 1)]:
+    for count, transposed in itertools.product((1, 2, 4), (0, 1)):
         yield Case(
             f"matrix_x{count}" + "_transposed" * transposed,
             "x: uint16[256], out_loaded: uint16[256], out_stored: uint16[256]",
@@ -135,6 +147,9 @@ def copies():
             store_matrix(&s[tid * 3 % 32 * 8], &r[0], {count}, {transposed}); sync_block()
             out_stored[tid * 8] = s[tid * 8]x8""",
         )
+
+
+def bulk_copies():
     for swizzle in (0, 32, 64, 128):
         # The tile starts off the swizzle's period, and the box hangs over three edges of the tensor.
         width = (swizzle or 48) // 4
@@ -248,4 +263,17 @@ def products():
     yield wgmma("float8_e4m3fn", "float32", 128, inputs="normal", tolerance=2.0**-8)
 
 
-CASES = [case for family in (arithmetic, warps, atomics, copies, clusters, products) for case in family()]
+FAMILIES = (
+    integers,
+    floats,
+    rounding_modes,
+    functions,
+    warps,
+    barriers,
+    atomics,
+    copies,
+    bulk_copies,
+    clusters,
+    products,
+)
+CASES = [case for family in FAMILIES for case in family()]
