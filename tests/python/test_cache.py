@@ -1,6 +1,7 @@
 """The process cache and the disk cache: never a wrong kernel, and never a stopped run."""
 
 import os
+import pickle
 import random
 import re
 import resource
@@ -64,9 +65,9 @@ def outcomes(capsys):
     return run
 
 
-def start(tmp_path, value, **options):
+def start(tmp_path, value, stderr=subprocess.PIPE, **options):
     command = [sys.executable, tmp_path / "program.py", str(value)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, **options)
 
 
 def test_a_miss_then_hits(outcomes):
@@ -161,14 +162,64 @@ def test_a_folder_that_cannot_be_made_stops_nothing(outcomes, tmp_path, monkeypa
     assert outcomes() == ["miss"] * 2 and outcomes() == ["hit (process)"] * 2
 
 
-def test_a_full_disk_leaves_nothing_behind(folder):
+def machine_code(value):
+    """NVRTC, unlike the C compiler, needs no files."""
+
+    @T.prim_func
+    def main(A: T.Tensor((1,), "int32")):
+        with T.Kernel(1):
+            A[0] = value
+
+    return tilelang.compile(main, target="cuda").cubin
+
+
+def test_a_full_disk_stops_nothing_and_leaves_nothing_behind(folder, monkeypatch):
+    monkeypatch.delenv("TILELANG_VERBOSE")  # The log may be a file too.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        written = cache.disk().write(b"key", [bytes(1000)])
+        code = machine_code(1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not written and list(folder.iterdir()) == []
+    assert code.startswith(b"\x7fELF") and list(folder.iterdir()) == []
+
+
+READ_ONLY = """
+import ctypes, os, runpy, sys
+if os.geteuid() == 0:  # Permissions bind root only once it has given up its capabilities.
+    assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+del sys.argv[0]
+runpy.run_path(sys.argv[0])
+"""
+
+
+def test_a_read_only_folder_serves_what_it_has_and_stops_nothing_else(tmp_path, folder):
+    assert start(tmp_path, 1).communicate()[0] == "1\n"
+    entries = set(folder.iterdir())
+    for path in [*entries, folder]:
+        path.chmod(0o500)
+    try:
+        for value, outcome in [(1, "cache hit (disk)"), (2, "cache miss")]:
+            command = [sys.executable, "-c", READ_ONLY, tmp_path / "program.py", str(value)]
+            result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+            assert (result.stdout, result.stderr.count(outcome)) == (f"{value}\n", 2), result.stderr
+    finally:
+        folder.chmod(0o700)
+    assert set(folder.iterdir()) == entries
+
+
+def test_a_pickle_is_never_loaded(outcomes, tmp_path, monkeypatch):
+    class Witness:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "loaded"),)
+
+    for count in (1, 2, 3):
+        forget()
+        monkeypatch.setattr(cache, "read", lambda key: [pickle.dumps(Witness())] * count)
+        assert outcomes() == ["miss"] * 2
+    assert not (tmp_path / "loaded").exists()
+    importing = re.compile(r"^\s*(import|from) (\w*pickle|dill|marshal|shelve)\b", re.MULTILINE)
+    assert not [path for path in Path(cache.__file__).parent.rglob("*.py") if importing.search(path.read_text("utf-8"))]
 
 
 def test_it_is_private_and_a_folder_that_others_can_write_is_not_trusted(outcomes, folder):
@@ -190,6 +241,17 @@ def test_the_cap_drops_the_least_recently_used(folder):
     assert [key for key in (b"a", b"b", b"c", b"d") if store.read(key)] == [b"a", b"c", b"d"]
 
 
+def test_the_cap_is_the_users_and_spares_upstreams_entries(folder, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MAX_MB", "0.03")
+    folder.parent.mkdir()
+    upstreams = folder.parent / "kernel.entry"
+    upstreams.write_bytes(bytes(100_000))
+    os.utime(upstreams, (0, 0))
+    assert sum(len(machine_code(value)) for value in range(12)) > 0.03 * 2**20
+    assert 0 < sum(entry.stat().st_size for entry in folder.iterdir()) <= 0.03 * 2**20
+    assert upstreams.read_bytes() == bytes(100_000)
+
+
 def test_clearing_leaves_upstreams_entries(outcomes, folder, capsys):
     outcomes()
     (folder.parent / "kernel.entry").write_text("upstream's")
@@ -201,10 +263,28 @@ def test_clearing_leaves_upstreams_entries(outcomes, folder, capsys):
     assert (folder.parent / "kernel.entry").exists()
 
 
-def test_eight_processes_compile_once(tmp_path):
-    results = [process.communicate() for process in [start(tmp_path, 5) for _ in range(8)]]
+def test_a_program_that_is_moved_and_edited_elsewhere_still_hits(tmp_path):
+    start(tmp_path, 4).communicate()
+    (moved := tmp_path / "moved").mkdir()
+    (moved / "program.py").write_text("# A new first line.\n" + PROGRAM)
+    assert start(moved, 4, cwd=moved).communicate()[1].count("cache hit (disk)") == 2
+
+
+def test_eight_ranks_compile_once(tmp_path):
+    """Each has the variables that torchrun would give it. The compiler dawdles until all of them want its product."""
+    compiler, log_files = tmp_path / "cc", [tmp_path / f"{rank}.log" for rank in range(8)]
+    all_wait = f'[ "$(grep -l "source of" "{tmp_path}"/*.log | wc -l)" = 8 ]'
+    compiler.write_text(f'#!/bin/sh\nfor _ in $(seq 600); do {all_wait} && break; sleep 0.1; done\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+
+    def start_rank(rank):
+        names = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "run"}
+        with log_files[rank].open("w") as log:
+            return start(tmp_path, 5, stderr=log, env={**os.environ, **names, "CC": str(compiler)})
+
+    results = [process.communicate() for process in [start_rank(rank) for rank in range(8)]]
     assert [out for out, _ in results] == ["5\n"] * 8
-    log = "".join(err for _, err in results)
+    log = "".join(file.read_text() for file in log_files)
     assert log.count("cache miss: source") == log.count("cache miss: machine code") == 1
 
 
