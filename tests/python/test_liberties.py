@@ -1,5 +1,6 @@
 """What the optimiser must leave alone. Each obstacle is set in a kernel that, without it, gets every liberty."""
 
+import re
 import types
 
 import numpy as np
@@ -11,6 +12,7 @@ import tilelang.language as T
 import tilewright
 from tilewright.compilation.build import Variant
 from tilewright.errors import KernelError
+from tilewright.utils import get_num_sms
 
 HOPPER = Device("sm_90a")
 TILE, BLOCKS, STEPS = 64, 6, 4
@@ -125,6 +127,80 @@ def test_blocks_that_meet_stay_resident_and_see_each_others_tiles(device):
     np.testing.assert_array_equal(run(kernel, device, sm_count=BLOCKS)[1], np.roll(BY_BLOCK[:, 63, 5], -1))
 
 
+def test_a_fix_up_waits_for_a_later_block(device):
+    @T.macro
+    def add_the_next_blocks_part(k):
+        if k.block % 2 == 0:
+            while T.atomic_add(k.Notes[k.block + 1], 0, memory_order="acquire", return_prev=True) == 0:
+                pass
+            for i, j in T.Parallel(TILE, TILE):
+                k.total[i, j] += k.C[(k.block + 1) * TILE + i, j]
+        plain_store(k)
+        T.sync_threads()
+        if T.get_thread_binding() == 0:
+            T.atomic_add(k.Notes[k.block], 1, memory_order="release")
+
+    kernel, expected = device.kernel(pipelined(last=add_the_next_blocks_part)), BY_BLOCK.copy()
+    expected[::2] += BY_BLOCK[1::2]
+    assert not choices(kernel, device) & {"blocks", "output"}
+    np.testing.assert_array_equal(run(kernel, device, sm_count=BLOCKS)[0], expected)
+
+
+@pytest.mark.parametrize("last", [look_back, after_the_grid])
+def test_the_c_target_refuses_blocks_that_wait_for_each_other(last):
+    with pytest.raises(KernelError, match="simulator"):
+        tilewright.compile(pipelined(last=last), target="c")
+
+
+def test_persistent_blocks_admit_the_next_kernel_only_as_they_end():
+    """A trigger left in place would fire after the first of the program's blocks that each runs."""
+
+    @T.macro
+    def trigger(k):
+        plain_store(k)
+        T.pdl_trigger()
+
+    kernel = HOPPER.kernel(pipelined(last=trigger))
+    assert "blocks" in choices(kernel) and "launch_dependents" not in kernel.get_kernel_source()
+    np.testing.assert_array_equal(run(kernel)[0], BY_BLOCK)
+
+
+@pytest.mark.parametrize("triggers", [False, True])
+def test_a_dependent_kernel_keeps_its_blocks_and_gets_no_trigger_or_read_only_load(triggers):
+    @T.prim_func
+    def main(X: T.Tensor((32, 128), T.float16), Y: T.Tensor((32, 128), T.float16)):
+        with T.Kernel(32, threads=128) as block:
+            T.pdl_sync()
+            for i in T.Parallel(128):
+                Y[block, i] = X[block, i] + 1
+            if triggers:
+                T.pdl_trigger()
+
+    kernel, x = HOPPER.kernel(main, out_idx=-1), integers(32, 128)
+    source = kernel.get_kernel_source()
+    assert "blocks" not in choices(kernel) and ("launch_dependents" in source) == triggers
+    assert not re.search(r"__restrict__|__ldg|\.nc\b", source)
+    np.testing.assert_array_equal(HOPPER.run(kernel, x), x + 1)
+
+
+def test_a_grid_of_one_block_for_each_sm_is_the_authors_to_share_out():
+    @T.prim_func
+    def main(X: T.Tensor((BLOCKS * TILE, STEPS * TILE), T.float16), Y: T.Tensor((BLOCKS * TILE, TILE), T.float32)):
+        with T.Kernel(get_num_sms(), threads=128) as block:
+            x, total = T.alloc_shared((TILE, TILE), T.float16), T.alloc_fragment((TILE, TILE), T.float32)
+            for tile in T.Persistent([BLOCKS], get_num_sms(), block):
+                T.clear(total)
+                for step in T.Pipelined(STEPS, num_stages=3):
+                    T.copy(X[tile * TILE, step * TILE], x)
+                    T.gemm(x, x, total, transpose_B=True)
+                T.copy(total, Y[tile * TILE, 0])
+
+    kernel = HOPPER.kernel(main, out_idx=-1)
+    assert "blocks" not in choices(kernel)
+    expected = [product(rows, rows.T) for rows in np.split(A, BLOCKS)]
+    np.testing.assert_array_equal(HOPPER.run(kernel, A), np.concatenate(expected))
+
+
 def test_extern_code_sees_the_authors_blocks_and_threads():
     @T.macro
     def call(k):
@@ -225,7 +301,62 @@ def test_small_blocks_that_loop_differently_around_a_barrier(device):
     np.testing.assert_array_equal(device.compile(rotate, out_idx=-1)(x), [np.roll(x[b], b) for b in range(9)])
 
 
+def test_small_blocks_that_exit_differently_around_a_barrier(device):
+    @T.prim_func
+    def mirror(X: T.Tensor((9, 32), T.float16), Y: T.Tensor((9, 32), T.float16)):
+        with T.Kernel(9, threads=128) as block:
+            row = T.alloc_shared((32,), T.float16)
+            T.copy(X[block, :], row)
+            if block % 3 == 1:
+                T.thread_return()
+            T.sync_threads()
+            for i in T.Parallel(32):
+                Y[block, i] = row[31 - i]
+
+    kernel, x, y = device.kernel(mirror), integers(9, 32), np.zeros((9, 32), np.float16)
+    assert "blocks" not in choices(kernel, device)
+    device.run(kernel, x, y)
+    np.testing.assert_array_equal(y, x[:, ::-1] * (np.arange(9) % 3 != 1)[:, None])
+
+
 # Loads that run ahead.
+
+
+@pytest.mark.parametrize("wait", ["acquire", "grid"])
+def test_no_load_passes_a_wait_for_the_block_that_writes_it(device, wait):
+    @T.macro
+    def fill_the_next_blocks_operand(k):
+        for i, j in T.Parallel(TILE, STEPS * TILE):
+            k.A[(k.block + 1) % BLOCKS * TILE + i, j] += 1
+        if wait == "grid":
+            T.sync_grid()
+        else:
+            T.sync_threads()
+            if T.get_thread_binding() == 0:
+                T.atomic_store(k.Notes[(k.block + 1) % BLOCKS], 1, "release")
+            while T.atomic_load(k.Notes[k.block], "acquire") == 0:
+                pass
+
+    c, _ = run(device.kernel(pipelined(fill_the_next_blocks_operand)), device, sm_count=BLOCKS)
+    np.testing.assert_array_equal(c.reshape(PRODUCT.shape), product(A + 1, B))
+
+
+def test_teams_of_the_authors_get_no_added_warps():
+    @T.prim_func
+    def main(X: T.Tensor((2 * TILE, STEPS * TILE), T.float16), Y: T.Tensor((2 * TILE, TILE), T.float32)):
+        with T.Kernel(1, threads=256):
+            for team in (0, 1):
+                x, total = T.alloc_shared((TILE, TILE), T.float16), T.alloc_fragment((TILE, TILE), T.float32)
+                with T.ws(team):
+                    T.clear(total)
+                    for step in T.Pipelined(STEPS, num_stages=3):
+                        T.copy(X[team * TILE, step * TILE], x)
+                        T.gemm(x, x, total, transpose_B=True)
+                    T.copy(total, Y[team * TILE, 0])
+
+    kernel, x = HOPPER.kernel(main, out_idx=-1), A[: 2 * TILE]
+    assert "__launch_bounds__(256" in kernel.get_kernel_source() and "producer" not in choices(kernel)
+    np.testing.assert_array_equal(HOPPER.run(kernel, x), np.concatenate([product(h, h.T) for h in np.split(x, 2)]))
 
 
 @pytest.mark.parametrize("how", ["store", "atomic"])
@@ -394,6 +525,8 @@ def attention_like(middle=None, masked=lambda i, j, Lengths: j > i):
                     break
                 if middle == "barrier":
                     T.sync_threads()
+                if middle == "extern":
+                    T.call_extern("handle", "peek", T.address_of(Lengths[0]))
                 T.gemm(weights, v, total)
             T.copy(total, Out)
 
@@ -410,6 +543,10 @@ def test_a_loop_with_a_barrier_or_a_break_is_not_rotated(middle):
     assert ("rotation" in choices(kernel)) == (middle is None)
     used = 2 * TILE if middle == "break" else None
     np.testing.assert_array_equal(HOPPER.run(kernel, Q, B, LENGTHS), product(np.tril(SCORES)[:, :used], B[:used]))
+
+
+def test_a_loop_that_calls_extern_code_is_not_rotated():
+    assert "rotation" not in choices(HOPPER.kernel(attention_like("extern")))
 
 
 def test_a_step_that_is_wholly_masked_still_multiplies(device):

@@ -90,6 +90,19 @@ def test_stores_that_meet_in_an_uneven_loop_are_warned_of(device):
         device.kernel(main)
 
 
+def test_an_unknown_call_is_taken_to_write_what_it_can_reach(device):
+    @T.prim_func
+    def main(Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, tx = T.alloc_shared((128,), "int32"), T.get_thread_binding()
+            tile[tx] = tx
+            T.call_extern("handle", "scramble", T.address_of(tile[tx]))
+            Y[tx] = tile[tx]
+
+    before, _, after = device.kernel(main).get_kernel_source().rpartition("scramble(")
+    assert "__syncthreads()" in before.rpartition("= tx;")[2] and "__syncthreads()" in after.partition("Y[")[0]
+
+
 # Memory that changes.
 
 
