@@ -13,7 +13,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import tilewright
-from tilewright import UnsupportedError, alias, cli
+from tilewright import UnsupportedError, _core, alias, cli
 from tilewright.toolchain import nvrtc
 
 
@@ -35,6 +35,19 @@ def test_importing_loads_no_framework_and_no_driver():
     loaded = python("-c", code, check=True).stdout
     assert not {"torch", "numpy", "pytest", "tqdm"} & set(loaded.split())
     assert "libcuda" not in loaded and "libnvrtc" not in loaded
+
+
+def test_the_library_exports_only_its_entry_point():
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "--extern-only", "-j", _core.__file__], text=True)
+    assert symbols.split() == ["PyInit__core"]
+
+
+def test_a_kernel_for_the_gpu_needs_no_program_on_the_path(tmp_path):
+    add = Path(__file__).parents[2] / "examples/add.py"
+    options = ["--kernel", "add(1024)", "--arch", "sm_80", "--output", tmp_path / "add"]
+    bare = {**os.environ, "PATH": str(tmp_path), "TILELANG_DISABLE_CACHE": "1"}
+    result = python("-m", "tilewright", "export", add, *options, env=bare)
+    assert result.returncode == 0 and (tmp_path / "add.c").exists(), result.stderr
 
 
 @pytest.mark.parametrize("how", [["script.py"], ["-m", "script"]])

@@ -6,7 +6,7 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
-from number_formats import assert_same, every_value, exactly
+from number_formats import assert_same, every_value, exactly, rounded
 
 import tilewright
 import tilewright.language as T
@@ -66,6 +66,24 @@ def test_narrowing_rounds_once_to_nearest_even(name, wide):
     x = np.concatenate([middle, np.nextafter(middle, np.inf), np.nextafter(middle, -np.inf), [np.inf, -3.4e38, np.nan]])
     expected = np.concatenate([even, high, low, [beyond, -beyond, np.nan]])
     np.testing.assert_array_equal(elementwise(lambda x: x, name, x.astype(wide)).astype(np.float64), expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("source", [*NARROW, "float8_e8m0fnu", "int8", "uint8", "int16", "uint16"])
+def test_every_narrow_value_converts_to_each_narrow_float(source):
+    values, targets = every_value(source), [name for name in (*NARROW, "float8_e8m0fnu") if name != source]
+
+    @T.prim_func
+    def main(X: T.Tensor((len(values),), source), Y: T.Tensor((len(targets), len(values)), "float32")):
+        with T.Kernel(1):
+            for row, target in enumerate(targets):
+                for i in T.Parallel(len(values)):
+                    Y[row, i] = T.cast(X[i], target)
+
+    results = np.zeros((len(targets), len(values)), np.float32)
+    on_c(main)(values, results)
+    for target, result in zip(targets, results, strict=True):
+        assert_same(result, rounded(exactly(values), target), f"{source} to {target}")
 
 
 @pytest.mark.filterwarnings("ignore:overflow")

@@ -5,14 +5,18 @@ import ctypes
 import html.parser
 import linecache
 import runpy
+import shlex
 import subprocess
 import sys
+import tempfile
 import xml.etree.ElementTree as ElementTree
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilewright
+from tilewright import cli
 from tilewright.errors import KernelError
 
 PROGRAM = '''\
@@ -68,6 +72,8 @@ def test_variables_used_only_in_postponed_annotations_are_found(tmp_path):
 def test_a_file_as_people_save_it_traces_alike(tmp_path, data):
     clean = load(tmp_path / "clean.py", PROGRAM.encode())["outer"](3).script()
     assert load(tmp_path / "saved.py", data)["outer"](3).script() == clean
+    explanation = tilewright.compile(load(tmp_path / "saved.py", data)["outer"](3), target="cuda").explain()
+    assert "输入[0, 0] = 共享[INDEX]" in str(explanation) and "\r" not in str(explanation)
     with pytest.raises(KernelError, match=r"wrong.py:15: `共享`.*\n    输入\[0, 0\] = 共享\[INDEX\]\n"):
         load(tmp_path / "wrong.py", data, index=(0, 0))["outer"](3)
 
@@ -119,6 +125,24 @@ def test_names_and_messages_stay_text(awkward, target, capfd):
     assert call(np.arange(32, dtype=np.int32), 3).tolist() == list(range(0, 96, 3))
     ctypes.CDLL(None).fflush(None)
     assert capfd.readouterr().out.count(f"msg='{awkward['MESSAGE']}'") == 1
+
+
+@pytest.mark.usefixtures("own_process")
+def test_commands_take_awkward_paths_as_paths(awkward, tmp_path, monkeypatch):
+    file = Path(awkward["__file__"])
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(file.parent))
+    monkeypatch.setattr(tempfile, "tempdir", str(file.parent))
+    (file.parent / "own header.h").write_text("#define FROM_THE_AUTHOR")
+    kernel = tilewright.compile(
+        awkward["template"], 1, target="c", compile_flags=["-include", shlex.quote(str(file.parent / "own header.h"))]
+    )
+    assert kernel(np.ones(32, np.int32), 2).tolist() == [2] * 32
+    file.write_bytes(file.read_bytes() + b"import tilelang; kernel = tilelang.compile(template, target='cuda')\r\n")
+    assert cli.main(["run", str(file)]) == 0
+    assert cli.main(["explain", str(file), "--html", str(file.with_suffix(".html"))]) == 0
+    assert cli.main(["export", str(file), "--kernel", "kernel", "--output", str(file.with_name("out"))]) == 0
+    assert {"my kernel.html", "out.c", "out.h"} <= {path.name for path in file.parent.iterdir()}
+    assert list(tmp_path.iterdir()) == [file.parent]
 
 
 def test_pages_and_pictures_keep_text_as_text(awkward):

@@ -4,6 +4,7 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -148,6 +149,33 @@ def test_a_graph_keeps_its_tensor_maps_while_threads_make_others(torch):
     a.neg_()
     graph.replay()
     assert torch.equal(c, a @ b)
+
+
+FORKING_ON_THE_CPU = """
+import multiprocessing, numpy as np
+from test_launch import increment
+
+def total(size):
+    return float(increment(np.zeros(size, "float16")).sum(dtype="f"))
+
+print(total(1 << 16), *multiprocessing.get_context("fork").Pool(2).map(total, [1 << 17, 1 << 18]), total(1 << 16))
+"""
+
+
+def test_a_kernel_that_has_run_on_threads_runs_in_forked_children():
+    command = [sys.executable, "-c", FORKING_ON_THE_CPU]
+    output = subprocess.check_output(command, cwd=Path(__file__).parent, text=True, timeout=60)
+    assert list(map(float, output.split())) == [1 << 16, 1 << 17, 1 << 18, 1 << 16]
+
+
+def test_threads_race_to_make_the_first_call():
+    fresh, together = tilelang.jit(increment.func, compile_flags="-DFIRST_USE_IN_THREADS"), threading.Barrier(8)
+
+    def work(value):
+        together.wait()
+        return fresh(np.full(5000 + value, value, "float16")).tolist()
+
+    assert list(ThreadPoolExecutor(8).map(work, range(8))) == [[value + 1] * (5000 + value) for value in range(8)]
 
 
 FORKING = """

@@ -122,6 +122,23 @@ def call_steps(library, device=0, source=1 << 20, divisor=4, size=102, workspace
     return on_gpu(device, library.steps, *arguments, None)
 
 
+def test_an_authors_text_stays_text_in_an_export(tmp_path):
+    awkward = 'a"*/ %s%n \\ ??/ 名'
+    size = T.dynamic(awkward.replace(" ", ""))
+
+    @T.prim_func
+    def main(A: T.Tensor((size,))):
+        T.assume(size % 2 == 0)
+        with T.Kernel(1):
+            T.device_assert(A[0] > 0, awkward)
+
+    (folder := tmp_path / 'a "b" $(c) %s *').mkdir()
+    library = load(tilelang.compile(main.with_attr("global_symbol", awkward)), folder / "odd", "sm_90a")
+    fake_gpu.expect()
+    assert f"Assume: {size} % 2 == 0 does not" in on_gpu(0, library.odd, c_void_p(1 << 20), c_int32(3), None)
+    assert not on_gpu(0, library.odd, c_void_p(1 << 20), c_int32(4), None) and len(fake_gpu.launches) == 1
+
+
 def test_scratch_is_carved_from_the_workspace(two_steps):
     two_steps.steps_workspace_bytes.restype = c_size_t
     assert two_steps.steps_workspace_bytes(4, 102) == 512 + 512

@@ -211,6 +211,40 @@ def test_compiled_a_kernel_defined_anew_is_not_loaded_anew():
     assert fake_gpu.counter("modules_loaded") == before
 
 
+def python_calls_in(action):
+    """Those into Tilewright."""
+    files = []
+    sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return [file for file in files if file.startswith(os.path.dirname(tilewright.__file__))]
+
+
+def test_compiled_a_warm_call_runs_no_python_and_nothing_that_a_graph_cannot_capture():
+    kernel, a, b = add(), Tensor((4096,)), Tensor((4096,))
+    assert python_calls_in(lambda: kernel(a, b))
+    with fake_gpu.stream(0, 77):
+        before = fake_gpu.counter("uncapturable_calls")
+        assert python_calls_in(lambda: kernel(a, b)) == []
+    assert fake_gpu.counter("uncapturable_calls") == before and fake_gpu.launches[-1].stream == 77
+
+
+def test_compiled_a_size_beyond_two_to_the_31_arrives_whole():
+    size, wide = 2**32 + 5, T.dynamic("wide", "int64")
+
+    @T.prim_func
+    def main(A: T.Tensor((wide,), "uint8")):
+        with T.Kernel(T.ceildiv(wide, 1 << 16), threads=128) as b:
+            for i in T.Parallel(1 << 16):
+                A[T.int64(b) * (1 << 16) + i] = 1
+
+    fake_gpu.expect()
+    tilelang.compile(main)(Tensor((size,), "uint8"))
+    assert fake_gpu.launches[0].grid == (2**16 + 1, 1, 1) and size in fake_gpu.launches[0].params
+
+
 PRECOMPILED = """
 import tilelang, tilelang.language as T
 

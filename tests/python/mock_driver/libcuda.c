@@ -23,6 +23,7 @@ static _Thread_local CUcontext stack[8];
 static _Thread_local int depth;
 
 int modules_loaded, maps_encoded, live_allocations, large_clusters, calls_without_context;
+int uncapturable_calls;  // Those that wait or allocate, which a stream that a graph is capturing forbids.
 // `sizes` are the grid's, the block's, the bytes of shared memory, and whether it is cooperative and dependent.
 void (*on_launch)(const char* name, int device, int image, const unsigned* sizes, void* stream, void** params);
 // Gives the number by which launches will name this machine code.
@@ -60,7 +61,7 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 CUresult cuCtxGetId(CUcontext context, unsigned long long* id) { return *id = 7 + context->device, CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return stack[++depth] = context, CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return *context = stack[depth--], CUDA_SUCCESS; }
-CUresult cuCtxSynchronize(void) { return depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS; }
+CUresult cuCtxSynchronize(void) { return ++uncapturable_calls, depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS; }
 void enter_device(int device) { cuCtxPushCurrent(&contexts[device]); }
 int current_device(void) { return depth == 0 ? -1 : stack[depth]->device; }
 
@@ -153,7 +154,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   if (depth == 0) return CUDA_ERROR_INVALID_CONTEXT;
-  ++live_allocations;
+  ++live_allocations, ++uncapturable_calls;
   return *address = (size_t)aligned_alloc(256, (bytes + 255) / 256 * 256), CUDA_SUCCESS;
 }
 CUresult cuMemFree(CUdeviceptr address) { return --live_allocations, free((void*)address), CUDA_SUCCESS; }
