@@ -9,6 +9,8 @@
 #include "bindings.h"
 #include "explain/occupancy.h"
 #include "layout/draw.h"
+#include "layout/indices.h"
+#include "layout/tables.h"
 
 namespace tw::python {
 namespace {
@@ -22,7 +24,7 @@ Line line_of(const SourceLoc& loc) { return {loc.known() ? *loc.file : "", loc.l
 std::vector<std::vector<std::pair<int, int>>> holders(const Tile& tile) {
   std::vector<std::vector<std::pair<int, int>>> elements;
   if (!tile.table) return elements;
-  for (const std::vector<Holder>& copies : holders_of(tile.shape, *tile.table)) {
+  for (const std::vector<Holder>& copies : holders_of(*tile.table, product(tile.shape))) {
     elements.emplace_back();
     for (const Holder& copy : copies) elements.back().emplace_back(copy.thread, copy.slot);
   }

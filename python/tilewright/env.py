@@ -58,6 +58,7 @@ class Environment:
     TILELANG_AUTO_TUNING_CPU_UTILITIES = _Variable(float, lambda: 0.9)
     TILELANG_AUTO_TUNING_CPU_COUNTS = _Variable(int, lambda: -1)
     TILELANG_AUTO_TUNING_MAX_CPU_COUNT = _Variable(int, lambda: -1)
+    TILEWRIGHT_BOUNDED_WAITS = _Variable(_is_on, lambda: False)
     TILEWRIGHT_CACHE_MAX_MB = _Variable(float, lambda: 2048.0)
     TILEWRIGHT_LINE_INFO = _Variable(_is_on, lambda: False)
     TILEWRIGHT_PREBUILT_CACHE = _Variable(_path, lambda: "")

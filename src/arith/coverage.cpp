@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 
 namespace tw {
@@ -185,8 +186,7 @@ class Coverage {
 
   void read(const Expr& e, const Stmt& s, const Facts& facts) {
     if (!e->touches_memory || e->op == Op::PinRegisters || e->op == Op::WgmmaWait) return;
-    const bool lazy = e->op == Op::Select || e->op == Op::And || e->op == Op::Or;
-    const bool outer = std::exchange(doubtful_, doubtful_ || (lazy && in_loop_));
+    const bool outer = std::exchange(doubtful_, doubtful_ || (is_lazy(e->op) && in_loop_));
     if (e->op == Op::Load) {
       read(element_box(e, e->type), s, facts);
     } else if (e->op == Op::Select) {
@@ -263,10 +263,6 @@ std::optional<UnsetRead> find_unset_read(const Stmt& s, const Buffer& storage, c
   Coverage coverage(storage);
   coverage.visit(s, scope);
   return coverage.unset;
-}
-
-bool mentions(const Stmt& s, const Buffer& storage) {
-  return any_expr(s, [&](const Expr& e) { return is_access(e) && storage_of(e->buffer) == storage; });
 }
 
 }  // namespace tw

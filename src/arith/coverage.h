@@ -13,7 +13,4 @@ struct UnsetRead {
 /// The first read in `s` that is not proved to follow a write, within `s`, of the elements that it reads.
 std::optional<UnsetRead> find_unset_read(const Stmt& s, const Buffer& storage, const Scope& scope);
 
-/// Does `s` name `storage`, or a view of it? Its declaration does not count.
-bool mentions(const Stmt& s, const Buffer& storage);
-
 }  // namespace tw

@@ -69,11 +69,7 @@ Code float_literal(double value, Type type) {
                      (type == kFloat64 ? "" : "f"));
 }
 
-uint64_t bits_of(const Expr& literal) {
-  // Conversion saturates to e5m2, but a literal may be its infinity.
-  const bool is_infinite = literal->type.scalar == Scalar::Float8E5M2 && std::isinf(literal->real);
-  return encode_float(literal->type.scalar, literal->real) + (is_infinite ? 1 : 0);
-}
+uint64_t bits_of(const Expr& literal) { return encode_literal(literal->type.scalar, literal->real); }
 
 Code int_literal(int64_t value, Type type) {
   if (type == kBool) return {value != 0 ? "true" : "false"};
@@ -255,15 +251,12 @@ class Writer {
   }
 
   Code sum(const Expr& e) const {
-    const bool subtracts = e->op == Op::Sub;
-    for (int side = 0; side < 2 && e->type.is_float() && !is_narrow_float(e->type); ++side) {
-      if (e->args[side]->op != Op::Mul) continue;
-      Codes terms = each(e->args[side]->args, &Writer::value);
-      terms.push_back(value(e->args[1 - side]));
-      if (subtracts) terms[side == 0 ? 2 : 0] = prefixed("-", terms[side == 0 ? 2 : 0]);
-      return builtin("fma", e->type, terms);
-    }
-    return binary(e, info(e->op).name, Binding::Sum);
+    const std::optional<int> side = fused_product(e);
+    if (!side) return binary(e, info(e->op).name, Binding::Sum);
+    Codes terms = each(e->args[*side]->args, &Writer::value);
+    terms.push_back(value(e->args[1 - *side]));
+    if (e->op == Op::Sub) terms[*side == 0 ? 2 : 0] = prefixed("-", terms[*side == 0 ? 2 : 0]);
+    return builtin("fma", e->type, terms);
   }
 
   Code quotient(const Expr& e) const {

@@ -41,9 +41,8 @@ bool is_leader_only(const Expr& condition) {
 /// Moves the side effects within `e` into `before`, apart from those that may not be evaluated at all.
 Expr hoist_effects(SourceLoc loc, const Expr& e, bool keep_root, Stmts& before) {
   if (e->purity != Purity::Effectful) return e;
-  const bool is_lazy = e->op == Op::Select || e->op == Op::And || e->op == Op::Or;
   Exprs args = e->args;
-  for (size_t i = 0; i < (is_lazy ? 1 : args.size()); ++i) args[i] = hoist_effects(loc, args[i], false, before);
+  for (size_t i = 0; i < (is_lazy(e->op) ? 1 : args.size()); ++i) args[i] = hoist_effects(loc, args[i], false, before);
   Expr rebuilt = with_args(e, std::move(args));
   if (keep_root || is_access(e)) return rebuilt;
   Expr var = make_var("old", e->type);

@@ -106,9 +106,7 @@ Code integer_literal(int64_t value, Type type) {
 
 Code float_literal(double value, Type type) {
   if (is_narrow_float(type)) {
-    // Conversion saturates to e5m2, but a literal may be its infinity.
-    const bool is_infinite = type.scalar == Scalar::Float8E5M2 && std::isinf(value);
-    const uint64_t bits = encode_float(type.scalar, value) + (is_infinite ? 1 : 0);
+    const uint64_t bits = encode_literal(type.scalar, value);
     return {format("tw::from_bits<{}>(0x{} /* {} */)", scalar_name(type.scalar), digits(bits, 16),
                    digits(static_cast<float>(value))),
             type};

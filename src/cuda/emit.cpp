@@ -169,10 +169,17 @@ class KernelPrinter {
 
   void print(const SourceLoc& loc, const Eval& eval) {
     const Expr& call = eval.value;
-    if (call->op != Op::Assert) return statement(loc, exprs_.print_effect(call));
-    statement(loc, format("if ({}) __assertfail({}, {}, {}, {}, 1)", prefix(kBool, "!", exprs_.print(call->args[0])),
-                          exprs_.print(call->args[1]), string_literal(loc.known() ? *loc.file : ""), loc.line,
-                          string_literal(kernel_.name)));
+    const Exprs& args = call->args;
+    if (call->op == Op::Assert) return assertion(loc, exprs_.print(args[0]), exprs_.print(args[1]).text);
+    if (call->op != Op::MbarWait || !options_.bounded_waits) return statement(loc, exprs_.print_effect(call));
+    const Code completes = invoke(kBool, "tw::completes_in_time", {exprs_.print(args[0]), exprs_.print(args[1])});
+    assertion(loc, completes,
+              string_literal(format("the wait for the mbarrier `{}` timed out", args[0]->buffer->name)));
+  }
+
+  void assertion(const SourceLoc& loc, const Code& condition, const std::string& message) {
+    statement(loc, format("if ({}) __assertfail({}, {}, {}, {}, 1)", prefix(kBool, "!", condition), message,
+                          string_literal(loc.known() ? *loc.file : ""), loc.line, string_literal(kernel_.name)));
   }
 
   void print(const SourceLoc& loc, const If& branch) {

@@ -21,15 +21,6 @@ std::string carrier(int bytes) {
   return bytes == 16 ? "uint4" : bytes == 8 ? "uint2" : scalar_name(word_of(bytes * 8).scalar);
 }
 
-/// Which operand of `e` is a product that rounds together with it, if any.
-std::optional<size_t> fused_product(const Expr& e) {
-  if ((e->op != Op::Add && e->op != Op::Sub) || !e->type.is_float() || is_narrow_float(e->type)) return std::nullopt;
-  for (size_t i = 0; i < 2; ++i) {
-    if (e->args[i]->op == Op::Mul) return i;
-  }
-  return std::nullopt;
-}
-
 bool has_operators(Type type) { return type.lanes == 1 && type.bits() >= 32 && type != kPointer; }
 
 /// Is `value` the stored element combined with something, as `+=` and its kin would do it?
@@ -116,7 +107,7 @@ std::string ExprPrinter::print(const Store& store) {
 
 Code ExprPrinter::arithmetic(const Expr& e) {
   const Type type = e->type;
-  if (const std::optional<size_t> product = fused_product(e)) {
+  if (const std::optional<int> product = fused_product(e)) {
     Codes terms = print_all({e->args[*product]->args[0], e->args[*product]->args[1], e->args[1 - *product]});
     if (e->op == Op::Sub) {
       Code& negated = terms[*product == 0 ? 2 : 0];

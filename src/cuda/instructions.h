@@ -1,4 +1,4 @@
-// The operations that are one PTX instruction, each behind a helper function of its own.
+// Wraps each row of the instruction table in a helper function of inline PTX, and calls it.
 #pragma once
 
 #include "cuda/library.h"

@@ -144,8 +144,7 @@ Code Numbers::apply(Op op, Type result, const Codes& operands, std::string_view 
 }
 
 bool Numbers::converts_pair(Type pair) const {
-  const bool is_fp8 = pair.scalar == Scalar::Float8E4M3 || pair.scalar == Scalar::Float8E5M2;
-  return pair.lanes == 2 && (pair.is_half() || (is_fp8 && library_.target().has_fp8_mma()));
+  return pair.lanes == 2 && (pair.is_half() || (pair.is_fp8() && library_.target().has_fp8_mma()));
 }
 
 Code Numbers::convert_pair(Type pair, const Code& low, const Code& high) {

@@ -7,7 +7,7 @@
 namespace tw::cuda {
 namespace {
 
-bool orders_threads(const Expr& e) { return is_synchronization(e->op) || e->op == Op::SyncWarp; }
+bool orders_threads(const Expr& e) { return is_synchronization(e->op); }
 
 bool orders_blocks(const Expr& e) {
   if (is_atomic(e->op)) return !is_int(e->args.back(), static_cast<int>(MemoryOrder::Relaxed));

@@ -51,6 +51,7 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"initialize-mbarriers", initialize_mbarriers},
     {"plan-shared-memory", plan_shared_memory},
     {"place-barriers", place_barriers},  // on final addresses, and while each tile operation is one access
+    {"spill-scratch", spill_scratch},    // after the barriers, which order global memory just as well
     {"resolve-teams", resolve_teams},
     {"lower-bulk-copies", lower_bulk_copies},
     {"test-pointers", test_pointers},
@@ -91,10 +92,11 @@ Kernel realize(const Kernel& planned, Context context) {
   }
 }
 
-/// If nothing that the scheduler can give up makes room, tiles and threads go back to what the author wrote.
-Kernel lower(const Kernel& written, Context context, std::vector<Kernel>& plans) {
+/// If nothing that the scheduler can give up makes room, tiles and threads go back to what the author wrote, and
+/// our own scratch may leave shared memory for `scratch`.
+Kernel lower(const Kernel& written, Context context, std::vector<Buffer>& scratch, std::vector<Kernel>& plans) {
   const size_t earlier_remarks = context.report.remarks.size();
-  for (;; context.restraint = kMostRestraint) {
+  for (;; context.restraint = kMostRestraint, context.spills = &scratch) {
     Kernel planned = written;
     for (const Pass& pass : kPlanning) run(pass, planned, context);
     try {
@@ -139,7 +141,7 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
   std::vector<Kernel> lowered;
   for (Kernel kernel : function.kernels) {
     kernel.name = entry_name(kernel.name, lowered);
-    lowered.push_back(lower(kernel, context, result.planned));
+    lowered.push_back(lower(kernel, context, function.scratch, result.planned));
   }
   result.program = function;
   result.program.kernels = std::move(lowered);

@@ -75,7 +75,6 @@ void describe_waste(const Traffic& traffic, const Kernel& kernel, Report& report
 void describe_pitch(const Traffic& traffic, Report& report) {
   const Buffer& tensor = traffic.storage;
   if (tensor->space != Space::Global || tensor->rank() < 2 || !is_int(tensor->strides.back(), 1)) return;
-  constexpr int kVectorBits = kVectorBytes * 8;
   const int64_t pitch = as_int(tensor->strides.end()[-2]).value_or(0), bits = pitch * tensor->type.bits();
   if (bits < 2 * kVectorBits || traffic.bits >= kVectorBits || std::gcd(bits, kVectorBits) != traffic.bits) return;
   report.refused(traffic.loc, "vector",
@@ -93,11 +92,6 @@ void describe_bulk_copy(SourceLoc loc, const Expr& copy, const Kernel& kernel, R
   report.chose(loc, "access", format("{} `{}` by TMA, in boxes of {}", verb, map->tensor->name, join(box, "x")));
 }
 
-/// The depth of every tensor-core instruction is 32 bytes.
-int depth_of(const Expr& operand) {
-  return ProductTiling::kDepthBits / (operand->op == Op::Descriptor ? operand->args[0] : operand)->buffer->type.bits();
-}
-
 void describe_call(SourceLoc loc, const Expr& e, const Kernel& kernel, Report& report) {
   const auto barrier = [&](std::string text) {
     const bool has_reason = std::any_of(report.remarks.begin(), report.remarks.end(), [&](const Remark& remark) {
@@ -110,10 +104,10 @@ void describe_call(SourceLoc loc, const Expr& e, const Kernel& kernel, Report& r
     case Op::TmaMulticast:
     case Op::TmaStore:
     case Op::TmaAdd: return describe_bulk_copy(loc, e, kernel, report);
-    case Op::Mma: return report.chose(loc, "instruction", format("mma.sync.m16n8k{}", depth_of(e->args[1])));
+    case Op::Mma: return report.chose(loc, "instruction", format("mma.sync.m16n8k{}", instruction_depth(e->args[1])));
     case Op::Wgmma:
       return report.chose(loc, "instruction",
-                          format("wgmma.m64n{}k{}, with A in {}", e->args[4], depth_of(e->args[1]),
+                          format("wgmma.m64n{}k{}, with A in {}", e->args[4], instruction_depth(e->args[1]),
                                  e->args[1]->op == Op::Descriptor ? "shared memory" : "registers"));
     case Op::ShuffleXor: return report.chose(loc, "instruction", "lanes of a warp trade values by shuffles");
     case Op::SyncBlock: return barrier("a barrier of the whole block");

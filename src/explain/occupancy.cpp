@@ -8,18 +8,15 @@
 namespace tw {
 namespace {
 
-/// An SM's registers lie in four files, each of which deals them to whole warps, eight a thread at a time.
-constexpr int kRegisterFiles = 4, kRegisterStep = 8, kMostRegisters = 255;
+/// An SM's registers lie in four files, each of which deals them to whole warps.
+constexpr int kRegisterFiles = 4;
 constexpr int kRegistersPerLane = kRegistersPerSm / kRegisterFiles / kWarpSize;
 constexpr int kSharedStep = 128;
-
-bool is_for_data_centres(const Target& target) { return target.sm == 80 || (target.sm >= 90 && target.sm < 110); }
 
 }  // namespace
 
 Occupancy occupancy(const Target& target, int threads, int registers, int64_t shared_bytes) {
-  const int most_warps = is_for_data_centres(target) ? 64 : 48;
-  const int most_blocks = is_for_data_centres(target) ? 32 : target.sm < 89 ? 16 : 24;
+  const int most_warps = target.warps_per_sm(), most_blocks = target.blocks_per_sm();
   const int64_t warps = ceil_div(threads, kWarpSize);
   const int64_t reserved = target.shared_bytes_per_sm() - target.shared_bytes_per_block();
   const std::pair<std::string_view, int64_t> allowed[] = {
@@ -39,7 +36,7 @@ Occupancy occupancy(const Target& target, int threads, int registers, int64_t sh
 
 int register_limit(int threads, int blocks) {
   const auto warps_per_file = static_cast<int>(ceil_div(ceil_div(threads, kWarpSize) * blocks, kRegisterFiles));
-  return std::min(kRegistersPerLane / warps_per_file / kRegisterStep * kRegisterStep, kMostRegisters);
+  return std::min(kRegistersPerLane / warps_per_file / kRegisterStep * kRegisterStep, kMostRegistersPerThread);
 }
 
 }  // namespace tw

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 
-#include "arith/coverage.h"
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
 #include "layout/access.h"
-#include "layout/draw.h"
 #include "layout/indices.h"
 #include "layout/tables.h"
 
@@ -130,7 +129,7 @@ std::string why_unserved(const Stmt& s, const Buffer& fragment, const Table& tab
   const Parallel* loop = as<Parallel>(s);
   if (loop == nullptr || !loop->table) return in_general;
   const Domain domain{loop->vars, as_ints(loop->extents), scope.thread};
-  const std::vector<std::vector<Holder>> holders = holders_of(static_shape(fragment), table);
+  const std::vector<std::vector<Holder>> holders = holders_of(table, element_count(fragment));
   for (const FragmentAccess& access : fragment_accesses(loop->body, domain, scope.inside(s))) {
     if (access.storage != fragment) continue;
     const std::optional<Table> touched = elements_touched(access, domain, *loop->table);

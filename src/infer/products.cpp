@@ -28,8 +28,7 @@ class ProductChooser {
     const Type a = gemm.a.buffer()->type, b = gemm.b.buffer()->type;
     const std::optional<Type> sum_type = accumulator_type(context_.target, a, b, gemm.acc.buffer()->type);
     const auto [m, n, k] = shape_of(gemm);
-    const bool tiles = m % ProductTiling::kRows == 0 && n % ProductTiling::kColumns == 0 &&
-                       k * a.bits() % ProductTiling::kDepthBits == 0;
+    const bool tiles = has_whole_tiles(gemm);
     if (!sum_type || !tiles || !scope.team.is_made_of(kWarpSize)) {
       context_.report.refused(
           loc, "product",
@@ -109,7 +108,7 @@ class ProductChooser {
                            const Facts& facts) {
     const Buffer& buffer = region.buffer();
     const int bits = buffer->type.bits();
-    if ((mn_major && bits != 16) || !facts.divides(8, region.start().end()[-2])) return 0;
+    if (!facts.divides(8, region.start().end()[-2])) return 0;
     const int widest = placement.map ? recognize_swizzle(buffer, placement).value_or(0)
                                      : widest_swizzle(static_shape(buffer), buffer->type);
     for (int width = widest; width >= 32; width = placement.map ? 0 : width / 2) {
@@ -127,14 +126,13 @@ class ProductChooser {
   /// Those with which wgmma can read the operands that are in shared memory, if there are any.
   std::optional<Swizzles> wgmma_swizzles(const Gemm& plan, const Scope& scope) const {
     const auto of_a = [&](const Placement& placement) {
-      return wgmma_swizzle(plan.a, placement, plan.transpose_a, 64, scope.facts);
+      return wgmma_swizzle(plan.a, placement, plan.transpose_a, ProductTiling::kWgmmaRows, scope.facts);
     };
     const auto of_b = [&](const Placement& placement) {
       const int columns = ProductTiling(plan, scope.team).wgmma_columns();
       return wgmma_swizzle(plan.b, placement, !plan.transpose_b, columns, scope.facts);
     };
     const Buffer &a = plan.a.buffer(), &b = plan.b.buffer();
-    if (!is_shared(plan.b)) return std::nullopt;
     const Swizzles apart{is_shared(plan.a) ? of_a(kernel_.placement(a)) : 0, of_b(kernel_.placement(b))};
     if (apart.b == 0 || (is_shared(plan.a) && apart.a == 0)) return std::nullopt;
     if (storage_of(a) != storage_of(b) || kernel_.placement(a).map) return apart;
@@ -160,9 +158,10 @@ class ProductChooser {
     }
     if (!scope.team.is_made_of(kWarpGroupSize))
       return {format("{} threads are not whole warpgroups", scope.team.count), "use a multiple of 128 threads"};
-    if (m % 64 != 0) return {format("it takes 64 rows at a time, and M is {}", m), "make M a multiple of 64"};
+    if (m % ProductTiling::kWgmmaRows != 0)
+      return {format("it takes 64 rows at a time, and M is {}", m), "make M a multiple of 64"};
     if (!is_shared(gemm.b)) return {format("`{}` is not in shared memory", b), "allocate it with T.alloc_shared"};
-    if (gemm.b.buffer()->type.bits() != 16 && (!gemm.transpose_b || (gemm.transpose_a && is_shared(gemm.a)))) {
+    if (!suits_wgmma(gemm, context_.target)) {
       return {format("K is not the last dimension of `{}`, and only 16-bit operands can be transposed",
                      gemm.transpose_b ? a : b),
               "store A as (M, K) and B as (N, K), with transpose_B=True"};
@@ -177,6 +176,7 @@ class ProductChooser {
     const int warps = scope.team.count / kWarpSize;
     const int bits = gemm.a.buffer()->type.bits();
     const bool try_wgmma = context_.target.has_wgmma() && context_.options.wgmma && bits >= 8 && bits <= 32;
+    const bool may_wgmma = try_wgmma && suits_wgmma(gemm, context_.target) && scope.team.is_made_of(kWarpGroupSize);
     std::vector<Gemm> plans;
     Gemm plan = gemm;
     for (plan.warps_m = warps; plan.warps_m >= 1; --plan.warps_m) {
@@ -189,8 +189,7 @@ class ProductChooser {
         plan.instruction = Gemm::Instruction::Mma;
         plans.push_back(plan);
         plan.instruction = Gemm::Instruction::Wgmma;
-        if (try_wgmma && plan.warps_m % 4 == 0 && scope.team.is_made_of(kWarpGroupSize) &&
-            wgmma_swizzles(plan, scope)) {
+        if (may_wgmma && plan.warps_m % 4 == 0 && wgmma_swizzles(plan, scope)) {
           plans.push_back(plan);
         }
       }

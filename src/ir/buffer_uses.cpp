@@ -10,6 +10,10 @@ BufferSet outer_writes(const Stmt& s) {
   return written;
 }
 
+bool mentions(const Stmt& s, const Buffer& storage) {
+  return any_expr(s, [&](const Expr& e) { return is_access(e) && storage_of(e->buffer) == storage; });
+}
+
 bool touches_fragment(const Stmt& s) {
   return any_expr(s, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Fragment; });
 }

@@ -93,6 +93,7 @@ BufferSet remote_buffers(const Stmt& s) {
 
 bool is_synchronization(Op op) {
   switch (op) {
+    case Op::SyncWarp:
     case Op::SyncTeam:
     case Op::SyncBlock:
     case Op::SyncCount:

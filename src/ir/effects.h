@@ -29,7 +29,7 @@ BufferSet escaping_buffers(const Stmt& s);
 /// The shared storage that other blocks of the cluster write, at times that only the author's waits order.
 BufferSet remote_buffers(const Stmt& s);
 
-/// Does `op` wait for, or signal, other warps?
+/// Does `op` wait for, or signal, other threads?
 bool is_synchronization(Op op);
 /// Must a whole team reach `s` itself?
 bool is_collective(const Stmt& s);

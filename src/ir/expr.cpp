@@ -126,9 +126,7 @@ Expr make_bool(bool value) { return make_int(value ? 1 : 0, kBool); }
 
 Expr make_float(double value, Type type) {
   if (type.lanes != 1 || !type.is_float()) throw KernelError({}, format("{} is not a float type", type));
-  // A conversion saturates, but e5m2's own infinity can still be named.
-  const bool exact = std::isinf(value) && type.scalar == Scalar::Float8E5M2;
-  return finish({.op = Op::Float, .type = type, .real = exact ? value : round_to(type.scalar, value)});
+  return finish({.op = Op::Float, .type = type, .real = decode_float(type.scalar, encode_literal(type.scalar, value))});
 }
 
 Expr make_const(double value, Type type) {
@@ -268,6 +266,14 @@ Expr product(const Exprs& factors) {
 }
 
 std::optional<int64_t> as_int(const Expr& e) { return e->op == Op::Int ? std::optional(e->integer) : std::nullopt; }
+
+std::optional<int> fused_product(const Expr& e) {
+  if ((e->op != Op::Add && e->op != Op::Sub) || !e->type.is_float() || e->type.element_bits() < 32) return std::nullopt;
+  for (const int side : {0, 1}) {
+    if (e->args[side]->op == Op::Mul) return side;
+  }
+  return std::nullopt;
+}
 
 bool is_zero(const Expr& e) {
   if (e->op == Op::Pack) return std::all_of(e->args.begin(), e->args.end(), is_zero);

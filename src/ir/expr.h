@@ -165,6 +165,9 @@ inline bool is_access(const Expr& e) { return e->op == Op::Load || e->op == Op::
 /// Does `e` have the same value wherever its variables do?
 inline bool is_timeless(const Expr& e) { return e->purity == Purity::Pure && !e->touches_memory; }
 
+/// Which operand of the sum or difference `e` is a product that rounds together with it, if any.
+std::optional<int> fused_product(const Expr& e);
+
 /// The same tree, over the same variables and buffers.
 bool equal(const Expr& a, const Expr& b);
 bool equal(const Exprs& a, const Exprs& b);

@@ -21,7 +21,7 @@ struct Placement {
   /// Who keeps threads from racing on a shared buffer.
   enum class Ordering : uint8_t {
     Automatic,  ///< Barrier placement, unless the author turned it off.
-    Always,     ///< Barrier placement: this is the compiler's own scratch.
+    Always,     ///< Barrier placement: this is the compiler's own scratch, even once it has spilled to global memory.
     Scheduled,  ///< The waits that the scheduler wrote.
   };
 

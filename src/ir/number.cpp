@@ -80,6 +80,11 @@ uint64_t encode_float(Scalar format, double value) {
   }
 }
 
+uint64_t encode_literal(Scalar format, double value) {
+  // Only e5m2 both saturates and has an infinity, whose code follows the largest finite one.
+  return encode_float(format, value) + (format == Scalar::Float8E5M2 && std::isinf(value) ? 1 : 0);
+}
+
 double decode_float(Scalar format, uint64_t bits) {
   switch (format) {
     case Scalar::Float64: return std::bit_cast<double>(bits);

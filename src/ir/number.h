@@ -10,6 +10,8 @@ namespace tw {
 /// The bits of `value` in a float format, as the language converts: to nearest even, saturating for the 8- and 4-bit
 /// formats, and upwards for e8m0.
 uint64_t encode_float(Scalar format, double value);
+/// Likewise of a literal, which is no conversion: an infinity stays one in every format that has it.
+uint64_t encode_literal(Scalar format, double value);
 double decode_float(Scalar format, uint64_t bits);
 inline double round_to(Scalar format, double value) { return decode_float(format, encode_float(format, value)); }
 double largest_finite(Scalar format);

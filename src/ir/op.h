@@ -48,6 +48,8 @@ const OpInfo& info(Op op);
 std::optional<Op> find_op(std::string_view name);
 
 inline bool is_atomic(Op op) { return info(op).typing == Typing::Atomic; }
+/// Does the first operand decide which of the others are evaluated?
+inline bool is_lazy(Op op) { return op == Op::Select || op == Op::And || op == Op::Or; }
 
 enum class MemoryOrder : uint8_t { Relaxed, Acquire, Release, AcquireRelease, Sequential };
 

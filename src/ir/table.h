@@ -7,7 +7,7 @@
 
 namespace tw {
 
-inline constexpr int kWarpSize = 32, kWarpGroupSize = 128;
+inline constexpr int kWarpSize = 32, kWarpGroupSize = 128, kMaxThreadsPerBlock = 1024;
 
 /// The contiguous threads of a block that run a collective operation together.
 struct Team {

@@ -50,11 +50,15 @@ struct Type {
   bool is_float() const { return scalar >= Scalar::Float4E2M1 && scalar <= Scalar::Float64; }
   /// float16 or bfloat16, which the hardware computes in pairs.
   bool is_half() const { return scalar == Scalar::Float16 || scalar == Scalar::BFloat16; }
+  bool is_fp8() const { return scalar == Scalar::Float8E4M3 || scalar == Scalar::Float8E5M2; }
 
   Type element() const { return {scalar}; }
   Type with_lanes(int count) const { return {scalar, static_cast<uint8_t>(count)}; }
   bool operator==(const Type&) const = default;
 };
+
+/// The widest access to memory that one thread makes.
+inline constexpr int kVectorBytes = 16, kVectorBits = 8 * kVectorBytes;
 
 inline constexpr Type kVoid{Scalar::Void}, kBool{Scalar::Bool}, kInt32{Scalar::Int32}, kInt64{Scalar::Int64},
     kUInt8{Scalar::UInt8}, kUInt32{Scalar::UInt32}, kUInt64{Scalar::UInt64}, kFloat16{Scalar::Float16},

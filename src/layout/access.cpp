@@ -243,7 +243,7 @@ TableRef follow(const FragmentAccess& access, const Domain& domain, const TableR
 }
 
 FastAxis find_fast_axis(const Parallel& loop, const Scope& inside) {
-  constexpr int kVectorBits = 128, kUsualVector = 4;
+  constexpr int kUsualVector = 4;
   FastAxis best{0, kUsualVector};
   for (size_t d = 0; d < loop.vars.size(); ++d) {
     if (!is_int(loop.extents[d], 1)) best.axis = d;

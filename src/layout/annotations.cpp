@@ -8,7 +8,7 @@
 namespace tw {
 namespace {
 
-constexpr int64_t kMostThreads = 1024, kMostEnumerated = int64_t{1} << 22;
+constexpr int64_t kMostEnumerated = int64_t{1} << 22;
 
 Column values_of(const Expr& e, const Points& points, int64_t count) {
   std::optional<Column> values = evaluate(e, points, count);
@@ -63,9 +63,9 @@ TableRef tabulate_fragment(const Exprs& vars, const std::vector<int64_t>& shape,
     throw KernelError({}, format("a fragment layout cannot have {} entries", count));
   const Points points = all_points(all_vars, all_extents);
   const Column threads = values_of(thread, points, count);
-  if (extent_of(threads) > kMostThreads) {
-    throw KernelError(
-        {}, format("the layout names thread {}, but a block has at most {}", extent_of(threads) - 1, kMostThreads));
+  if (extent_of(threads) > kMaxThreadsPerBlock) {
+    throw KernelError({}, format("the layout names thread {}, but a block has at most {}", extent_of(threads) - 1,
+                                 kMaxThreadsPerBlock));
   }
   Column slots(count), filled(extent_of(threads));
   if (slot) {

@@ -7,6 +7,8 @@
 #include "ir/number.h"
 #include "ir/syntax.h"
 #include "layout/fit.h"
+#include "layout/indices.h"
+#include "layout/tables.h"
 
 namespace tw {
 namespace {
@@ -80,7 +82,7 @@ class Picture {
   Picture(const std::vector<int64_t>& shape, const Table& table)
       : shape_(shape),
         table_(table),
-        holders_(holders_of(shape, table)),
+        holders_(holders_of(table, product(shape))),
         columns_(shape.empty() ? 1 : std::max<int64_t>(shape.back(), 1)),
         rows_(std::ssize(holders_) / columns_) {
     find_runs();
@@ -224,23 +226,8 @@ class Picture {
 
 }  // namespace
 
-Holders holders_of(const std::vector<int64_t>& shape, const Table& table) {
-  int64_t elements = 1;
-  for (const int64_t extent : shape) elements *= extent;
-  Holders holders(elements);
-  for (int row = 0; row < table.team.count; ++row) {
-    for (int column = 0; column < table.columns; ++column) {
-      const int32_t element = table.at(row, column);
-      if (element == Table::kHole) continue;
-      TW_CHECK(element >= 0 && element < elements);
-      holders[element].push_back({table.team.first + row, column});
-    }
-  }
-  return holders;
-}
-
 std::string describe_layout(std::string_view name, const std::vector<int64_t>& shape, const Table& table) {
-  const Holders holders = holders_of(shape, table);
+  const Holders holders = holders_of(table, product(shape));
   const size_t replicas = most_copies(holders);
   Column threads;
   Column slots;

@@ -8,15 +8,6 @@
 
 namespace tw {
 
-/// One copy of an element.
-struct Holder {
-  int thread;  ///< In the block.
-  int slot;
-};
-
-/// The table turned inside out: for each element, in row-major order, its copies by thread and then by slot.
-std::vector<std::vector<Holder>> holders_of(const std::vector<int64_t>& shape, const Table& table);
-
 /// The lines that TL_LAYOUT_VISUALIZATION_ENABLE prints: thread and slot as formulas in the indices and the replica.
 std::string describe_layout(std::string_view name, const std::vector<int64_t>& shape, const Table& table);
 

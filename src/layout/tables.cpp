@@ -80,6 +80,19 @@ bool is_replicated_in_order(const Table& table, int64_t elements) {
   return table.columns == elements && table == replicated(table.team, elements);
 }
 
+std::vector<std::vector<Holder>> holders_of(const Table& table, int64_t elements) {
+  std::vector<std::vector<Holder>> holders(elements);
+  for (int row = 0; row < table.team.count; ++row) {
+    for (int column = 0; column < table.columns; ++column) {
+      const int32_t element = table.at(row, column);
+      if (element == Table::kHole) continue;
+      TW_CHECK(element >= 0 && element < elements);
+      holders[element].push_back({table.team.first + row, column});
+    }
+  }
+  return holders;
+}
+
 std::vector<int> count_holders(const Table& table, int64_t elements, Team team) {
   std::vector<int> holders(elements);
   for (int thread = std::max(team.first, table.team.first); thread < std::min(team.end(), table.team.end()); ++thread) {

@@ -17,6 +17,15 @@ Table tabulate(Team team, int columns, Callback<int64_t(int, int)> cell);
 Table replicated(Team team, int64_t elements);
 bool is_replicated_in_order(const Table& table, int64_t elements);
 
+/// One copy of an element.
+struct Holder {
+  int thread;  ///< In the block.
+  int slot;
+};
+
+/// The table turned inside out: for each element, in row-major order, its copies by thread and then by slot.
+std::vector<std::vector<Holder>> holders_of(const Table& table, int64_t elements);
+
 /// How many threads of `team` hold each of the `elements`.
 std::vector<int> count_holders(const Table& table, int64_t elements, Team team);
 bool covers(const Table& table, int64_t elements);

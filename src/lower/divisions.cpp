@@ -63,7 +63,7 @@ class Grouping {
 
   /// Among the parts of `e` that are always evaluated.
   Expr find_division(const Expr& e) const {
-    if (e->op == Op::Select || e->op == Op::And || e->op == Op::Or) return {};
+    if (is_lazy(e->op)) return {};
     if (e->op == Op::Div && e->type == kFloat32 && !is_power_of_two(e->args[1]) && is_distinct(e)) return e;
     for (const Expr& arg : e->args) {
       if (Expr found = find_division(arg)) return found;

@@ -52,7 +52,9 @@ void finish(Kernel& kernel, const Context& context) {
   BufferSet buffers;
   kernel.body = without_unused(body, vars, buffers);
   std::erase_if(kernel.placements, [&](const auto& entry) {
-    return entry.first->space != Space::Shared || !buffers.contains(entry.first);
+    const auto& [buffer, placement] = entry;
+    const bool still_matters = buffer->space == Space::Shared || placement.ordering == Placement::Ordering::Always;
+    return !still_matters || !buffers.contains(buffer);
   });
 
   const Function& function = context.function;

@@ -66,7 +66,7 @@ Expr descriptor(const Region& operand, bool mn_major, const Expr& own, const Exp
 }
 
 Stmt with_wgmma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, const Scope& scope, Lowering& lowering) {
-  constexpr int kRows = 64;
+  constexpr int kRows = ProductTiling::kWgmmaRows;
   const Expr step = make_var("step"), m = make_var("m"), n = make_var("n"), k = step * tiling.step_depth();
   const int groups_m = gemm.warps_m / 4, columns = tiling.column_tiles() * ProductTiling::kColumns,
             width = tiling.wgmma_columns();

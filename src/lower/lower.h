@@ -9,12 +9,15 @@ namespace tw {
 void initialize_mbarriers(Kernel& kernel, const Context& context);
 
 /// Afterwards every shared buffer has its offset, and the kernel its size. Buffers whose lifetimes are disjoint share
-/// bytes. Throws OutOfRoom.
+/// bytes. Scratch that has to spill gets an offset past the end. Throws OutOfRoom.
 void plan_shared_memory(Kernel& kernel, const Context& context);
 
 /// Afterwards a barrier separates any two conflicting accesses to shared memory by different threads, and a proxy fence
 /// follows ordinary writes that TMA or wgmma will read. A tile operation counts as one access.
 void place_barriers(Kernel& kernel, const Context& context);
+
+/// Afterwards the scratch that found no room in shared memory lies in global memory, where each block has its own.
+void spill_scratch(Kernel& kernel, const Context& context);
 
 /// Afterwards each SyncTeam is a barrier that the hardware has, and each TeamLeader a test of the thread index.
 void resolve_teams(Kernel& kernel, const Context& context);

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "arith/coverage.h"
+#include "ir/buffer_uses.h"
 #include "lower/lower.h"
 
 namespace tw {

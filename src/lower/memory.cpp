@@ -108,7 +108,7 @@ Expr Memory::addresses_in_bounds(const Expr& call, const Facts& facts, bool chec
 
 Expr Memory::flatten(const Expr& e, const Facts& facts, bool check) {
   if (!e->touches_memory) return e;
-  if (e->op == Op::Select || e->op == Op::And || e->op == Op::Or) {
+  if (is_lazy(e->op)) {
     Exprs args = {flatten(e->args[0], facts, check)};
     for (size_t arm = 1; arm < e->args.size(); ++arm) {
       Facts narrower = facts;

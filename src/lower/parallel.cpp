@@ -13,7 +13,7 @@
 namespace tw {
 namespace {
 
-constexpr int kVectorBits = kVectorBytes * 8, kMostUnrolledRounds = 16, kMostUnrolledColumns = 512;
+constexpr int kMostUnrolledRounds = 16, kMostUnrolledColumns = 512;
 constexpr uint32_t kLongestRepeatedIndex = 2048;
 
 bool is_private(const Buffer& buffer) { return buffer->space == Space::Local || buffer->space == Space::Fragment; }

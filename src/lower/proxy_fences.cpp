@@ -84,7 +84,7 @@ class Fences {
   bool may_expose(const Step& step) const {
     const Effects effects = effects_of(step.stmt);
     return holds_any(step, readers_) || effects.synchronizes || (effects.opaque && externs_may_read_) ||
-           effects.jumps || contains_op(step.stmt, {Op::SyncWarp, Op::FenceProxyAsync});
+           effects.jumps || contains_op(step.stmt, {Op::FenceProxyAsync});
   }
 
   bool externs_may_read_ = false;

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "arith/coverage.h"
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"
 #include "lower/lower.h"
@@ -27,6 +28,7 @@ struct Tenant {
   std::set<std::pair<int, int>> arms;  ///< The arms of diverging branches in which it is used.
   std::vector<Threads> roles;
   bool exclusive = false;
+  bool may_spill = false;  ///< It is our own scratch, and only ordinary instructions touch it.
   int64_t offset = 0;
 
   void live_at(int index) {
@@ -75,6 +77,7 @@ bool is_produced(const SharedAccess& access, const Accesses& all) {
 
 void note_access(Tenant& tenant, const SharedAccess& access, bool scheduled, const Body& root) {
   tenant.exclusive |= access.kind == Kind::Signal;
+  tenant.may_spill &= access.engine == Engine::Thread && !access.by_async_proxy;
   tenant.live_at(access.step->index);
   // The scheduler reads every stage that it loads, so those copies have landed by the last read.
   const bool awaited = access.engine == Engine::Product || access.engine == Engine::CpAsync;
@@ -116,7 +119,9 @@ Tenants find_tenants(const Kernel& kernel, const Context& context) {
   for (const auto& [buffer, accesses] : by_buffer) {
     Tenant tenant{.buffer = buffer, .bytes = storage_bytes(kernel, buffer), .exclusive = stray.contains(buffer)};
     tenant.alignment = alignment_of(kernel, tenant, accesses);
-    const bool scheduled = kernel.placement(buffer).ordering == Placement::Ordering::Scheduled;
+    const Placement::Ordering ordering = kernel.placement(buffer).ordering;
+    const bool scheduled = ordering == Placement::Ordering::Scheduled;
+    tenant.may_spill = ordering == Placement::Ordering::Always && !tenant.exclusive;
     for (const SharedAccess* access : accesses) {
       // A producer starts at once, and has finished when its last stage has been read.
       if (scheduled && is_produced(*access, accesses)) {
@@ -175,14 +180,26 @@ int64_t pack_tightly(Tenants& tenants) {
   return std::min(by_size, by_life);
 }
 
+/// Takes out scratch, largest first, until the others fit in `room` or there is no more.
+Tenants evict(Tenants& tenants, int64_t room) {
+  Tenants evicted;
+  while (pack_tightly(tenants) > room) {
+    const auto largest = std::max_element(tenants.begin(), tenants.end(), [](const Tenant& a, const Tenant& b) {
+      return std::pair(a.may_spill, a.bytes) < std::pair(b.may_spill, b.bytes);
+    });
+    if (!largest->may_spill) break;
+    evicted.push_back(std::move(*largest));
+    tenants.erase(largest);
+  }
+  return evicted;
+}
+
 /// The most bytes that leave as many blocks resident as `needed` does.
 int64_t budget(int64_t needed, const Kernel& kernel, const Context& context) {
-  constexpr int kMostThreadsPerSm = 2048, kMostBlocksPerSm = 32;
-  int blocks = std::min(kMostBlocksPerSm, kMostThreadsPerSm / kernel.thread_count());
-  if (contains_op(kernel.body, {Op::GrowRegisters})) blocks = std::max(1, kernel.min_blocks_per_sm);
+  int blocks = context.target.resident_blocks(kernel.thread_count(), needed);
   // The barriers that sharing brings could deadlock a kernel that is synchronised by hand.
-  if (!context.options.automatic_barriers) blocks = std::max(1, kernel.min_blocks_per_sm);
-  while (blocks > 1 && context.target.shared_bytes_per_block(blocks) < needed) --blocks;
+  if (contains_op(kernel.body, {Op::GrowRegisters}) || !context.options.automatic_barriers)
+    blocks = std::clamp(kernel.min_blocks_per_sm, 1, blocks);
   return context.target.shared_bytes_per_block(blocks);
 }
 
@@ -234,11 +251,15 @@ void plan_shared_memory(Kernel& kernel, const Context& context) {
   if (!has_shared) return;
 
   Tenants tenants = find_tenants(kernel, context);
+  const int64_t room = context.target.shared_bytes_per_block();
+  const Tenants evicted = context.spills != nullptr ? evict(tenants, room) : Tenants();
   const int64_t needed = pack_tightly(tenants);
-  if (needed > context.target.shared_bytes_per_block()) refuse(kernel, context.target, tenants, needed);
+  if (needed > room) refuse(kernel, context.target, tenants, needed);
   spread_out(tenants, budget(needed, kernel, context));
   kernel.shared_bytes = pack(tenants);
   for (const Tenant& tenant : tenants) kernel.placements[tenant.buffer].offset = tenant.offset;
+  int64_t end = kernel.shared_bytes;
+  for (const Tenant& tenant : evicted) kernel.placements[tenant.buffer].offset = std::exchange(end, end + tenant.bytes);
   report_sharing(kernel, tenants, context.report);
 }
 

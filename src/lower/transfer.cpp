@@ -5,8 +5,6 @@
 namespace tw {
 namespace {
 
-constexpr int kVectorBits = kVectorBytes * 8;
-
 Expr at_lane(const Expr& e, const Lanes& lanes, const Expr& lane) { return substitute(e, {{lanes.var, lane}}); }
 
 Facts with_chunks(const Scope& scope, const Lanes& lanes, const Transfer& transfer) {

@@ -96,8 +96,8 @@ class Vectorizer {
       return branch != nullptr && is_settled(branch->condition, effects, bound) && any_expr(s, &in_memory) &&
              (is_timeless(branch->condition) || (!uses(branch->condition, lanes.var) && is_int(lanes.valid, 1)));
     });
-    // Threads that took different copies of the body would not meet at its shuffles and votes.
-    const auto meets = [](const Expr& e) { return info(e->op).purity == Purity::Ordered || e->op == Op::SyncWarp; };
+    // Threads that took different copies of the body would not meet at its shuffles, votes and barriers.
+    const auto meets = [](const Expr& e) { return info(e->op).purity == Purity::Ordered || is_synchronization(e->op); };
     if (found == body.end() || any_expr(seq(body), meets)) return {};
     const If& branch = *as<If>(*found);
     const auto taking = [&](const Stmt& arm, const Expr& condition) {
@@ -140,8 +140,7 @@ class Vectorizer {
       if (in_memory(e))
         note(e, e->op == Op::Address,
              e->op == Op::Load && e->type.lanes == 1 && (!conditional || e->buffer->space == Space::Global));
-      const bool lazy = e->op == Op::Select || e->op == Op::And || e->op == Op::Or;
-      for (const Expr& arg : e->args) self(self, arg, conditional || (lazy && &arg != &e->args.front()));
+      for (const Expr& arg : e->args) self(self, arg, conditional || (is_lazy(e->op) && &arg != &e->args.front()));
     };
     for (const Stmt& top : body) {
       walk(top, [&](const Stmt& s) {

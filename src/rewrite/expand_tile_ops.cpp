@@ -52,8 +52,7 @@ std::optional<int64_t> fragment_extent(const Stmt& body, const Expr& var) {
 bool always_indexes(const Expr& e, const Expr& var) {
   if (is_access(e) && e->buffer->space == Space::Fragment && std::count(e->args.begin(), e->args.end(), var) > 0)
     return true;
-  const bool is_lazy = e->op == Op::Select || e->op == Op::And || e->op == Op::Or;
-  return std::any_of(e->args.begin(), is_lazy ? e->args.begin() + 1 : e->args.end(),
+  return std::any_of(e->args.begin(), is_lazy(e->op) ? e->args.begin() + 1 : e->args.end(),
                      [&](const Expr& arg) { return always_indexes(arg, var); });
 }
 

@@ -9,7 +9,6 @@ namespace {
 constexpr int64_t kMostLocalBytes = int64_t{512} * 1024;
 /// Analyses go round each loop twice, so their time doubles with each level.
 constexpr int kMostNestedLoops = 16;
-constexpr int kMostStages = 32;
 
 void check_nesting(const Stmt& s, int loops) {
   if ((as<For>(s) || as<While>(s)) && ++loops > kMostNestedLoops) {
@@ -23,11 +22,6 @@ void check_nesting(const Stmt& s, int loops) {
 
 void check_limits(Kernel& kernel, const Context& /*context*/) {
   check_nesting(kernel.body, 0);
-  kernel.body = rewrite_each<For>(kernel.body, [](const Stmt& s, For loop) {
-    if (loop.kind != For::Kind::Pipelined || loop.factor <= kMostStages) return s;
-    loop.factor = kMostStages;
-    return make_stmt(s->loc, loop);
-  });
   walk_each<Alloc>(kernel.body, [&](const Stmt& s, const Alloc& alloc) {
     const Buffer& buffer = alloc.buffer;
     if (buffer->space == Space::Global) return;

@@ -11,7 +11,7 @@ void for_certain_accesses(const Kernel& kernel, const Scope& top,
                           Callback<void(const Stmt&, const Expr&, const Facts&)> visitor) {
   const auto visit = [&](const auto& self, const Stmt& s, const Expr& e, const Facts& facts) -> void {
     if (is_access(e) && e->buffer->space != Space::Global) visitor(s, e, facts);
-    if (e->op == Op::Select || e->op == Op::And || e->op == Op::Or) return self(self, s, e->args[0], facts);
+    if (is_lazy(e->op)) return self(self, s, e->args[0], facts);
     for (const Expr& arg : e->args) self(self, s, arg, facts);
   };
   walk(kernel.body, top, [&](const Stmt& s, const Scope& scope) {

@@ -12,7 +12,7 @@ void order_evaluation(Kernel& kernel, const Context& context);
 /// Of a fragment or a shared tile. Tables, and the time to make them, grow with it.
 inline constexpr int64_t kMostTileElements = int64_t{1} << 19;
 
-/// Refuses a buffer that no GPU could hold and loops nested too deeply, before any time is spent on them. Caps stages.
+/// Refuses a buffer that no GPU could hold and loops nested too deeply, before any time is spent on them.
 void check_limits(Kernel& kernel, const Context& context);
 
 /// Afterwards directly nested Parallel loops are one, every tile operation has a whole team, and buffers that no

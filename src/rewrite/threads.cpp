@@ -11,16 +11,6 @@
 namespace tw {
 namespace {
 
-constexpr int kWgmmaRows = 64;
-
-bool suits_wgmma(const Gemm& gemm, const Target& target) {
-  const Type a = gemm.a.buffer()->type, b = gemm.b.buffer()->type;
-  const auto [m, n, k] = shape_of(gemm);
-  return accumulator_type(target, a, b, gemm.acc.buffer()->type) && gemm.b.buffer()->space == Space::Shared &&
-         (a.bits() == 16 || (!gemm.transpose_a && gemm.transpose_b)) && m % kWgmmaRows == 0 &&
-         n % ProductTiling::kColumns == 0 && k * a.bits() % ProductTiling::kDepthBits == 0 && !gemm.asynchronous;
-}
-
 /// Is each iteration's effect the same whichever thread runs it, and whatever that thread ran before?
 bool is_anonymous(const Stmt& s, const Parallel& loop) {
   const BufferSet written = outer_writes(s);
@@ -50,14 +40,14 @@ bool hides_threads(const Stmt& s) {
 
 std::vector<Gemm> products_with_hidden_threads(const Kernel& kernel, const Context& context) {
   const Options& options = context.options;
-  if (!context.target.has_wgmma() || !options.wgmma || !options.warp_specialization || !options.automatic_barriers ||
-      context.restraint > 0 || kernel.min_blocks_per_sm > 1 || kernel.cluster_size() > 1 ||
-      kernel.threads[0] != kernel.thread_count() || kernel.thread_count() % kWarpGroupSize != 0) {
+  if (!options.wgmma || !options.warp_specialization || !options.automatic_barriers || context.restraint > 0 ||
+      kernel.min_blocks_per_sm > 1 || kernel.cluster_size() > 1 || kernel.threads[0] != kernel.thread_count() ||
+      kernel.thread_count() % kWarpGroupSize != 0) {
     return {};
   }
   std::vector<Gemm> products;
   walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) { products.push_back(gemm); });
-  const auto suits = [&](const Gemm& gemm) { return suits_wgmma(gemm, context.target); };
+  const auto suits = [&](const Gemm& gemm) { return suits_wgmma(gemm, context.target) && !gemm.asynchronous; };
   const auto is_pinned = [](const auto& entry) { return static_cast<bool>(entry.second.table); };
   const bool hidden = !products.empty() && std::all_of(products.begin(), products.end(), suits) &&
                       std::none_of(kernel.placements.begin(), kernel.placements.end(), is_pinned) &&
@@ -67,8 +57,9 @@ std::vector<Gemm> products_with_hidden_threads(const Kernel& kernel, const Conte
 }
 
 int threads_for(const std::vector<Gemm>& products, const Kernel& kernel) {
-  const bool divides = std::all_of(products.begin(), products.end(),
-                                   [](const Gemm& gemm) { return shape_of(gemm).m % (2 * kWgmmaRows) == 0; });
+  const bool divides = std::all_of(products.begin(), products.end(), [](const Gemm& gemm) {
+    return shape_of(gemm).m % (2 * ProductTiling::kWgmmaRows) == 0;
+  });
   return divides ? std::max(kernel.thread_count(), 2 * kWarpGroupSize) : kernel.thread_count();
 }
 
@@ -76,7 +67,7 @@ void add_warpgroup(Kernel& kernel, const Context& context) {
   const std::vector<Gemm> products = products_with_hidden_threads(kernel, context);
   if (products.empty() || threads_for(products, kernel) == kernel.thread_count()) return;
   // One warpgroup keeps the tensor cores busy with a lone product, so an SM that runs only one block gains nothing.
-  constexpr int kMostLive = 255 - 2 * kWorkingRegisters;
+  constexpr int kMostLive = kMostRegistersPerThread - 2 * kWorkingRegisters;
   const std::optional<int64_t> blocks = as_int(product({kernel.grid.begin(), kernel.grid.end()}));
   if (products.size() == 1 && blocks && *blocks <= kMostSms && live_registers(kernel.body, kernel) <= kMostLive) return;
   const int own = std::exchange(kernel.threads[0], threads_for(products, kernel));

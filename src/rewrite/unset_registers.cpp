@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "arith/coverage.h"
+#include "ir/buffer_uses.h"
 #include "ir/tile_ops.h"
 #include "rewrite/rewrite.h"
 

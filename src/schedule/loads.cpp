@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "arith/coverage.h"
+#include "ir/buffer_uses.h"
 #include "ir/tile_ops.h"
 #include "target/tma.h"
 

@@ -153,8 +153,7 @@ void start_loads_together(Kernel& kernel, const Context& context, const Survey& 
         scope.facts.proves(lt(loop->start, loop->stop))) {
       pending = nothing();
     }
-    // The author's warp barrier may be all that publishes a tile.
-    if (conflict(effects_of(member), effects_of(pending)) || contains_op(member, {Op::SyncWarp})) await();
+    if (conflict(effects_of(member), effects_of(pending))) await();
     scope.pass(member);
     if (!is_load(member)) {
       members.push_back(member);

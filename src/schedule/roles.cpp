@@ -10,7 +10,7 @@
 namespace tw {
 namespace {
 
-constexpr int kRegisterStep = 8, kMostRegisters = 255, kMostGrownRegisters = 240;
+constexpr int kMostGrownRegisters = 240;
 /// Rings hide all the latency that they can once they hold this many tiles and this many bytes.
 constexpr int64_t kEnoughStages = 6, kEnoughBytes = 96 << 10, kMostStages = 16;
 
@@ -116,7 +116,8 @@ std::optional<Roles> budget_registers(const Demand& demand, int blocks) {
   const auto round_down = [](int registers) { return registers / kRegisterStep * kRegisterStep; };
   const int groups = consumers / kWarpGroupSize;
   const int at_launch = round_down(kRegistersPerSm / blocks / (consumers + kWarpGroupSize));
-  if (at_launch >= kMostRegisters) return Roles{.blocks_per_sm = blocks, .consumer_registers = kMostRegisters};
+  if (at_launch >= kMostRegistersPerThread)
+    return Roles{.blocks_per_sm = blocks, .consumer_registers = kMostRegistersPerThread};
 
   // A producer is comfortable in 40 registers, and makes do with 24 when the consumers may need all they can get.
   constexpr int kComfortable = 40, kLeast = 24;
@@ -128,7 +129,7 @@ std::optional<Roles> budget_registers(const Demand& demand, int blocks) {
   };
   const bool roomy = demand.products <= 1 && live + 2 * kWorkingRegisters <= left_by(kComfortable);
   const int each = left_by(roomy ? kComfortable : kLeast);
-  const int without_producer = std::min(kRegistersPerSm / blocks / consumers, kMostRegisters);
+  const int without_producer = std::min(kRegistersPerSm / blocks / consumers, kMostRegistersPerThread);
   const int least = live + kWorkingRegisters / 2;
   if (least > each && least <= without_producer) return std::nullopt;
   return Roles{.blocks_per_sm = blocks,

@@ -41,6 +41,18 @@ void declare(BufferSet buffers, Kernel& kernel) {
   kernel.body = seq(std::move(members));
 }
 
+/// The search for a depth that fits starts from the author's.
+void cap_stages(Kernel& kernel, const Context& context) {
+  constexpr int kMostStages = 32;
+  kernel.body = rewrite_each<For>(kernel.body, [&](const Stmt& s, For loop) {
+    if (loop.kind != For::Kind::Pipelined || loop.factor <= kMostStages) return s;
+    context.report.refused(s->loc, "pipeline",
+                           format("num_stages={} counts as {}, the most", loop.factor, kMostStages));
+    loop.factor = kMostStages;
+    return make_stmt(s->loc, std::move(loop));
+  });
+}
+
 /// Unrolling a loop of products only lengthens the compile.
 void settle_loop_kinds(Kernel& kernel) {
   kernel.body = rewrite_each<For>(kernel.body, [](const Stmt& s, For loop) {
@@ -55,6 +67,7 @@ void settle_loop_kinds(Kernel& kernel) {
 }  // namespace
 
 void schedule(Kernel& kernel, const Context& context) {
+  cap_stages(kernel, context);
   BufferSet declared = undeclare(kernel);
   const Survey survey = Survey::of(kernel, context);
   recognize_loads(kernel, context, survey);

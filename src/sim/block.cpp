@@ -81,6 +81,7 @@ void Block::start(int64_t position) {
   steps_ = 0;
   std::fill(shared_.begin(), shared_.end(), 0xff);
   std::fill(shared_marks_.begin(), shared_marks_.end(), 0);
+  spilled_marks_.clear();
   order_.reset();
   shadow_.reset();
   barriers_ = {};

@@ -123,6 +123,8 @@ class Block {
                    OriginId* origins);
   void write_shared(const Storage& storage, int address, int bytes, const void* data, const OriginId* origins,
                     Touch touch);
+  bool read_spilled_marks(const uint8_t* first, int bytes, OriginId* origins) const;
+  void write_spilled_marks(const uint8_t* first, int bytes, const OriginId* origins);
   OriginId local_origin(Warp& warp, const Instruction& in, const Storage& storage, int64_t byte, int bytes, int lane);
   static void mark_local(Warp& warp, int64_t byte, int bytes, Lanes lanes, const Marks* marks);
   void use_local(Warp& warp, const Instruction& in, const Storage& storage, int64_t byte, int bytes, Access access);
@@ -210,6 +212,7 @@ class Block {
   std::vector<uint8_t> shared_;
   /// For each byte: zero if never written, the id of the storage that it was written as, or an origin's.
   std::vector<uint32_t> shared_marks_;
+  std::unordered_map<const uint8_t*, OriginId> spilled_marks_;  ///< Of the unset bytes of spilled scratch.
   Order order_;
   Shadow shadow_;
   std::array<Barrier, kNamedBarriers> barriers_;

@@ -121,6 +121,7 @@ class Flattener {
       made.data = static_cast<uint8_t*>(argument->second.data);
       made.bytes = static_cast<int64_t>(argument->second.bytes);
       made.is_bare = argument->second.is_bare;
+      made.is_spill = kernel_.placement(owner).ordering == Placement::Ordering::Always;
       if (made.is_bare) pointers_[owner] = constant(std::bit_cast<uint64_t>(made.data));
     }
     known = &program_.storages.emplace_back(made);
@@ -252,11 +253,7 @@ class Flattener {
   }
 
   Regs lanewise(const Expr& e) {
-    if ((e->op == Op::Add || e->op == Op::Sub) && e->type.is_float() && e->type.element_bits() >= 32) {
-      for (int side = 0; side < 2; ++side) {
-        if (e->args[side]->op == Op::Mul) return fused(e, side);
-      }
-    }
+    if (const std::optional<int> side = fused_product(e)) return fused(e, *side);
     std::vector<Regs> args;
     for (const Expr& arg : e->args) args.push_back(value(arg));
     const Type type = plain(e->args[0]->type);
@@ -297,11 +294,7 @@ class Flattener {
     const Exprs& args = e->args;
     switch (e->op) {
       case Op::Int: return Regs(e->type.lanes, constant(e->integer));
-      case Op::Float: {
-        // Conversion saturates to e5m2, but a literal may be its infinity.
-        const bool is_infinite = e->type.scalar == Scalar::Float8E5M2 && std::isinf(e->real);
-        return Regs(e->type.lanes, constant(encode_float(plain(e->type).scalar, e->real) + (is_infinite ? 1 : 0)));
-      }
+      case Op::Float: return Regs(e->type.lanes, constant(encode_literal(plain(e->type).scalar, e->real)));
       case Op::Var: TW_CHECK(variables_.contains(e)); return variables_.at(e);
       case Op::SmCount: return {constant(options_.sm_count)};
       case Op::GridSize: return {constant(program_.grid.at(args[0]->integer))};

@@ -194,6 +194,24 @@ void Block::write_shared(const Storage& storage, int address, int bytes, const v
   });
 }
 
+/// As read_shared.
+bool Block::read_spilled_marks(const uint8_t* first, int bytes, OriginId* origins) const {
+  if (spilled_marks_.empty()) return false;
+  for (int i = 0; i < bytes; ++i) {
+    const auto mark = spilled_marks_.find(first + i);
+    origins[i] = mark != spilled_marks_.end() ? mark->second : 0;
+  }
+  return true;
+}
+
+/// `origins` is null if every byte is set.
+void Block::write_spilled_marks(const uint8_t* first, int bytes, const OriginId* origins) {
+  for (int i = 0; i < bytes; ++i) {
+    spilled_marks_.erase(first + i);
+    if (origins != nullptr && origins[i] != 0) spilled_marks_[first + i] = origins[i];
+  }
+}
+
 OriginId Block::local_origin(Warp& warp, const Instruction& in, const Storage& storage, int64_t byte, int bytes,
                              int lane) {
   for (const int64_t end = byte + bytes; byte < end; ++byte) {
@@ -275,19 +293,21 @@ void Block::load(Warp& warp, const Instruction& in, Lanes lanes) {
   Packet packet = {};
   for (const int lane : each(lanes)) {
     LaneBytes data = {};
+    ByteOrigins origins;
+    bool is_marked = false;
     if (place.space == Space::Global) {
-      copy_bytes(data.data(), global_address(warp, in, place, lane, bits), bytes);
+      const uint8_t* const source = global_address(warp, in, place, lane, bits);
+      copy_bytes(data.data(), source, bytes);
+      is_marked = place.storage->is_spill && read_spilled_marks(source, bytes, origins.data());
     } else {
       const int address = shared_address(warp, in, place, lane, bits, bytes);
       copy_bytes(data.data(), &shared_[address], bytes);
-      ByteOrigins origins;
-      if (read_shared(*place.storage, address, bytes, touch_by(warp, in, lane, Stream::Accesses),
-                      order_.viewpoint(warp.thread(lane)), origins.data())) {
-        for (int element = 0; element < in.type.lanes; ++element) {
-          const OriginId* first = &origins[element * bytes / in.type.lanes];
-          warp.marks(in.result + element).set(lane, first_origin(first, in.type.element().bytes()));
-        }
-      }
+      is_marked = read_shared(*place.storage, address, bytes, touch_by(warp, in, lane, Stream::Accesses),
+                              order_.viewpoint(warp.thread(lane)), origins.data());
+    }
+    for (int element = 0; is_marked && element < in.type.lanes; ++element) {
+      const OriginId* first = &origins[element * bytes / in.type.lanes];
+      warp.marks(in.result + element).set(lane, first_origin(first, in.type.element().bytes()));
     }
     if (bits < 8) data[0] >>= nibble_shift(warp, place, lane);
     put(packet, lane, data);
@@ -322,7 +342,9 @@ void Block::store(Warp& warp, const Instruction& in, Lanes lanes) {
                    touch_by(warp, in, lane, Stream::Accesses));
       continue;
     }
-    if (const OriginId origin = has(unset, lane) ? first_origin(origins.data(), bytes) : 0) {
+    if (place.storage->is_spill) {
+      write_spilled_marks(target, bytes, has(unset, lane) ? origins.data() : nullptr);
+    } else if (const OriginId origin = has(unset, lane) ? first_origin(origins.data(), bytes) : 0) {
       raise_unset(origin, {&in, warp.thread(lane)}, format("is stored to `{}`", place.buffer->name));
     }
     if (rehearsing_ || std::memcmp(target, data.data(), bytes) == 0) continue;

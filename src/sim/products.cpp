@@ -44,8 +44,7 @@ Type operand_type(const Place& place) {
 bool has_product(Type acc, Type a, Type b) {
   if (a.bits() != b.bits()) return false;
   if (a.is_integer()) return b.is_integer() && a.bits() <= 8 && acc == kInt32;
-  const auto is_fp8 = [](Type type) { return type.scalar == Scalar::Float8E4M3 || type.scalar == Scalar::Float8E5M2; };
-  if ((is_fp8(a) && is_fp8(b)) || (a == kFloat16 && b == a)) return acc == kFloat32 || acc == kFloat16;
+  if ((a.is_fp8() && b.is_fp8()) || (a == kFloat16 && b == a)) return acc == kFloat32 || acc == kFloat16;
   return a == b && (a == kFloat64 ? acc == a : (a == kBFloat16 || a == kFloat32) && acc == kFloat32);
 }
 

@@ -19,7 +19,8 @@ struct Storage {
   int64_t offset = 0;       ///< Shared or local: bytes into the block's or the thread's memory.
   uint8_t* data = nullptr;  ///< Global.
   int64_t bytes = 0;
-  bool is_bare = false;  ///< As in Memory.
+  bool is_bare = false;   ///< As in Memory.
+  bool is_spill = false;  ///< Global, but the compiler's own scratch: unset values may pass through it.
 };
 
 /// An operand that is an Address.

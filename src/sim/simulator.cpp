@@ -64,10 +64,7 @@ void check_runnable(const Kernel& kernel, const Target& target) {
 
 /// The most blocks that the GPU could hold at once, whatever registers they turn out to need.
 int64_t residency(const Kernel& kernel, const Target& target, const Options& options) {
-  constexpr int64_t kThreadsPerSm = 2048, kBlocksPerSm = 32, kReservedBytes = 1024;
-  const int64_t by_threads = kThreadsPerSm / round_up(kernel.thread_count(), kLanes);
-  const int64_t by_memory = target.shared_bytes_per_sm() / (kernel.shared_bytes + kReservedBytes);
-  return options.sm_count * std::max<int64_t>(std::min({by_threads, by_memory, kBlocksPerSm}), 1);
+  return int64_t{options.sm_count} * target.resident_blocks(kernel.thread_count(), kernel.shared_bytes);
 }
 
 /// Can one block be waiting for another?

@@ -14,6 +14,8 @@ struct Context {
   Report& report;
   /// How many liberties to give up, from 0 to kMostRestraint, because a bolder attempt ran out of room.
   int restraint = 0;
+  /// The function's scratch tensors, which a pass may add to once no restraint is enough. Null before.
+  std::vector<Buffer>* spills = nullptr;
 
   Scope scope(const Kernel& kernel) const { return Scope::of(function, kernel); }
   /// The bytes that the start of `buffer`'s storage is known to be a multiple of, up to 16.

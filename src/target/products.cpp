@@ -9,7 +9,6 @@ namespace {
 int quad_of(int thread) { return thread % kWarpSize / 4; }
 int place_in_quad(int thread) { return thread % 4; }
 
-bool is_fp8(Type type) { return type == Type{Scalar::Float8E4M3} || type == Type{Scalar::Float8E5M2}; }
 bool is_single(Type type) { return type == kFloat32 || type == Type{Scalar::TFloat32}; }
 
 }  // namespace
@@ -19,10 +18,31 @@ std::optional<Type> accumulator_type(const Target& target, Type a, Type b, Type 
   if (a.lanes != 1 || b.lanes != 1 || wanted.bits() > 32) return std::nullopt;
   if (a.is_integer() && b.is_integer() && a.bits() <= 8 && b.bits() == a.bits()) return kInt32;
   if (a == kFloat16 && b == a && wanted == a) return a;
-  if ((a.is_half() && a == b) || (is_single(a) && is_single(b)) || (is_fp8(a) && is_fp8(b) && target.has_fp8_mma()))
+  if ((a.is_half() && a == b) || (is_single(a) && is_single(b)) || (a.is_fp8() && b.is_fp8() && target.has_fp8_mma()))
     return kFloat32;
   return std::nullopt;
 }
+
+bool has_whole_tiles(const Gemm& gemm) {
+  const auto [m, n, k] = shape_of(gemm);
+  return m % ProductTiling::kRows == 0 && n % ProductTiling::kColumns == 0 &&
+         k * gemm.a.buffer()->type.bits() % ProductTiling::kDepthBits == 0;
+}
+
+bool suits_wgmma(const Gemm& gemm, const Target& target) {
+  const Buffer &a = gemm.a.buffer(), &b = gemm.b.buffer();
+  const bool is_k_major = gemm.transpose_b && !(gemm.transpose_a && a->space == Space::Shared);
+  return target.has_wgmma() && accumulator_type(target, a->type, b->type, gemm.acc.buffer()->type) &&
+         a->type.bits() >= 8 && a->type.bits() <= 32 && b->space == Space::Shared &&
+         (is_k_major || a->type.bits() == 16) && has_whole_tiles(gemm) &&
+         shape_of(gemm).m % ProductTiling::kWgmmaRows == 0;
+}
+
+Type operand_type(const Expr& operand) {
+  return (operand->op == Op::Descriptor ? operand->args[0] : operand)->buffer->type;
+}
+
+int instruction_depth(const Expr& operand) { return ProductTiling::kDepthBits / operand_type(operand).bits(); }
 
 ProductTiling::ProductTiling(const Gemm& gemm, Team team)
     : shape_(shape_of(gemm)),

@@ -11,11 +11,22 @@ namespace tw {
 /// The type in which tensor cores sum products of `a` and `b`, preferring `wanted`; empty if they cannot.
 std::optional<Type> accumulator_type(const Target& target, Type a, Type b, Type wanted);
 
+/// Do whole instructions cover the product's M, N and K?
+bool has_whole_tiles(const Gemm& gemm);
+/// Do its types, shape and orientation allow wgmma? The team and the layouts have a say too.
+bool suits_wgmma(const Gemm& gemm, const Target& target);
+
+/// The type of an operand of Op::Mma or Op::Wgmma, which is an Address or a Descriptor.
+Type operand_type(const Expr& operand);
+/// The extent along K of one instruction on that operand.
+int instruction_depth(const Expr& operand);
+
 /// How one product is cut among the warps of a team. Warps beyond the grid repeat its work.
 class ProductTiling {
  public:
   /// Every instruction works on 16 rows to a warp, 8 columns at a time, and 32 bytes of depth.
   static constexpr int kRows = 16, kColumns = 8, kDepthBits = 256;
+  static constexpr int kWgmmaRows = kRows * kWarpGroupSize / kWarpSize;
 
   /// `gemm` has its instruction and warp grid.
   ProductTiling(const Gemm& gemm, Team team);

@@ -1,10 +1,18 @@
 #include "target/target.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "ir/diagnostics.h"
+#include "ir/number.h"
+#include "ir/table.h"
 
 namespace tw {
+namespace {
+
+bool is_for_data_centres(int sm) { return sm == 80 || (sm >= 90 && sm < 110); }
+
+}  // namespace
 
 Target Target::cuda(std::string_view arch) {
   constexpr std::string_view kPrefix = "sm_";
@@ -23,6 +31,10 @@ Target Target::cuda(std::string_view arch) {
 
 std::string Target::arch() const { return format("sm_{}{}", sm, has_wgmma() ? "a" : ""); }
 
+int Target::warps_per_sm() const { return is_for_data_centres(sm) ? 64 : 48; }
+
+int Target::blocks_per_sm() const { return is_for_data_centres(sm) ? 32 : sm < 89 ? 16 : 24; }
+
 int64_t Target::shared_bytes_per_sm() const {
   constexpr int64_t kKiB = 1024;
   if (sm == 80 || sm == 87) return 164 * kKiB;
@@ -32,6 +44,12 @@ int64_t Target::shared_bytes_per_sm() const {
 int64_t Target::shared_bytes_per_block(int blocks) const {
   constexpr int64_t kReservedPerBlock = 1024;
   return shared_bytes_per_sm() / blocks - kReservedPerBlock;
+}
+
+int Target::resident_blocks(int threads, int64_t shared_bytes) const {
+  int blocks = std::clamp(warps_per_sm() / static_cast<int>(ceil_div(threads, kWarpSize)), 1, blocks_per_sm());
+  while (blocks > 1 && shared_bytes_per_block(blocks) < shared_bytes) --blocks;
+  return blocks;
 }
 
 }  // namespace tw

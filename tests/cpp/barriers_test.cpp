@@ -3,6 +3,7 @@
 #include "lower/lower.h"
 #include "passes.h"
 #include "simulation.h"
+#include "text_edits.h"
 
 namespace tw {
 namespace {
@@ -11,10 +12,6 @@ const std::string kTiles =
     "shared S: float32[128]; shared T: float32[128]; shared a: float16[64, 64]; shared b: float16[64, 64]; "
     "shared full: uint64[2] arrivals [1, 1]; fragment acc: float32[64, 64]; local x: float32[]; ";
 const PassSetup kMatrices{.params = "A: float16[64, 4096], B: float32[4096], I: int32[4096], n: int32"};
-
-std::string replaced(std::string text, const std::string& from, const std::string& to) {
-  return text.find(from) == std::string::npos ? text : sim::edited(std::move(text), from, to);
-}
 
 /// In `marked`, SYNC and FENCE stand where the pass should add a barrier and a proxy fence, and it should add no other.
 void expect_barriers(const std::string& marked, const PassSetup& setup = kMatrices) {
@@ -208,7 +205,7 @@ TEST(SharedMemory, AnAsynchronousAccessLastsToItsWait) {
 TEST(SharedMemory, RolesShareNothingButARingThatHasBeenRead) {
   EXPECT_FALSE(shares("if tid < 128 { copy A -> P } else { copy A -> Q }"));
   EXPECT_TRUE(shares("if n < 128 { copy A -> P } else { copy A -> Q }"));
-  const std::string ring = sim::edited(kLarge, "; shared Q", " scheduled; shared Q");
+  const std::string ring = edited(kLarge, "; shared Q", " scheduled; shared Q");
   const std::string producer = "if tid >= 128 { if team_leader() { copy A -> P bulk barrier &full[0] } } else ";
   EXPECT_TRUE(shares(producer + "{ mbar_wait(&full[0], 0); gemm P, P -> acc; copy A -> Q }", ring));
   EXPECT_FALSE(shares(producer + "{ copy A -> Q; mbar_wait(&full[0], 0); gemm P, P -> acc }", ring));

@@ -3,6 +3,7 @@
 
 #include "cuda/emit.h"
 #include "ir/text.h"
+#include "text_edits.h"
 
 namespace tw {
 namespace {
@@ -20,11 +21,6 @@ std::string emit_body(std::string_view body, int sm = 90) {
                         })",
                      body),
               sm);
-}
-
-testing::AssertionResult has(const std::string& source, std::string_view part) {
-  if (source.find(part) != std::string::npos) return testing::AssertionSuccess() << source;
-  return testing::AssertionFailure() << "no `" << part << "` in:\n" << source;
 }
 
 TEST(Cuda, AKernelWithNoHelpersIsAllThereIs) {

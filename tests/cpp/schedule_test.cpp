@@ -7,6 +7,7 @@
 #include "ir/verify.h"
 #include "layout/swizzle.h"
 #include "lower/lower.h"
+#include "text_edits.h"
 
 namespace tw {
 namespace {
@@ -56,12 +57,6 @@ testing::AssertionResult in_order(const std::string& text, std::initializer_list
     at += part.size();
   }
   return testing::AssertionSuccess();
-}
-
-bool has(const std::string& text, std::string_view part) { return text.find(part) != std::string::npos; }
-
-std::string replaced(std::string text, std::string_view old, std::string_view replacement) {
-  return text.replace(text.find(old), old.size(), replacement);
 }
 
 /// The layout of a 128-row accumulator on two warpgroups.
@@ -137,7 +132,7 @@ TEST(Schedule, EachWarpStagesItsOwnBoxes) {
 }
 
 TEST(Schedule, AnOutputThatIsReadIsNotStaged) {
-  const Scheduled gemm = run(replaced(kGemm, "float16(acc[i, j])", "float16(acc[i, j]) + C[0, 0]"));
+  const Scheduled gemm = run(edited(kGemm, "float16(acc[i, j])", "float16(acc[i, j]) + C[0, 0]"));
   EXPECT_TRUE(has(gemm.refused("output"), "the same elements"));
   EXPECT_FALSE(has(gemm.text, "tma_store"));
 }
@@ -153,7 +148,7 @@ TEST(Schedule, RestraintGivesUpOneLibertyAtATime) {
 }
 
 TEST(Schedule, OneTeamRunsItsCopiesAhead) {
-  const Scheduled gemm = run(replaced(kGemm, "wgmma", "mma"), "sm_80");
+  const Scheduled gemm = run(edited(kGemm, "wgmma", "mma"), "sm_80");
   EXPECT_EQ(gemm.kernel.thread_count(), 256);
   EXPECT_TRUE(in_order(gemm.text, {"a: float16[3, 128, 64]", "0..2 unrolled", "async", "cp_async_commit", "rolled",
                                    "cp_async_wait(1)", "sync_team", "async", "cp_async_commit", "gemm"}));
@@ -161,28 +156,28 @@ TEST(Schedule, OneTeamRunsItsCopiesAhead) {
 }
 
 TEST(Schedule, ALoadFromWrittenMemoryStaysInPlace) {
-  const Scheduled gemm = run(replaced(kGemm, "C[by * 128 + i", "A[by * 128 + i"));
+  const Scheduled gemm = run(edited(kGemm, "C[by * 128 + i", "A[by * 128 + i"));
   EXPECT_TRUE(in_order(gemm.text, {"shared a: float16[128, 64]", "grow_registers", "copy A["}));
   EXPECT_FALSE(has(gemm.chose("pipeline"), "`a`"));
   EXPECT_TRUE(has(gemm.chose("pipeline"), "`b`"));
 }
 
 TEST(Schedule, TheProducerComputesItsOwnIndices) {
-  const std::string indirect = replaced(replaced(kGemm, "for k", "local at: int32[]\n at[] = 0\n for k"),
-                                        "copy B[k * 64", "at[] = at[] + rows[k]\n copy B[at[]");
+  const std::string indirect = edited(edited(kGemm, "for k", "local at: int32[]\n at[] = 0\n for k"), "copy B[k * 64",
+                                      "at[] = at[] + rows[k]\n copy B[at[]");
   EXPECT_TRUE(in_order(run(indirect).text, {"shrink_registers", "at[] = 0", "rows[", "B_map", "grow_registers"}));
 }
 
 TEST(Schedule, AnIndexFromTheBlocksResultsKeepsItsLoadBack) {
   const std::string recurrent =
-      replaced(replaced(kGemm, "for k", "shared at: int32[1]\n for k"), "copy B[k * 64", "at[0] = k\n copy B[at[0]");
+      edited(edited(kGemm, "for k", "shared at: int32[1]\n for k"), "copy B[k * 64", "at[0] = k\n copy B[at[0]");
   const Scheduled gemm = run(recurrent);
   EXPECT_TRUE(has(gemm.refused("producer"), "`b`"));
   EXPECT_EQ(gemm.chose("pipeline"), "`a` is loaded ahead, in a ring of 3\n");
 }
 
 TEST(Schedule, BlocksThatCommunicateKeepTheirOrder) {
-  const Scheduled gemm = run(replaced(kGemm, "for k", "sync_grid()\n for k"));
+  const Scheduled gemm = run(edited(kGemm, "for k", "sync_grid()\n for k"));
   EXPECT_TRUE(has(gemm.refused("blocks"), "wait for one another"));
   EXPECT_TRUE(has(gemm.text, "main(bx < 16, by < 32) threads(tid < 256)"));
 }
@@ -197,7 +192,7 @@ TEST(Schedule, AttentionIsRotatedAndTakesTurns) {
 }
 
 TEST(Schedule, ARecurrenceThroughTheLastProductIsNotRotated) {
-  const Scheduled attention = run(replaced(kAttention, "exp2(s[i, j])", "exp2(s[i, j] + o[i, j])"));
+  const Scheduled attention = run(edited(kAttention, "exp2(s[i, j])", "exp2(s[i, j] + o[i, j])"));
   EXPECT_TRUE(has(attention.refused("rotation"), "must wait"));
   EXPECT_FALSE(has(attention.text, "named_sync"));
 }

@@ -12,6 +12,7 @@
 #include "ir/text.h"
 #include "ir/visit.h"
 #include "sim/simulator.h"
+#include "text_edits.h"
 
 namespace tw::sim {
 
@@ -93,15 +94,6 @@ inline std::string kernel(const std::string& params, const std::string& body, in
                           int shared_bytes = 1024) {
   return format("function f({}) { kernel k(bx < {}) threads(tid < {}) shared_bytes {} { {} } }", params, blocks,
                 threads, shared_bytes, body.substr(body.starts_with('\n') ? 1 : 0));
-}
-
-/// `text`, with each `from` replaced.
-inline std::string edited(std::string text, const std::string& from, const std::string& to = "") {
-  EXPECT_NE(text.find(from), text.npos) << from;
-  for (size_t at = text.find(from); at != text.npos; at = text.find(from, at + to.size())) {
-    text.replace(at, from.size(), to);
-  }
-  return text;
 }
 
 /// C[64, 64] = A[64, 256] @ B[256, 64], as an expert writes it for sm_90a: a producer warp, a ring of two stages, one

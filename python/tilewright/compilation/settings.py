@@ -46,6 +46,8 @@ class Settings:
         if options.get("line_directives") or env.TILEWRIGHT_LINE_INFO or nvcc_flags.LINE_INFO in translated:
             options["line_directives"] = True
             translated = [*(flag for flag in translated if flag != nvcc_flags.LINE_INFO), nvcc_flags.LINE_INFO]
+        if env.TILEWRIGHT_BOUNDED_WAITS:
+            options["bounded_waits"] = True
         level = configs.get(Key.TL_PTXAS_REGISTER_USAGE_LEVEL)
         if level is not None:
             if int(level) not in range(11):
