@@ -25,6 +25,8 @@ add_custom_command(OUTPUT build_id.cpp DEPENDS ${digested_sources} VERBATIM
 add_library(tilewright_core STATIC ${core_sources} ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 target_include_directories(tilewright_core PUBLIC src)
 target_compile_options(tilewright_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
+# GCC 12 sees overlapping copies in ordinary uses of std::string.
+target_compile_options(tilewright_core PUBLIC $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 target_link_libraries(tilewright_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 
 if(TILEWRIGHT_TESTS)

@@ -21,7 +21,6 @@ from method import OURS, Case, Launches, Result, Settings, alternate, assert_clo
 
 import tilelang
 import tilelang.language as T
-from tilewright.errors import KernelError
 from tilewright.toolchain import nvrtc
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -130,47 +129,6 @@ def lowering(name: str, settings: Settings) -> Result:
         return Result(race_on_host({OURS: lower, "NVRTC": run_nvrtc}, rounds=3), "ms")
 
 
-def unrolled(steps: int) -> object:
-    """Some of everything, repeated while tracing."""
-
-    @T.prim_func
-    def main(A: T.Tensor((64 * steps, 64), T.float16), Counts: T.Tensor((128,), T.int32), C: T.Tensor((64, 64))):
-        with T.Kernel(1, threads=128):
-            total, peak = T.alloc_fragment((64, 64), T.float32), T.alloc_fragment((64,), T.float32)
-            T.clear(total)
-            for step in list(range(steps)):
-                tile = T.alloc_shared((64, 64), T.float16)
-                T.copy(A[64 * step, 0], tile)
-                T.gemm(tile, tile, total)
-                T.reduce_max(total, peak)
-                for i, j in T.Parallel(64, 64):
-                    total[i, j] -= peak[i]
-                slot = (T.get_thread_binding() + step) % 128
-                if Counts[slot] > step:
-                    T.atomic_add(Counts[slot], 1)
-            T.copy(total, C)
-
-    return main
-
-
-def growth(settings: Settings) -> Result:
-    def lower(steps: int, times: int = 1) -> None:
-        for _ in range(times):
-            tilelang.lower(unrolled(steps), target=stopwatch.HOPPER)
-
-    with uncached():
-        return Result(race_on_host({OURS: lambda: lower(100), "15 times a tenth": lambda: lower(10, 15)}, 3), "ms")
-
-
-def refusal(settings: Settings) -> Result:
-    def refuse() -> None:
-        with contextlib.suppress(KernelError):
-            unrolled(10_000)
-            raise AssertionError("a program past the limit on statements was accepted")
-
-    return Result({OURS: seconds_of(refuse), "the promise": 2}, "ms")
-
-
 def disk_cache(settings: Settings) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         cold, hit = (in_new_process("first_call", TILELANG_CACHE_DIR=folder) for _ in range(2))
@@ -199,8 +157,6 @@ def cases() -> list[Case]:
             for name in stopwatch.PROGRAMS
         ),
         *(Case("lowering", name, functools.partial(lowering, name), needs_gpu=False) for name in ("gemm", "attention")),
-        Case("growth", "100 steps against 10", growth, needs_gpu=False),
-        Case("refusal", "too many statements", refusal, needs_gpu=False),
         Case("cache", "gemm 128x256x64", disk_cache),
         Case("import", "tilelang.language", importing, needs_gpu=False),
     ]

@@ -22,6 +22,7 @@ os.environ.setdefault("TILELANG_PRINT_ON_COMPILATION", "0")
 import attention_rows  # noqa: E402
 import footprint_rows  # noqa: E402
 import host_rows  # noqa: E402
+import length_rows  # noqa: E402
 import matmul_rows  # noqa: E402
 import memory_rows  # noqa: E402
 import overhead_rows  # noqa: E402
@@ -33,7 +34,16 @@ Row = dict[str, Any]
 
 
 def all_cases() -> dict[str, Case]:
-    modules = (matmul_rows, attention_rows, memory_rows, upstream_rows, overhead_rows, footprint_rows, host_rows)
+    modules = (
+        matmul_rows,
+        attention_rows,
+        memory_rows,
+        upstream_rows,
+        overhead_rows,
+        length_rows,
+        footprint_rows,
+        host_rows,
+    )
     return {case.key: case for module in modules for case in module.cases()}
 
 

@@ -27,6 +27,7 @@ void bind_settings(nb::module_& m) {
       .def_rw("wgmma", &Options::wgmma)
       .def_rw("async_copy", &Options::async_copy)
       .def_rw("line_directives", &Options::line_directives)
+      .def_rw("source_is_edited", &Options::source_is_edited)
       .def_rw("bounded_waits", &Options::bounded_waits)
       .def_rw("assume_aligned", &Options::assume_aligned)
       .def_rw("assume_disjoint", &Options::assume_disjoint);

@@ -34,6 +34,20 @@ std::shared_ptr<const Facts::Known> Facts::Known::insert(const Known* tree, Know
   return std::make_shared<const Known>(std::move(copy));
 }
 
+std::shared_ptr<const Facts::Inequality> Facts::Inequality::prepend(const Sum& nonnegative,
+                                                                    std::shared_ptr<const Inequality> list) {
+  constexpr int kLongest = 40, kKeptAtEachEnd = 12;
+  if (list != nullptr && list->count == kLongest) {
+    std::vector<Sum> newest;
+    for (; list->count > kKeptAtEachEnd; list = list->older) {
+      if (newest.size() < kKeptAtEachEnd) newest.push_back(list->nonnegative);
+    }
+    for (auto kept = newest.rbegin(); kept != newest.rend(); ++kept) list = prepend(*kept, list);
+  }
+  const int count = list != nullptr ? list->count + 1 : 1;
+  return std::make_shared<const Inequality>(Inequality{nonnegative, std::move(list), count});
+}
+
 void Facts::learn(Known known) {
   const uint64_t path = known.atom->hash;
   known_ = Known::insert(known_.get(), std::move(known), path);
@@ -67,7 +81,7 @@ void Facts::define(const Expr& var, const Expr& value) {
 }
 
 void Facts::assume_nonnegative(const Sum& sum) {
-  if (sum.terms().size() > 1) inequalities_ = std::make_shared<const Inequality>(Inequality{sum, inequalities_});
+  if (sum.terms().size() > 1) inequalities_ = Inequality::prepend(sum, inequalities_);
   if (sum.terms().size() != 1) return;
   const auto& [atom, factor] = sum.terms()[0];
   const Known* old = find(atom);

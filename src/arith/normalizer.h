@@ -22,6 +22,11 @@ struct Facts::Known {
 struct Facts::Inequality {
   Sum nonnegative;  ///< Expanded.
   std::shared_ptr<const Inequality> older;
+  int count = 1;  ///< With all the older ones.
+
+  /// `list` with `nonnegative` in front. Proofs try every member, so a long list loses its middle: the oldest concern
+  /// the whole kernel, and the newest the statement at hand.
+  static std::shared_ptr<const Inequality> prepend(const Sum& nonnegative, std::shared_ptr<const Inequality> list);
 };
 
 inline bool is_index(Type type) { return type == kInt32 || type == kInt64; }

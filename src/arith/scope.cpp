@@ -25,9 +25,9 @@ void narrow_team(Scope& scope, const Expr& condition) {
   }
 }
 
-bool always_jumps(const Stmt& s) {
+const Jump* final_jump(const Stmt& s) {
   const Stmts members = statements_of(s);
-  return !members.empty() && as<Jump>(members.back()) != nullptr;
+  return members.empty() ? nullptr : as<Jump>(members.back());
 }
 
 }  // namespace
@@ -49,19 +49,26 @@ Scope Scope::of(const Function& function, const Kernel& kernel) {
 void Scope::pass(const Stmt& s) {
   if (const Let* let = as<Let>(s)) facts.define(let->var, let->value);
   if (const Expr assumption = as_call(s, Op::Assume)) facts.assume(assumption->args[0]);
-  if (const If* branch = as<If>(s)) {
-    if (always_jumps(branch->then_body)) {
-      *this = given(negation(branch->condition));
-    } else if (always_jumps(branch->else_body)) {
-      *this = given(branch->condition);
-    }
-  }
+  const If* branch = as<If>(s);
+  if (branch == nullptr) return;
+  const Jump* if_true = final_jump(branch->then_body);
+  const Jump* jump = if_true != nullptr ? if_true : final_jump(branch->else_body);
+  if (jump == nullptr) return;
+  const Expr earlier = path, condition = facts.expand(branch->condition);
+  *this = given(jump == if_true ? negation(branch->condition) : branch->condition);
+  // There may be any number of jumps in a row, so the path leaves out those that say nothing of who is left.
+  const bool is_telling =
+      jump->kind == Jump::Kind::ExitThread
+          ? any_node(condition, [&](const Expr& e) { return e == thread || e->op == Op::TeamLeader; })
+          : is_timeless(condition) || condition->op == Op::And || condition->op == Op::Or;
+  if (!is_telling) path = earlier;
 }
 
 Scope Scope::given(const Expr& condition) const {
   const Expr explicit_condition = rewrite(
       facts.expand(condition), [&](const Expr& e) { return e->op == Op::TeamLeader ? eq(thread, team.first) : e; });
   Scope inner = *this;
+  inner.conditional |= !is_int(explicit_condition, 1);
   if (path->depth < kMaxExprDepth / 2) inner.path = path && explicit_condition;
   narrow_team(inner, explicit_condition);
   inner.facts.assume(explicit_condition);

@@ -11,7 +11,8 @@ struct Scope {
   Expr thread;                  ///< The kernel's flat thread index.
   Team team;                    ///< The narrowest range that the enclosing conditions on the thread index leave.
   bool gapped = false;          ///< Those conditions also leave out threads within the range.
-  Expr path = make_bool(true);  ///< The enclosing conditions, all together.
+  bool conditional = false;     ///< Some condition encloses this point.
+  Expr path = make_bool(true);  ///< The enclosing conditions together, but for some that only a launch can decide.
 
   /// At the top of the kernel: block and thread indices in range, extents not negative, the function's conditions true.
   static Scope of(const Function& function, const Kernel& kernel);

@@ -15,7 +15,13 @@ using Lockstep = Body::Lockstep;
 
 class Chooser {
  public:
-  Chooser(Hazards& hazards, Report& report) : hazards_(hazards), report_(report) {}
+  Chooser(Hazards& hazards, const Kernel& kernel, const Context& context)
+      : hazards_(hazards), report_(context.report), block_threads_(kernel.thread_count()) {
+    // Where threads may be waiting for each other, a barrier that nothing needs could stop them for ever.
+    may_add_spare_ = context.options.automatic_barriers &&
+                     !contains_op(kernel.body, {Op::MbarWait, Op::NamedSync, Op::AtomicLoad}) &&
+                     !any_stmt(kernel.body, [](const Stmt& s) { return as<While>(s) != nullptr; });
+  }
 
   void choose(const Body& body) {
     for (const Step& step : body.steps) {
@@ -33,6 +39,7 @@ class Chooser {
 
   void report_reasons() const {
     for (const auto& [index, prevented] : hazards_.barriers) {
+      if (!reasons_.contains(index)) continue;
       const Hazard& hazard = reasons_.at(index).second;
       const int line = hazard.earlier->step->stmt->loc.line;
       const SourceLoc loc = reasons_.at(index).first;
@@ -50,6 +57,8 @@ class Chooser {
     Pending pending = entry;
     for (size_t i = 0; i < body.steps.size(); ++i) {
       const Step& step = body.steps[i];
+      if (is_crowded(pending) && body.lockstep == Lockstep::Together && step.team.count() == block_threads_)
+        hazards_.barriers[step.index] = Collision::AcrossWarps;
       Pending after = pending;
       const std::vector<Hazard> found = hazards_.pass(step, after);
       if (!found.empty()) {
@@ -69,6 +78,12 @@ class Chooser {
       }
       pending = std::move(after);
     }
+  }
+
+  /// Each access is compared with all that are pending. One barrier in so many keeps that from taking quadratic time.
+  bool is_crowded(const Pending& pending) const {
+    constexpr size_t kMostPending = 96;
+    return may_add_spare_ && pending.accesses.size() > kMostPending;
   }
 
   /// No barrier before `step` can order a copy that is issued before it and lands at a wait inside it.
@@ -126,13 +141,19 @@ class Chooser {
 
   void close_loop(const Step& loop) {
     const Body& body = loop.bodies[0];
-    const Barriers own = hazards_.barriers;
+    const auto inside = [&] {
+      return Barriers(hazards_.barriers.lower_bound(loop.index), hazards_.barriers.upper_bound(loop.last));
+    };
+    const Barriers own = inside();
     protect(body, hazards_.carried(loop));
-    if (hazards_.barriers == own) return;
-    // The new barriers may do the work of earlier ones.
-    for (const Step& step : body.steps) {
-      auto barrier = hazards_.barriers.extract(step.index);
-      if (barrier && !is_safe(loop)) hazards_.barriers.insert(std::move(barrier));
+    if (inside() == own) return;
+    // The new barriers, which stand near the start, may do the work of their neighbours.
+    int tries = 6;
+    for (auto step = body.steps.begin(); step != body.steps.end() && tries > 0; ++step) {
+      auto barrier = hazards_.barriers.extract(step->index);
+      if (!barrier) continue;
+      --tries;
+      if (!is_safe(loop)) hazards_.barriers.insert(std::move(barrier));
     }
   }
 
@@ -170,7 +191,9 @@ class Chooser {
 
   Hazards& hazards_;
   Report& report_;
-  std::map<int, std::pair<SourceLoc, Hazard>> reasons_;  ///< For each barrier.
+  size_t block_threads_;
+  bool may_add_spare_ = false;
+  std::map<int, std::pair<SourceLoc, Hazard>> reasons_;  ///< For each barrier but the spare ones.
 };
 
 /// Writes the chosen barriers, and lifts them out of branches that only part of their team takes.
@@ -287,7 +310,7 @@ void place_barriers(Kernel& kernel, const Context& context) {
   };
   adopt(separate_loads(root, Hazards(kernel, context, root)));
   Hazards hazards(kernel, context, root);
-  Chooser chooser(hazards, context.report);
+  Chooser chooser(hazards, kernel, context);
   chooser.choose(root);
   chooser.report_reasons();
   const Stmt with_barriers = Writer(hazards.barriers).write(root);

@@ -73,6 +73,51 @@ Hazards::Hazards(const Kernel& kernel, const Context& context, const Body& root)
       accesses_(shared_accesses(kernel, root)),
       collisions_(kernel) {
   std::erase_if(accesses_, [](const SharedAccess& access) { return access.kind == SharedAccess::Kind::Signal; });
+  find_horizons();
+}
+
+bool Hazards::is_ours_to_order(const Buffer& storage) const {
+  using Ordering = Placement::Ordering;
+  const Ordering ordering = kernel_.placement(storage).ordering;
+  return ordering == Ordering::Always || (ordering == Ordering::Automatic && automatic_);
+}
+
+/// Without them, what is pending in a long kernel with few barriers would grow all the way.
+void Hazards::find_horizons() {
+  struct Lasts {
+    int access = -1;
+    int write = -1;
+
+    void extend(const Lasts& other) { *this = {std::max(access, other.access), std::max(write, other.write)}; }
+  };
+  struct Bytes {
+    int64_t first;
+    int64_t end;
+    Lasts own = {};
+    Lasts rivals = {};
+  };
+  std::vector<Bytes> buffers;
+  std::map<Buffer, size_t, ByAge> numbers;
+  for (const SharedAccess& access : accesses_) {
+    const auto [entry, is_new] = numbers.try_emplace(access.storage(), buffers.size());
+    const int64_t offset = kernel_.placement(access.storage()).offset;
+    if (is_new) buffers.push_back({offset, offset + storage_bytes(kernel_, access.storage())});
+    const auto loop = std::find_if(access.route.begin(), access.route.end(),
+                                   [](const auto& around) { return around.first->is_loop(); });
+    const int last = (loop != access.route.end() ? loop->first : access.step)->last;
+    buffers[entry->second].own.extend({last, access.kind == SharedAccess::Kind::Read ? -1 : last});
+  }
+  for (const auto& [storage, number] : numbers) {
+    Bytes& bytes = buffers[number];
+    if (is_ours_to_order(storage)) bytes.rivals = bytes.own;
+    for (const Bytes& other : buffers) {
+      if (&other != &bytes && bytes.first < other.end && other.first < bytes.end) bytes.rivals.extend(other.own);
+    }
+  }
+  for (const SharedAccess& access : accesses_) {
+    const Lasts& rivals = buffers[numbers.at(access.storage())].rivals;
+    horizons_.push_back(access.kind == SharedAccess::Kind::Read ? rivals.write : rivals.access);
+  }
 }
 
 std::vector<Hazard> Hazards::pass(const Step& step, Pending& pending) {
@@ -178,6 +223,9 @@ Pending Hazards::flow_loop(const Step& loop, Pending& pending) {
 }
 
 void Hazards::make_accesses(const Step& step, Pending& pending) {
+  const auto is_past = [&](const SharedAccess* access) { return horizons_[access - accesses_.data()] < step.index; };
+  std::erase_if(pending.accesses, [&](const auto& entry) { return is_past(entry.first); });
+  std::erase_if(pending.in_flight, is_past);
   check(step.index, step.index, pending);
   for (const SharedAccess& access : accesses_of(step.index, step.index)) {
     if (access.engine == Engine::BulkLoad) continue;  // Its mbarrier orders what follows.
@@ -198,10 +246,7 @@ void Hazards::check(int first, int last, const Pending& pending) {
 }
 
 Collision Hazards::collision(const SharedAccess& a, const SharedAccess& b) {
-  using Ordering = Placement::Ordering;
-  const Ordering ordering = kernel_.placement(a.storage()).ordering;
-  const bool is_ours =
-      a.storage() != b.storage() || ordering == Ordering::Always || (ordering == Ordering::Automatic && automatic_);
+  const bool is_ours = a.storage() != b.storage() || is_ours_to_order(a.storage());
   return is_ours && !a.in_other_role(b) ? collisions_.between(a, b) : Collision::None;
 }
 

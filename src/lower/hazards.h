@@ -63,6 +63,8 @@ class Hazards {
   void flow(const Body& body, Pending& pending);
   void flow(const Step& step, Pending& pending);
   Pending flow_loop(const Step& loop, Pending& pending);
+  bool is_ours_to_order(const Buffer& storage) const;
+  void find_horizons();
   void make_accesses(const Step& step, Pending& pending);
   void check(int first, int last, const Pending& pending);
   Collision collision(const SharedAccess& a, const SharedAccess& b);
@@ -71,6 +73,7 @@ class Hazards {
   const Kernel& kernel_;
   bool automatic_;
   std::vector<SharedAccess> accesses_;
+  std::vector<int> horizons_;  ///< Of each access: past this step, nothing can collide with it.
   Collisions collisions_;
   std::vector<Hazard> found_;
   Jumps jumps_;

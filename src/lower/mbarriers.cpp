@@ -26,11 +26,12 @@ Stmt initialization(const Buffer& array, const std::vector<int>& arrivals) {
 }  // namespace
 
 void initialize_mbarriers(Kernel& kernel, const Context& context) {
+  const BufferSet mentioned = mentioned_in(kernel.body);
   Stmts prologue, initializations;
   const Stmt rest = rewrite_each<Alloc>(kernel.body, [&](const Stmt& s, const Alloc& alloc) {
     const Buffer& array = alloc.buffer;
     const std::vector<int>& arrivals = kernel.placement(array).arrivals;
-    if (arrivals.empty() || !mentions(kernel.body, array)) return s;
+    if (arrivals.empty() || !mentioned.contains(array)) return s;
     if (!context.target.has_tma()) {
       throw KernelError(
           s->loc,

@@ -15,11 +15,15 @@ class Fences {
   Fences(const Kernel& kernel, const Body& root) {
     for (const Buffer& buffer : escaping_buffers(root.stmt)) externs_may_read_ |= buffer->space == Space::Shared;
     const std::vector<SharedAccess> accesses = shared_accesses(kernel, root);
+    for (const SharedAccess& access : accesses) {
+      if (access.by_async_proxy) proxied_.insert(access.storage());
+      if (access.engine == Engine::BulkLoad) bulk_loaded_.insert(access.storage());
+    }
     BufferSet copied;  // By cp.async, whose writes happen at the wait.
     for (const SharedAccess& access : accesses) {
       if (access.by_async_proxy) readers_.insert(access.step->index);
       const bool changes = access.kind == SharedAccess::Kind::Write || access.kind == SharedAccess::Kind::Atomic;
-      if (!changes || access.by_async_proxy || !reaches_proxy(kernel, access.storage(), accesses)) continue;
+      if (!changes || access.by_async_proxy || !reaches_proxy(kernel, access.storage())) continue;
       if (access.engine == Engine::CpAsync) {
         copied.insert(access.storage());
       } else {
@@ -65,15 +69,10 @@ class Fences {
   }
 
  private:
-  static bool reaches_proxy(const Kernel& kernel, const Buffer& storage, const std::vector<SharedAccess>& accesses) {
-    const auto is_scheduled = [&](const Buffer& buffer) {
-      return kernel.placement(buffer).ordering == Placement::Ordering::Scheduled;
-    };
-    return std::any_of(accesses.begin(), accesses.end(), [&](const SharedAccess& other) {
-      if (!other.by_async_proxy) return false;
-      if (other.storage() == storage) return !is_scheduled(storage);
-      return other.engine == Engine::BulkLoad && share_bytes(kernel, storage, other.storage());
-    });
+  bool reaches_proxy(const Kernel& kernel, const Buffer& storage) const {
+    if (proxied_.contains(storage) && kernel.placement(storage).ordering != Placement::Ordering::Scheduled) return true;
+    return std::any_of(bulk_loaded_.begin(), bulk_loaded_.end(),
+                       [&](const Buffer& other) { return other != storage && share_bytes(kernel, storage, other); });
   }
 
   static bool holds_any(const Step& step, const std::set<int>& indices) {
@@ -87,6 +86,8 @@ class Fences {
            effects.jumps || contains_op(step.stmt, {Op::FenceProxyAsync});
   }
 
+  BufferSet proxied_;
+  BufferSet bulk_loaded_;
   bool externs_may_read_ = false;
   std::set<int> writers_;  ///< Steps, by index, after which a fence is due.
   std::set<int> readers_;  ///< Steps that use the asynchronous proxy.

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <numeric>
+#include <span>
 
 #include "arith/coverage.h"
+#include "arith/spans.h"
 #include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"
@@ -21,7 +23,7 @@ constexpr int kForever = std::numeric_limits<int>::max();
 struct Tenant {
   Buffer buffer;
   int64_t bytes = 0;
-  int64_t alignment = 0;
+  int64_t alignment = 0;  ///< A power of two.
   /// Its lifetime, as indices of steps.
   int first = kForever;
   int last = -1;
@@ -91,19 +93,23 @@ void note_access(Tenant& tenant, const SharedAccess& access, bool scheduled, con
 }
 
 /// A buffer lives all through a loop that may carry its contents from one iteration to the next.
-void widen_to_loops(Tenant& tenant, const Body& body) {
-  for (const Step& step : body.steps) {
-    if (step.last < tenant.first || tenant.last < step.index) continue;
+void widen_to_loops(Tenant& tenant, const Body& body, const Span& span) {
+  const auto is_earlier = [&](const Step& step) { return step.last < tenant.first; };
+  for (const Step& step :
+       std::span(std::partition_point(body.steps.begin(), body.steps.end(), is_earlier), body.steps.end())) {
+    if (tenant.last < step.index) break;
     if (step.is_loop()) {
       const Body& inner = step.bodies[0];
       const bool within = step.index < tenant.first && tenant.last <= step.last;
-      if (!within || step.is_unordered_loop() || find_unset_read(inner.stmt, tenant.buffer, inner.steps[0].scope)) {
+      if (!within || step.is_unordered_loop() ||
+          (find_unset_read(span.stmts, tenant.buffer, span.scope) &&
+           find_unset_read(inner.stmt, tenant.buffer, inner.steps[0].scope))) {
         tenant.live_at(step.index);
         tenant.live_at(step.last);
         continue;
       }
     }
-    for (const Body& inner : step.bodies) widen_to_loops(tenant, inner);
+    for (const Body& inner : step.bodies) widen_to_loops(tenant, inner, span);
   }
 }
 
@@ -115,6 +121,7 @@ Tenants find_tenants(const Kernel& kernel, const Context& context) {
   std::map<Buffer, Accesses, ByAge> by_buffer;
   for (const SharedAccess& access : all) by_buffer[access.storage()].push_back(&access);
 
+  const Spans spans = spans_in(kernel.body, context.scope(kernel));
   Tenants tenants;
   for (const auto& [buffer, accesses] : by_buffer) {
     Tenant tenant{.buffer = buffer, .bytes = storage_bytes(kernel, buffer), .exclusive = stray.contains(buffer)};
@@ -130,7 +137,7 @@ Tenants find_tenants(const Kernel& kernel, const Context& context) {
         note_access(tenant, *access, scheduled, root);
       }
     }
-    widen_to_loops(tenant, root);
+    widen_to_loops(tenant, root, spans.at(buffer));
     tenants.push_back(std::move(tenant));
   }
   return tenants;
@@ -155,11 +162,12 @@ int64_t pack(Tenants& tenants) {
     tenant.offset = 0;
     for (const Tenant* other : placed) {
       if (tenant.offset + tenant.bytes <= other->offset) break;
-      const int64_t past = round_up(other->offset + other->bytes, tenant.alignment);
-      if (!may_share(tenant, *other)) tenant.offset = std::max(tenant.offset, past);
+      const int64_t end = other->offset + other->bytes;
+      if (end > tenant.offset && !may_share(tenant, *other))
+        tenant.offset = (end + tenant.alignment - 1) & -tenant.alignment;
     }
-    const auto lies_above = [&](const Tenant* other) { return other->offset > tenant.offset; };
-    placed.insert(std::find_if(placed.begin(), placed.end(), lies_above), &tenant);
+    const auto lies_below = [&](const Tenant* other) { return other->offset <= tenant.offset; };
+    placed.insert(std::partition_point(placed.begin(), placed.end(), lies_below), &tenant);
     total = std::max(total, tenant.offset + tenant.bytes);
   }
   return total;
@@ -208,9 +216,18 @@ void spread_out(Tenants& tenants, int64_t room) {
   std::vector<size_t> order(tenants.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return tenants[a].bytes < tenants[b].bytes; });
-  for (const size_t i : order) {
-    if (!std::exchange(tenants[i].exclusive, true) && pack(tenants) > room) tenants[i].exclusive = false;
-  }
+  const auto set_apart = [&](size_t first, size_t count) {
+    Tenants trial = tenants;
+    for (size_t i = first; i < std::min(first + count, order.size()); ++i) trial[order[i]].exclusive = true;
+    if (pack(trial) > room) return false;
+    tenants = std::move(trial);
+    return true;
+  };
+  if (set_apart(0, order.size())) return;
+  // Packing takes quadratic time, so a crowd of buffers is tried in batches.
+  constexpr size_t kCrowd = 64, kBatches = 4;
+  const size_t batch = order.size() < kCrowd ? 1 : order.size() / kBatches;
+  for (size_t first = 0; first < order.size(); first += batch) set_apart(first, batch);
 }
 
 [[noreturn]] void refuse(const Kernel& kernel, const Target& target, const Tenants& tenants, int64_t needed) {
@@ -222,11 +239,13 @@ void spread_out(Tenants& tenants, int64_t room) {
                   "use smaller tiles, or fewer of them at once");
 }
 
-void report_sharing(const Kernel& kernel, const Tenants& tenants, Report& report) {
+void report_sharing(const Tenants& tenants, Report& report) {
+  constexpr size_t kMostNamed = 4;
   for (const Tenant& tenant : tenants) {
     std::vector<std::string> earlier;
     for (const Tenant& other : tenants) {
-      if (other.last < tenant.first && share_bytes(kernel, tenant.buffer, other.buffer))
+      const bool overlaps = tenant.offset < other.offset + other.bytes && other.offset < tenant.offset + tenant.bytes;
+      if (other.last < tenant.first && overlaps && earlier.size() < kMostNamed)
         earlier.push_back(format("`{}`", other.buffer->name));
     }
     if (earlier.empty()) continue;
@@ -238,11 +257,11 @@ void report_sharing(const Kernel& kernel, const Tenants& tenants, Report& report
 }  // namespace
 
 void plan_shared_memory(Kernel& kernel, const Context& context) {
-  const Stmt body = kernel.body;
+  const BufferSet mentioned = mentioned_in(kernel.body);
   bool has_shared = false;
-  kernel.body = rewrite_each<Alloc>(body, [&](const Stmt& s, const Alloc& alloc) {
+  kernel.body = rewrite_each<Alloc>(kernel.body, [&](const Stmt& s, const Alloc& alloc) {
     if (alloc.buffer->space != Space::Shared) return s;
-    const bool used = mentions(body, alloc.buffer);
+    const bool used = mentioned.contains(alloc.buffer);
     has_shared |= used;
     if (!used) kernel.placements.erase(alloc.buffer);
     return used ? s : nothing();
@@ -260,7 +279,7 @@ void plan_shared_memory(Kernel& kernel, const Context& context) {
   for (const Tenant& tenant : tenants) kernel.placements[tenant.buffer].offset = tenant.offset;
   int64_t end = kernel.shared_bytes;
   for (const Tenant& tenant : evicted) kernel.placements[tenant.buffer].offset = std::exchange(end, end + tenant.bytes);
-  report_sharing(kernel, tenants, context.report);
+  report_sharing(tenants, context.report);
 }
 
 }  // namespace tw

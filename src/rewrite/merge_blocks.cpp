@@ -55,8 +55,7 @@ int64_t threads_needed(const Stmt& s, const Scope& scope, const Context& context
 }
 
 int64_t blocks_to_merge(const Kernel& kernel, const Context& context) {
-  if (any_node(kernel.grid[0], [](const Expr& e) { return e->op == Op::SmCount; })) return 1;
-  if (!is_elementwise(kernel, context)) return 1;
+  if (context.options.source_is_edited || !is_elementwise(kernel, context)) return 1;
   int64_t busy = 0;
   walk(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {
     if (as<Parallel>(s)) busy = std::max(busy, threads_needed(s, scope, context));

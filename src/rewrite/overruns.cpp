@@ -15,7 +15,7 @@ void for_certain_accesses(const Kernel& kernel, const Scope& top,
     for (const Expr& arg : e->args) self(self, s, arg, facts);
   };
   walk(kernel.body, top, [&](const Stmt& s, const Scope& scope) {
-    if (is_int(scope.path, 1)) for_own_exprs(s, [&](const Expr& e) { visit(visit, s, e, scope.facts); });
+    if (!scope.conditional) for_own_exprs(s, [&](const Expr& e) { visit(visit, s, e, scope.facts); });
   });
 }
 

@@ -40,9 +40,9 @@ bool hides_threads(const Stmt& s) {
 
 std::vector<Gemm> products_with_hidden_threads(const Kernel& kernel, const Context& context) {
   const Options& options = context.options;
-  if (!options.wgmma || !options.warp_specialization || !options.automatic_barriers || context.restraint > 0 ||
-      kernel.min_blocks_per_sm > 1 || kernel.cluster_size() > 1 || kernel.threads[0] != kernel.thread_count() ||
-      kernel.thread_count() % kWarpGroupSize != 0) {
+  if (!options.wgmma || !options.warp_specialization || !options.automatic_barriers || options.source_is_edited ||
+      context.restraint > 0 || kernel.min_blocks_per_sm > 1 || kernel.cluster_size() > 1 ||
+      kernel.threads[0] != kernel.thread_count() || kernel.thread_count() % kWarpGroupSize != 0) {
     return {};
   }
   std::vector<Gemm> products;

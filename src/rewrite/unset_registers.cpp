@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "arith/coverage.h"
+#include "arith/spans.h"
 #include "ir/buffer_uses.h"
 #include "ir/tile_ops.h"
 #include "rewrite/rewrite.h"
@@ -39,23 +40,12 @@ Stmt zero_fill(SourceLoc loc, const Buffer& buffer, const std::vector<Team>& tea
   return seq(fills);
 }
 
-/// For each storage, the first and the last of `stmts` that mention it.
-std::map<Buffer, std::pair<int, int>, ByAge> spans_of(const Stmts& stmts) {
-  std::map<Buffer, std::pair<int, int>, ByAge> spans;
-  for (int i = 0; i < std::ssize(stmts); ++i) {
-    walk_exprs(stmts[i], [&](const Expr& e) {
-      if (is_access(e)) spans.try_emplace(storage_of(e->buffer), i, i).first->second.second = i;
-    });
-  }
-  return spans;
-}
-
 Stmt zero_unset(const Stmt& s, const Scope& scope, Report& report) {
   const Stmt rebuilt =
       map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return zero_unset(body, inner, report); });
   const Stmts stmts = statements_of(rebuilt);
   if (!as<Seq>(rebuilt) || std::none_of(stmts.begin(), stmts.end(), as<Alloc>)) return rebuilt;
-  const auto spans = spans_of(stmts);
+  const Spans spans = spans_in(rebuilt, scope);
   std::vector<Scope> scopes = {scope};  // Before each statement.
   for (const Stmt& member : stmts) scopes.emplace_back(Scope(scopes.back())).pass(member);
   Stmts result, fills;  // The fills wait for the end of a run of declarations.
@@ -64,13 +54,14 @@ Stmt zero_unset(const Stmt& s, const Scope& scope, Report& report) {
     if (alloc == nullptr) result.push_back(seq(std::exchange(fills, {})));
     result.push_back(stmts[i]);
     if (alloc == nullptr || (alloc->buffer->space != Space::Fragment && alloc->buffer->space != Space::Local)) continue;
-    if (!spans.contains(alloc->buffer)) continue;
-    const auto [first, last] = spans.at(alloc->buffer);
-    const Stmt users = seq(Stmts(stmts.begin() + first, stmts.begin() + last + 1));
-    const std::optional<UnsetRead> read = find_unset_read(users, alloc->buffer, scopes[first]);
+    const auto span = spans.find(alloc->buffer);
+    if (span == spans.end() || !find_unset_read(span->second.stmts, alloc->buffer, span->second.scope)) continue;
+    // An earlier trip of a loop around the span may have set it.
+    const Stmt rest = seq(Stmts(stmts.begin() + static_cast<int64_t>(i), stmts.end()));
+    const std::optional<UnsetRead> read = find_unset_read(rest, alloc->buffer, scopes[i]);
     if (!read) continue;
-    fills.push_back(
-        zero_fill(stmts[i]->loc, alloc->buffer, teams_using(alloc->buffer, users, scopes[first]), scopes[i]));
+    const std::vector<Team> teams = teams_using(alloc->buffer, span->second.stmts, span->second.scope);
+    fills.push_back(zero_fill(stmts[i]->loc, alloc->buffer, teams, scopes[i]));
     if (!read->certain) continue;
     report.warn(read->loc, "unset",
                 format("`{}` is read before it is written, so it starts as zero; set it first, as with T.clear",

@@ -155,7 +155,6 @@ std::optional<Slope> find_slope(const Kernel& kernel, const Context& context) {
 }
 
 void order_blocks(Kernel& kernel, const Context& context, const Survey& survey, int resident) {
-  if (survey.sized_to_machine) return;
   const std::optional<Slope> slope = find_slope(kernel, context);
   const bool longest = slope && slope->rises && resident == 0;
   const std::optional<Bands> bands = slope ? std::nullopt : choose_bands(kernel, context);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "arith/spans.h"
 #include "ir/buffer_uses.h"
 #include "ir/tile_ops.h"
 #include "target/tma.h"
@@ -155,7 +156,8 @@ void recognize_loads(Kernel& kernel, const Context& context, const Survey& surve
   });
 }
 
-BufferSet pick_loads(const Stmt& body, const Survey& survey) {
+BufferSet pick_loads(const Kernel& kernel, const Context& context, const Survey& survey) {
+  const Stmt& body = kernel.body;
   BufferSet picked;
   walk(body, [&](const Stmt& s) {
     if (is_whole_load(s, survey)) picked.insert(storage_of(destination_of(s)));
@@ -163,8 +165,9 @@ BufferSet pick_loads(const Stmt& body, const Survey& survey) {
   walk_exprs(body, [&](const Expr& e) {
     if (is_access(e) && e->buffer->base) picked.erase(e->buffer->base);
   });
+  const Spans spans = spans_in(body, context.scope(kernel));
   std::erase_if(picked, [&](const Buffer& tile) {
-    return survey.escaping.contains(tile) || !is_only_visited(body, tile, survey);
+    return survey.escaping.contains(tile) || !is_only_visited(spans.at(tile).stmts, tile, survey);
   });
   return picked;
 }
@@ -176,19 +179,23 @@ Buffer loaded_by(const Stmt& s, const BufferSet& picked) {
 
 std::vector<Visit> visits_in(const Stmts& members, const BufferSet& picked) {
   std::vector<Visit> visits;
-  for (size_t at = 0; at < members.size(); ++at) {
-    const Buffer tile = loaded_by(members[at], picked);
-    if (!tile) continue;
-    const auto refills = [&](const Stmt& s) { return loaded_by(s, picked) == tile; };
-    Visit visit{tile, at, at, at};
-    for (size_t later = at + 1; later < members.size() && !any_stmt(members[later], refills); ++later) {
-      if (!mentions(members[later], tile)) continue;
-      if (visit.first_use == at) visit.first_use = later;
-      visit.last_use = later;
+  std::map<Buffer, size_t, ByAge> open;  // The visit that each tile is in.
+  for (size_t at = 0; at < members.size() && !picked.empty(); ++at) {
+    walk(members[at], [&](const Stmt& s) {
+      if (const Buffer refilled = loaded_by(s, picked)) open.erase(refilled);
+    });
+    for (const Buffer& storage : mentioned_in(members[at])) {
+      if (!open.contains(storage)) continue;
+      Visit& visit = visits[open.at(storage)];
+      if (visit.first_use == visit.load) visit.first_use = at;
+      visit.last_use = at;
     }
-    TW_CHECK(visit.first_use != at);
-    visits.push_back(std::move(visit));
+    if (const Buffer tile = loaded_by(members[at], picked)) {
+      open[tile] = visits.size();
+      visits.push_back({tile, at, at, at});
+    }
   }
+  for (const Visit& visit : visits) TW_CHECK(visit.first_use != visit.load);
   return visits;
 }
 

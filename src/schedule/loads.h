@@ -15,7 +15,7 @@ void recognize_loads(Kernel& kernel, const Context& context, const Survey& surve
 /// The shared buffers that only ever hold a tile just loaded: every write is a plain Copy or a gather that fills the
 /// buffer from memory that the kernel never changes, and every read follows one in the same sequence, with no jump
 /// between.
-BufferSet pick_loads(const Stmt& body, const Survey& survey);
+BufferSet pick_loads(const Kernel& kernel, const Context& context, const Survey& survey);
 
 /// The buffer that `s` fills, if `s` is a load of one of `picked`; else null.
 Buffer loaded_by(const Stmt& s, const BufferSet& picked);

@@ -11,7 +11,7 @@ namespace {
 class Pipeliner {
  public:
   Pipeliner(Kernel& kernel, const Context& context, const Survey& survey)
-      : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel.body, survey)) {}
+      : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel, context, survey)) {}
 
   Stmt pipeline(const Stmt& s) {
     const For& loop = *as<For>(s);

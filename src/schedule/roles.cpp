@@ -34,7 +34,7 @@ struct Candidates {
 };
 
 Candidates find_candidates(const Kernel& kernel, const Context& context, const Survey& survey) {
-  const BufferSet picked = pick_loads(kernel.body, survey);
+  const BufferSet picked = pick_loads(kernel, context, survey);
   // A producer has its own copy of each local buffer, and sees nothing else that the consumers compute.
   BufferSet hidden = survey.escaping;
   walk_exprs(kernel.body, [&](const Expr& e) {
@@ -148,8 +148,7 @@ class RoomPlanner {
     if (may_stage_) stage_outputs(staged_, trial, survey);
     const Expr tiles = product(Exprs(kernel.grid.begin(), kernel.grid.end()));
     // Only barrier placement keeps one of the program's blocks clear of the next.
-    may_persist_ = context.restraint < kNoPersistence && context.options.automatic_barriers && !survey.exits &&
-                   !survey.sized_to_machine;
+    may_persist_ = context.restraint < kNoPersistence && context.options.automatic_barriers && !survey.exits;
     const std::optional<Slope> slope = find_slope(kernel, context);
     slopes_along_x_ = slope && slope->axis == 0;
     tiles_ = as_int(tiles).value_or(Range::kHighest);

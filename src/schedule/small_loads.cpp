@@ -15,7 +15,7 @@ constexpr int64_t kMostBytes = 4096;
 class Streamer {
  public:
   Streamer(const Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles)
-      : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel.body, survey)) {
+      : kernel_(kernel), context_(context), survey_(survey), picked_(pick_loads(kernel, context, survey)) {
     // TMA takes as long over a short row as over one of 128 bytes, so a box may add only a quarter to its rows.
     for (const auto& [tile, slots] : roles.rings) most_rows_ += slots > 1 ? shared_bytes(tile, kernel) / 128 / 4 : 0;
   }

@@ -53,9 +53,10 @@ Survey Survey::of(const Kernel& kernel, const Context& context) {
   // ldmatrix reads one row at its address, which it can as well do in a ring's slot.
   const Stmt unseen = rewrite(body, [](const Stmt& s) { return as_call(s, Op::LoadMatrix) ? nothing() : s; });
   Survey survey{.escaping = escaping_buffers(unseen), .exits = effects.jumps};
-  survey.opaque = any_expr(body, [&](const Expr& e) {
-    return e->op == Op::Extern && e->purity != Purity::Pure && may_see_hardware(e, kernel.imported_source);
-  });
+  survey.opaque =
+      context.options.source_is_edited || any_expr(body, [&](const Expr& e) {
+        return e->op == Op::Extern && e->purity != Purity::Pure && may_see_hardware(e, kernel.imported_source);
+      });
   for (const Buffer& buffer : effects.reads) {
     const auto overlaps = [&](const Buffer& written) { return context.may_overlap(buffer, written); };
     if (buffer->space == Space::Global && std::none_of(effects.writes.begin(), effects.writes.end(), overlaps)) {
@@ -75,9 +76,6 @@ Survey Survey::of(const Kernel& kernel, const Context& context) {
   });
   survey.communicates = waits_for_blocks(body, survey.read_only) || kernel.cluster_size() > 1 ||
                         contains_op(body, {Op::FenceMemory, Op::AwaitEarlierKernel, Op::AdmitNextKernel});
-  survey.sized_to_machine = std::any_of(kernel.grid.begin(), kernel.grid.end(), [](const Expr& extent) {
-    return any_node(extent, [](const Expr& e) { return e->op == Op::SmCount; });
-  });
   survey.own_barriers = contains_op(
       body, {Op::SyncCount, Op::NamedSync, Op::NamedArrive, Op::MbarInit, Op::MbarArrive, Op::MbarExpect,
              Op::MbarArriveExpect, Op::MbarWait, Op::CpAsyncArrive, Op::GrowRegisters, Op::ShrinkRegisters});

@@ -15,10 +15,9 @@ struct Survey {
 
   BufferSet read_only;
   BufferSet escaping;
-  bool communicates = false;      ///< Blocks may wait for one another.
-  bool opaque = false;            ///< Some code may read the hardware's indices, and use any barrier.
-  bool sized_to_machine = false;  ///< The grid depends on the number of SMs, so the author shares out the work.
-  bool exits = false;             ///< Threads may leave early.
+  bool communicates = false;  ///< Blocks may wait for one another.
+  bool opaque = false;        ///< Some code may read the hardware's indices, and use any barrier.
+  bool exits = false;         ///< Threads may leave early.
 
   // What the author manages by hand, whose counts anything that we add would disturb.
   bool own_barriers = false;  ///< Teams, mbarriers, named barriers, votes of the block or register budgets.

@@ -24,7 +24,7 @@ void copy_bytes(void* to, const void* from, int bytes) {
     case 2: std::memcpy(to, from, 2); break;
     case 4: std::memcpy(to, from, 4); break;
     case 8: std::memcpy(to, from, 8); break;
-    default: std::memcpy(to, from, kVectorBytes);
+    default: std::memcpy(to, from, bytes);
   }
 }
 

@@ -12,7 +12,8 @@ struct Options {
   bool wgmma = true;
   bool async_copy = true;
   bool line_directives = false;
-  bool bounded_waits = false;  ///< A wait for an mbarrier that lasts for seconds fails, and names it.
+  bool source_is_edited = false;  ///< By a callback, whose code may read the hardware's indices and use any barrier.
+  bool bounded_waits = false;     ///< A wait for an mbarrier that lasts for seconds fails, and names it.
 
   // The runtime clears these for a call that breaks them; see Function::assumes_aligned.
   bool assume_aligned = true;

@@ -10,6 +10,7 @@ from test_scheduling import integers, product
 
 import tilelang.language as T
 import tilewright
+from tilewright.compilation import callbacks
 from tilewright.compilation.build import Variant
 from tilewright.errors import KernelError
 from tilewright.utils import get_num_sms
@@ -199,6 +200,13 @@ def test_a_grid_of_one_block_for_each_sm_is_the_authors_to_share_out():
     assert "blocks" not in choices(kernel)
     expected = [product(rows, rows.T) for rows in np.split(A, BLOCKS)]
     np.testing.assert_array_equal(HOPPER.run(kernel, A), np.concatenate(expected))
+
+
+def test_a_source_callback_sees_the_authors_blocks_and_threads(monkeypatch):
+    monkeypatch.setattr(callbacks, "_registered", {})
+    assert choices(HOPPER.kernel(pipelined())) >= {"blocks", "producer"}
+    callbacks.register_cuda_postproc_callback(lambda source, target: source)
+    assert not choices(HOPPER.kernel(pipelined())) & {"blocks", "producer", "threads"}
 
 
 def test_extern_code_sees_the_authors_blocks_and_threads():

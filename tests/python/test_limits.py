@@ -133,3 +133,34 @@ def test_any_number_of_stages_is_only_a_hint(device):
 
     x = small_integers(40, 64)
     np.testing.assert_array_equal(device.compile(total, out_idx=-1)(x), x.sum(0))
+
+
+def test_a_long_run_of_exits_keeps_every_bound(device):
+    """Past some length, proofs forget what the earlier exits showed. That may cost a check, and nothing else."""
+
+    @T.prim_func
+    def main(X: T.Tensor((T.dynamic("m"),)), n: T.int32, Y: T.Tensor((4, 100))):
+        with T.Kernel(4, threads=32) as block:
+            for k in list(range(100)):
+                if n + block * 20 < k:
+                    T.thread_return()
+                Y[block, k] = X[n + block * 20 - k]
+
+    x, y, (block, k) = small_integers(64), np.full((4, 100), 9, np.float32), np.indices((4, 100))
+    device.compile(main)(x, 15, y)
+    index = 15 + block * 20 - k
+    np.testing.assert_array_equal(y, np.where(index < 0, 9, np.append(x, 0)[np.clip(index, 0, 64)]))
+
+
+def test_a_long_run_of_private_accesses_is_still_ordered_before_an_exchange(device):
+    @T.prim_func
+    def main(X: T.Tensor((150, 64)), Y: T.Tensor((3, 64))):
+        with T.Kernel(1, threads=64):
+            tx, tile = T.get_thread_binding(), T.alloc_shared((150, 64), "float32")
+            for trip in T.serial(3):
+                for k in list(range(150)):
+                    tile[k, tx] = X[k, tx] + trip
+                Y[trip, tx] = tile[0, 63 - tx] * 16 + tile[149, 63 - tx]
+
+    x, trips = small_integers(150, 64), np.arange(3)[:, None]
+    np.testing.assert_array_equal(device.compile(main, -1)(x), (x[0, ::-1] + trips) * 16 + x[149, ::-1] + trips)

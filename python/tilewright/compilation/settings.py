@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tilewright.compilation import callbacks
 from tilewright.env import env
 from tilewright.errors import KernelWarning
 from tilewright.pass_configs import PassConfigKey as Key
@@ -46,6 +47,8 @@ class Settings:
         if options.get("line_directives") or env.TILEWRIGHT_LINE_INFO or nvcc_flags.LINE_INFO in translated:
             options["line_directives"] = True
             translated = [*(flag for flag in translated if flag != nvcc_flags.LINE_INFO), nvcc_flags.LINE_INFO]
+        if callbacks.registered("cuda") is not None:
+            options["source_is_edited"] = True
         if env.TILEWRIGHT_BOUNDED_WAITS:
             options["bounded_waits"] = True
         level = configs.get(Key.TL_PTXAS_REGISTER_USAGE_LEVEL)
