@@ -64,6 +64,13 @@ def test_a_wrong_answer_is_noticed():
     assert judge.judge(source, "c").details == "C[0, 0] is 1.0, not 0; 32 of 32 elements are wrong\n"
 
 
+def test_a_write_past_the_end_is_noticed():
+    tensor = judge.Tensor(model.evaluate(ROW_SUMS)["A"], is_misaligned=True)
+    assert tensor.mismatch("A") == ""
+    tensor.memory[tensor.start + 24] = 0
+    assert tensor.mismatch("A") == "A was written outside its elements\n"
+
+
 def test_shrinking_keeps_only_what_fails():
     small = shrink(ROW_SUMS, lambda source: "reduce_sum" in source)
     assert "def main():" in small

@@ -35,6 +35,7 @@ from .tile_steps import (
     update,
 )
 
+CRAMPED_BYTES = 148 * 1024
 STEPS = {
     retire: 4,
     convert: 2,
@@ -70,7 +71,7 @@ STEPS = {
 
 
 def start(rng):
-    tidy = rng.random() < 0.55
+    tidy = rng.random() < 0.58
     if tidy:
         threads = rng.choice([128, 128, 128, 256, 256, 384, 512])
         extents = [64, rng.choice([64, 128, 128, 192 if threads == 384 else 256]), rng.choice([16, 32, 48, 64])]
@@ -90,6 +91,13 @@ def start(rng):
         switch = p.pick("tl.disable_warp_specialized", "tl.disable_tma_lower", "tl.disable_wgmma")
         p.hoisted.append(f'T.annotate_pass_configs({{"{switch}": True}})')
     return p
+
+
+def cramp(p):
+    """One more tile, which lives throughout and takes most of the shared memory that sm_80 has left."""
+    size, out = CRAMPED_BYTES - p.shared_bytes, p.tensor("Out", p.grid, "int8")
+    p.hoisted += [f'ballast = T.alloc_shared(({size},), "int8")', f"ballast[{size - 1}] = 3"]
+    p.say(f"{out}[bx, by] = ballast[{size - 1}]")
 
 
 def extended(p, step):
@@ -116,4 +124,6 @@ def generate(seed):
         p = extended(p, rng.choices(list(STEPS), list(STEPS.values()))[0])
     for tile in p.tiles:
         store(p, tile)
+    if p.chance(0.06) and not p.is_crowded:
+        cramp(p)
     return p.source()

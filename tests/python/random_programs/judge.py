@@ -19,6 +19,7 @@ import tqdm
 
 from . import model
 from .generate import generate
+from .program import MISALIGNED
 
 SIMULATED = ("sm_80", "sm_90a")
 SIMULATED_SMS = 2  # So few that persistent blocks come round again.
@@ -29,8 +30,10 @@ FEATURES = {
     "merged tiles": ("tiles side by side",),
     "streamed scalars": ("_ahead[",),
     "exchanges": ("_exchange[",),
+    "spills": ("_exchange,",),  # Among the parameters.
 }
-PADDING = 1  # What lies between the rows of a strided tensor, and must stay there.
+PADDING = 7  # What lies around a tensor and between its rows, and must stay there.
+MARGIN = 256  # Elements of it at each end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +55,45 @@ def targets_for(source, wanted):
     return [target for target in wanted if target != "c" or "get_thread_binding" not in source]
 
 
-def as_array(argument, is_misaligned):
-    """The array to pass, and the storage of which it is part."""
-    dtype = getattr(ml_dtypes, argument.dtype, argument.dtype)
-    *rows, columns = argument.before.shape
-    shape = (*rows, argument.strides[0] if argument.strides else columns)
-    memory = np.full(math.prod(shape) + 1, PADDING, np.float32).astype(dtype)
-    storage = (memory[1:] if is_misaligned else memory[:-1]).reshape(shape)
-    storage[..., :columns] = argument.before.astype(np.float32)
-    return storage[..., :columns], storage
+class Tensor:
+    """An argument, within memory whose other elements the kernel must leave alone."""
+
+    def __init__(self, argument, is_misaligned):
+        self.argument, self.start = argument, MARGIN + is_misaligned
+        *rows, columns = argument.before.shape
+        self.padded_shape = (*rows, argument.strides[0] if argument.strides else columns)
+        self.memory = self.laid_out(argument.before).astype(getattr(ml_dtypes, argument.dtype, argument.dtype))
+
+    def within(self, memory):
+        rows = memory[self.start : self.start + math.prod(self.padded_shape)].reshape(self.padded_shape)
+        return rows[..., : self.argument.before.shape[-1]]
+
+    def laid_out(self, values):
+        memory = np.full(self.start + math.prod(self.padded_shape) + MARGIN, PADDING, np.float32)
+        self.within(memory)[...] = values
+        return memory
+
+    def mismatch(self, name):
+        if np.array_equal(self.memory.astype(np.float64), self.laid_out(self.argument.after)):
+            return ""
+        got, expected = self.within(self.memory).astype(np.float64), self.argument.after
+        wrong = np.argwhere(got != expected)
+        if len(wrong) == 0:
+            return f"{name} was written outside its elements\n"
+        at = tuple(map(int, wrong[0]))
+        return f"{name}{list(at)} is {got[at]}, not {expected[at]}; {len(wrong)} of {got.size} elements are wrong\n"
+
+
+def run_on_gpu(kernel, arguments):
+    """All of each tensor's memory goes there and back, whatever the compiler believes to be written."""
+    import torch
+
+    tensors = [a for a in arguments if isinstance(a, Tensor)]
+    raw = {a: torch.from_numpy(a.memory.view(np.uint8)) for a in tensors}
+    copies = {a: raw[a].cuda() for a in tensors}
+    kernel(*(a.within(copies[a].view(getattr(torch, a.argument.dtype))) if a in copies else a for a in arguments))
+    for a in tensors:
+        raw[a].copy_(copies[a])
 
 
 @functools.lru_cache(maxsize=1)  # Each target asks in turn.
@@ -75,34 +108,25 @@ def trace(source):
 evaluate = functools.lru_cache(maxsize=1)(model.evaluate)
 
 
-def mismatch(name, expected, array, storage):
-    got = array.astype(np.float64)
-    wrong = np.argwhere(got != expected)
-    if len(wrong) > 0:
-        at = tuple(map(int, wrong[0]))
-        return f"{name}{list(at)} is {got[at]}, not {expected[at]}; {len(wrong)} of {got.size} elements are wrong\n"
-    if np.any(storage[..., array.shape[-1] :].astype(np.float64) != PADDING):
-        return f"{name} was written between its rows\n"
-    return ""
-
-
 def run_here(source, target):
     """`target` is "c", an architecture to simulate, or "gpu"."""
     import tilewright
 
-    arguments = evaluate(source)
-    tensors = {
-        name: as_array(a, name.endswith("_odd")) for name, a in arguments.items() if isinstance(a, model.Argument)
+    arguments = {
+        name: Tensor(a, name.endswith(MISALIGNED)) if isinstance(a, model.Argument) else a
+        for name, a in evaluate(source).items()
     }
-    values = [tensors[name][0] if name in tensors else a for name, a in arguments.items()]
+    arrays = [a.within(a.memory) if isinstance(a, Tensor) else a for a in arguments.values()]
     machine = {"c": "c", "gpu": "cuda"}.get(target, {"kind": "cuda", "arch": target})
     kernel = tilewright.compile(trace(source), target=machine)
-    if target in ("c", "gpu"):
-        (kernel if target == "c" else kernel.offload)(*values)
+    if target == "c":
+        kernel(*arrays)
+    elif target == "gpu":
+        run_on_gpu(kernel, arguments.values())
     else:
         with tilewright.simulate(arch=target, sm_count=SIMULATED_SMS):
-            kernel.simulate(*values)
-    report = "".join(mismatch(name, arguments[name].after, *arrays) for name, arrays in tensors.items())
+            kernel.simulate(*arrays)
+    report = "".join(a.mismatch(name) for name, a in arguments.items() if isinstance(a, Tensor))
     code = kernel.get_kernel_source()
     features = frozenset(name for name, marks in FEATURES.items() if all(mark in code for mark in marks))
     return Verdict("wrong" if report else "right", report, features)

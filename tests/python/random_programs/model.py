@@ -29,6 +29,7 @@ LARGEST = {
     "float64": 2**18,
 }
 LARGEST_TF32 = 2048
+INPUTS = np.array([*range(-3, 4)] * 34 + [*range(-8, 9)])
 WARP = 32
 MOST_WHILE_TRIPS = 20
 
@@ -411,6 +412,12 @@ class ForNumpy(ast.NodeTransformer):
         return node
 
 
+def made_up(name, shape):
+    """Small numbers, and a few larger, without which every long line would have the same maximum."""
+    draws = np.random.default_rng(zlib.crc32(name.encode())).integers(0, len(INPUTS), shape, np.uint8)
+    return INPUTS[draws]
+
+
 def evaluate(source):
     """Runs `main` on made-up inputs. Gives each parameter's Argument or, of a scalar, its value in `VALUES`."""
     machine = Machine()
@@ -425,7 +432,7 @@ def evaluate(source):
             arguments[name] = operands[name] = machine.values[name]
             continue
         shape, strides, dtype = declared
-        before = np.random.default_rng(zlib.crc32(name.encode())).integers(0 if dtype == "uint8" else -3, 4, shape)
+        before = np.abs(made_up(name, shape)) if dtype == "uint8" else made_up(name, shape)
         operands[name] = Buffer(machine, "global", dtype, before.copy(), np.ones(shape, bool))
         arguments[name] = Argument(dtype, strides, before, operands[name].values)
     namespace["main"](**operands)

@@ -21,6 +21,7 @@ BYTES = {
 MOST_SHARED_BYTES = 88 * 1024
 MOST_REGISTERS = 128
 MOST_TRIPS = 5
+MISALIGNED = "_odd"  # A program is only its source, so a name says which tensors are passed at odd addresses.
 
 
 class NoRoomError(Exception):
@@ -114,7 +115,7 @@ class Program:
 
     def tensor(self, stem, shape, dtype):
         """A new parameter of that shape, which may be dynamic, have padded rows or start at an odd address."""
-        name, declared = self.name(stem) + "_odd" * self.chance(0.01), list(shape)
+        name, declared = self.name(stem) + MISALIGNED * self.chance(0.01), list(shape)
         if self.chance(0.25):
             axis = self.rng.randrange(len(shape))
             declared[axis] = self.symbol(shape[axis])

@@ -48,8 +48,9 @@ def team(p):
         raise NoRoomError
     split = 128 if p.threads > 128 and p.chance(0.7) else p.rng.randrange(model.WARP, p.threads, model.WARP)
     test, p.team = p.pick((f"tx < {split}", split), (f"tx >= {split}", p.threads - split))
-    steps = [update, compute, convert, slices] if p.chance(0.5) else [update, compute, reduce, product, convert]
-    everything, p.tiles = p.tiles, [t for t in p.tiles if t.space == "shared" or product not in steps]
+    uses_outer_fragments = p.chance(0.5)
+    steps = [update, compute, convert, *([slices] if uses_outer_fragments else [reduce, product])]
+    everything, p.tiles = p.tiles, [t for t in p.tiles if t.space == "shared" or uses_outer_fragments]
     with scope(p, f"if {test}"):
         for _ in range(p.pick(1, 2)):
             p.pick(*steps)(p)
