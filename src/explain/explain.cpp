@@ -93,8 +93,10 @@ std::vector<std::string> grid_of(const Kernel& lowered) {
 
 std::vector<SharedRange> shared_ranges(const Kernel& lowered) {
   std::vector<SharedRange> ranges;
-  for (const auto& [buffer, placement] : lowered.placements)
-    ranges.push_back({buffer->name, placement.offset, shared_bytes(buffer, lowered)});
+  for (const auto& [buffer, placement] : lowered.placements) {
+    if (buffer->space == Space::Shared)
+      ranges.push_back({buffer->name, placement.offset, shared_bytes(buffer, lowered)});
+  }
   std::stable_sort(ranges.begin(), ranges.end(), [](const auto& a, const auto& b) { return a.offset < b.offset; });
   return ranges;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arith/speculation.h"
+#include "ir/effects.h"
 #include "lower/hazards.h"
 #include "lower/lower.h"
 #include "lower/proxy_fences.h"
@@ -13,15 +14,26 @@ namespace {
 using Kind = SharedAccess::Kind;
 using Lockstep = Body::Lockstep;
 
+/// Might some threads wait for others, except at a barrier of their whole team? One more could then stop them for ever.
+bool has_own_waits(const Kernel& kernel, const Options& options) {
+  const auto may_wait = [](const Expr& e) {
+    const bool is_plain = e->op == Op::SyncBlock || e->op == Op::SyncTeam || e->op == Op::SyncWarp;
+    return (is_synchronization(e->op) && !is_plain) || (e->op == Op::Extern && e->purity != Purity::Pure);
+  };
+  const auto may_poll = [](const Stmt& s) {
+    return as<While>(s) && any_expr(s, [](const Expr& e) { return is_access(e) && e->buffer->space != Space::Local; });
+  };
+  return !options.automatic_barriers || options.source_is_edited || any_expr(kernel.body, may_wait) ||
+         any_stmt(kernel.body, may_poll);
+}
+
 class Chooser {
  public:
   Chooser(Hazards& hazards, const Kernel& kernel, const Context& context)
-      : hazards_(hazards), report_(context.report), block_threads_(kernel.thread_count()) {
-    // Where threads may be waiting for each other, a barrier that nothing needs could stop them for ever.
-    may_add_spare_ = context.options.automatic_barriers &&
-                     !contains_op(kernel.body, {Op::MbarWait, Op::NamedSync, Op::AtomicLoad}) &&
-                     !any_stmt(kernel.body, [](const Stmt& s) { return as<While>(s) != nullptr; });
-  }
+      : hazards_(hazards),
+        report_(context.report),
+        block_threads_(kernel.thread_count()),
+        may_add_spare_(!has_own_waits(kernel, context.options)) {}
 
   void choose(const Body& body) {
     for (const Step& step : body.steps) {
@@ -148,7 +160,8 @@ class Chooser {
     protect(body, hazards_.carried(loop));
     if (inside() == own) return;
     // The new barriers, which stand near the start, may do the work of their neighbours.
-    int tries = 6;
+    constexpr int kMostNeighbours = 6;
+    int tries = kMostNeighbours;
     for (auto step = body.steps.begin(); step != body.steps.end() && tries > 0; ++step) {
       auto barrier = hazards_.barriers.extract(step->index);
       if (!barrier) continue;
@@ -192,7 +205,7 @@ class Chooser {
   Hazards& hazards_;
   Report& report_;
   size_t block_threads_;
-  bool may_add_spare_ = false;
+  bool may_add_spare_;
   std::map<int, std::pair<SourceLoc, Hazard>> reasons_;  ///< For each barrier but the spare ones.
 };
 

@@ -3,6 +3,7 @@
 #include "ir/effects.h"
 #include "lower/lower.h"
 #include "lower/simplify.h"
+#include "target/footprint.h"
 
 namespace tw {
 namespace {
@@ -52,8 +53,8 @@ void finish(Kernel& kernel, const Context& context) {
   BufferSet buffers;
   kernel.body = without_unused(body, vars, buffers);
   std::erase_if(kernel.placements, [&](const auto& entry) {
-    const auto& [buffer, placement] = entry;
-    const bool still_matters = buffer->space == Space::Shared || placement.ordering == Placement::Ordering::Always;
+    const Buffer& buffer = entry.first;
+    const bool still_matters = buffer->space == Space::Shared || has_spilled(buffer, kernel);
     return !still_matters || !buffers.contains(buffer);
   });
 

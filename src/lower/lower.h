@@ -13,7 +13,7 @@ void initialize_mbarriers(Kernel& kernel, const Context& context);
 void plan_shared_memory(Kernel& kernel, const Context& context);
 
 /// Afterwards a barrier separates any two conflicting accesses to shared memory by different threads, and a proxy fence
-/// follows ordinary writes that TMA or wgmma will read. A tile operation counts as one access.
+/// parts ordinary accesses from the conflicting ones of TMA and wgmma. A tile operation counts as one access.
 void place_barriers(Kernel& kernel, const Context& context);
 
 /// Afterwards the scratch that found no room in shared memory lies in global memory, where each block has its own.

@@ -1,6 +1,7 @@
 #include "lower/memory.h"
 
 #include "layout/indices.h"
+#include "target/footprint.h"
 
 namespace tw {
 namespace {
@@ -77,7 +78,8 @@ Expr Memory::offset(const Expr& access, const Facts& facts) const {
 
 Expr Memory::in_bounds(const Expr& access, const Facts& facts) const {
   Expr inside = make_bool(true);
-  for (size_t d = 0; !is_flat(access->buffer) && d < access->args.size(); ++d) {
+  if (is_flat(access->buffer) || has_spilled(access->buffer, kernel_)) return inside;
+  for (size_t d = 0; d < access->args.size(); ++d) {
     const Expr& written = access->args[d];
     const Expr index = cast(written->type.bits() < 32 || written->type == kInt32 ? kInt32 : kInt64, written);
     const int reach = d + 1 == access->args.size() && access->op == Op::Load

@@ -9,29 +9,103 @@ namespace tw {
 namespace {
 
 using Engine = SharedAccess::Engine;
+using Kind = SharedAccess::Kind;
+
+/// What the asynchronous proxy does with each buffer.
+class ProxyUses {
+ public:
+  ProxyUses(const Kernel& kernel, const std::vector<SharedAccess>& accesses) : kernel_(kernel) {
+    BufferSet written;
+    for (const SharedAccess& access : accesses) {
+      const Buffer& storage = access.storage();
+      if (access.by_async_proxy) touched_.insert(storage);
+      if (access.engine == Engine::BulkLoad) loaded_.insert(storage);
+      if (access.kind == Kind::Read) continue;
+      const bool repeats = std::any_of(access.route.begin(), access.route.end(),
+                                       [](const auto& around) { return around.first->is_loop(); });
+      if (!written.insert(storage).second || repeats) rewritten_.insert(storage);
+    }
+  }
+
+  bool may_follow_write(const Buffer& storage) const {
+    const bool is_scheduled = kernel_.placement(storage).ordering == Placement::Ordering::Scheduled;
+    return (touched_.contains(storage) && !is_scheduled) || lies_under_a_load(storage);
+  }
+
+  bool may_overwrite(const Buffer& storage) const {
+    return (loaded_.contains(storage) && rewritten_.contains(storage)) || lies_under_a_load(storage);
+  }
+
+ private:
+  bool lies_under_a_load(const Buffer& storage) const {
+    return std::any_of(loaded_.begin(), loaded_.end(),
+                       [&](const Buffer& other) { return other != storage && share_bytes(kernel_, storage, other); });
+  }
+
+  const Kernel& kernel_;
+  BufferSet touched_;
+  BufferSet loaded_;
+  BufferSet rewritten_;  ///< Written more than once, by whatever means.
+};
+
+/// The latest ordinary accesses that still await a fence.
+struct Unfenced {
+  std::optional<SourceLoc> write;
+  std::optional<SourceLoc> read;
+};
 
 class Fences {
  public:
   Fences(const Kernel& kernel, const Body& root) {
-    for (const Buffer& buffer : escaping_buffers(root.stmt)) externs_may_read_ |= buffer->space == Space::Shared;
+    for (const Buffer& buffer : escaping_buffers(root.stmt)) externs_may_copy_ |= buffer->space == Space::Shared;
     const std::vector<SharedAccess> accesses = shared_accesses(kernel, root);
+    const ProxyUses uses(kernel, accesses);
+    bool copies = false;  // By cp.async, whose writes happen at the wait.
     for (const SharedAccess& access : accesses) {
-      if (access.by_async_proxy) proxied_.insert(access.storage());
-      if (access.engine == Engine::BulkLoad) bulk_loaded_.insert(access.storage());
-    }
-    BufferSet copied;  // By cp.async, whose writes happen at the wait.
-    for (const SharedAccess& access : accesses) {
-      if (access.by_async_proxy) readers_.insert(access.step->index);
-      const bool changes = access.kind == SharedAccess::Kind::Write || access.kind == SharedAccess::Kind::Atomic;
-      if (!changes || access.by_async_proxy || !reaches_proxy(kernel, access.storage())) continue;
-      if (access.engine == Engine::CpAsync) {
-        copied.insert(access.storage());
-      } else {
-        writers_.insert(access.step->index);
+      const int index = access.step->index;
+      if (access.by_async_proxy) {
+        proxy_users_.insert(index);
+        if (access.engine == Engine::BulkLoad) bulk_loads_.insert(index);
+      } else if (access.kind == Kind::Read) {
+        if (uses.may_overwrite(access.storage())) readers_.insert(index);
+      } else if (access.kind != Kind::Signal && uses.may_follow_write(access.storage())) {
+        copies |= access.engine == Engine::CpAsync;
+        if (access.engine != Engine::CpAsync) writers_.insert(index);
       }
     }
-    if (copied.empty()) return;
-    // Copies that signal an mbarrier are never awaited by their writers, so the readers fence instead.
+    if (copies) note_landings(root);
+  }
+
+  /// One fence serves a run of accesses: it comes just before whatever could let the proxy at their bytes.
+  Stmt place(const Body& body, Unfenced unfenced = {}) const {
+    Stmts stmts;
+    const auto fence = [&] {
+      const std::optional<SourceLoc> loc = unfenced.write ? unfenced.write : unfenced.read;
+      if (loc) stmts.push_back(eval(*loc, Op::FenceProxyAsync));
+      unfenced = {};
+    };
+    for (const Step& step : body.steps) {
+      if (as_call(step.stmt, Op::FenceProxyAsync)) unfenced = {};
+      if ((unfenced.write && exposes_writes(step)) || (unfenced.read && exposes_reads(step))) fence();
+      const bool writes = holds_any(step, writers_), reads = holds_any(step, readers_);
+      if (!step.bodies.empty() && ((writes && exposes_writes(step)) || (reads && exposes_reads(step)))) {
+        Unfenced by_test;
+        if (readers_.contains(step.index)) unfenced.read = by_test.read = step.stmt->loc;
+        auto inner = step.bodies.begin();
+        stmts.push_back(map_bodies(step.stmt, [&](const Stmt&) { return place(*inner++, by_test); }));
+      } else {
+        stmts.push_back(step.stmt);
+        if (writes) unfenced.write = step.stmt->loc;
+        if (reads) unfenced.read = step.stmt->loc;
+      }
+    }
+    fence();
+    return seq(std::move(stmts));
+  }
+
+ private:
+  /// Copies that signal an mbarrier are never awaited by their writers, so the readers fence instead.
+  void note_landings(const Body& root) {
     BufferSet signalled;
     walk_exprs(root.stmt, [&](const Expr& e) {
       if (e->op == Op::CpAsyncArrive) signalled.insert(storage_of(e->args[0]->buffer));
@@ -44,53 +118,32 @@ class Fences {
     });
   }
 
-  /// One fence serves a run of writes: it comes just before whatever could let the proxy see them.
-  Stmt place(const Body& body) const {
-    Stmts stmts;
-    std::optional<SourceLoc> unfenced;
-    const auto fence = [&] {
-      if (unfenced) stmts.push_back(eval(*unfenced, Op::FenceProxyAsync));
-      unfenced.reset();
-    };
-    for (const Step& step : body.steps) {
-      if (as_call(step.stmt, Op::FenceProxyAsync)) unfenced.reset();
-      const bool writes = holds_any(step, writers_), exposes = (unfenced || writes) && may_expose(step);
-      if (exposes) fence();
-      if (writes && exposes && !step.bodies.empty()) {
-        auto inner = step.bodies.begin();
-        stmts.push_back(map_bodies(step.stmt, [&](const Stmt&) { return place(*inner++); }));
-      } else {
-        stmts.push_back(step.stmt);
-        if (writes) unfenced = step.stmt->loc;
-      }
-    }
-    fence();
-    return seq(std::move(stmts));
-  }
-
- private:
-  bool reaches_proxy(const Kernel& kernel, const Buffer& storage) const {
-    if (proxied_.contains(storage) && kernel.placement(storage).ordering != Placement::Ordering::Scheduled) return true;
-    return std::any_of(bulk_loaded_.begin(), bulk_loaded_.end(),
-                       [&](const Buffer& other) { return other != storage && share_bytes(kernel, storage, other); });
-  }
-
   static bool holds_any(const Step& step, const std::set<int>& indices) {
     const auto next = indices.lower_bound(step.index);
     return next != indices.end() && step.holds(*next);
   }
 
-  bool may_expose(const Step& step) const {
-    const Effects effects = effects_of(step.stmt);
-    return holds_any(step, readers_) || effects.synchronizes || (effects.opaque && externs_may_read_) ||
-           effects.jumps || contains_op(step.stmt, {Op::FenceProxyAsync});
+  bool exposes_writes(const Step& step) const {
+    return holds_any(step, proxy_users_) || contains_op(step.stmt, {Op::MbarWait}) || exposes_reads(step);
   }
 
-  BufferSet proxied_;
-  BufferSet bulk_loaded_;
-  bool externs_may_read_ = false;
-  std::set<int> writers_;  ///< Steps, by index, after which a fence is due.
-  std::set<int> readers_;  ///< Steps that use the asynchronous proxy.
+  /// A wait tells nobody that a tile is free.
+  bool exposes_reads(const Step& step) const {
+    const Effects effects = effects_of(step.stmt);
+    const auto signals = [](const Expr& e) {
+      return (is_synchronization(e->op) && e->op != Op::MbarWait) || e->op == Op::FenceProxyAsync ||
+             (is_atomic(e->op) && !is_zero(e->args.back()));
+    };
+    return holds_any(step, bulk_loads_) || effects.jumps || (effects.opaque && externs_may_copy_) ||
+           any_expr(step.stmt, signals);
+  }
+
+  bool externs_may_copy_ = false;
+  // Steps, by index.
+  std::set<int> writers_;  ///< A fence is due after these,
+  std::set<int> readers_;  ///< and these.
+  std::set<int> proxy_users_;
+  std::set<int> bulk_loads_;
 };
 
 }  // namespace

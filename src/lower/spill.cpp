@@ -43,8 +43,10 @@ void spill_scratch(Kernel& kernel, const Context& context) {
                                   scratch->name, ceil_div(element_count(scratch) * scratch->type.bits(), 8)),
                            "use smaller tiles");
   }
-  // The launch before this one may still be using the same memory.
-  if (kernel.dependent && !homeless.empty()) kernel.body = seq({eval(kernel.loc, Op::AwaitEarlierKernel), kernel.body});
+  if (homeless.empty()) return;
+  // The launches on either side may be given the same memory, so neither may overlap this one.
+  const Stmt body = rewrite(kernel.body, [](const Stmt& s) { return as_call(s, Op::AdmitNextKernel) ? nothing() : s; });
+  kernel.body = seq({kernel.dependent ? eval(kernel.loc, Op::AwaitEarlierKernel) : nothing(), body});
 }
 
 }  // namespace tw

@@ -226,7 +226,7 @@ class Block {
   std::vector<Origin> origins_;
   std::map<std::tuple<Origin::Kind, const Instruction*, const Instruction*>, OriginId> typical_origins_;
   Suspects suspects_;
-  /// In a rehearsal, which leaves global memory alone: the reads to mark, and those of them that have been met.
+  /// In a rehearsal, which leaves the tensors alone: the reads to mark, and those of them that have been met.
   const Suspects* rehearsing_ = nullptr;
   std::set<const Origin*> rehearsed_;
 };

@@ -125,10 +125,11 @@ void Block::raise_conflict(const Party& party, const Storage& storage, const Con
     return raise_race(party, storage, conflict.address, conflict.other, conflict.in_flight());
   }
   const std::string where = element(storage, conflict.address);
-  SimulationError error = fault(
-      "fence", party,
-      format("{} {} with no proxy fence since it was written", deed_of(*party.instruction, storage), where),
-      "TMA and wgmma see an ordinary write only after fence_proxy_async: run it in each writer, before the barrier.");
+  SimulationError error =
+      fault("fence", party,
+            format("{} {} with no proxy fence since a thread used it", deed_of(*party.instruction, storage), where),
+            "TMA and wgmma follow an ordinary access only after fence_proxy_async: run it in that thread, before the "
+            "barrier.");
   error.notes.push_back(
       {conflict.other.instruction->loc,
        format("thread {} {} {} here", conflict.other.thread, deed_of(*conflict.other.instruction, storage), where)});

@@ -7,6 +7,7 @@
 #include "ir/visit.h"
 #include "sim/formats.h"
 #include "sim/program.h"
+#include "target/footprint.h"
 
 namespace tw::sim {
 namespace {
@@ -121,7 +122,7 @@ class Flattener {
       made.data = static_cast<uint8_t*>(argument->second.data);
       made.bytes = static_cast<int64_t>(argument->second.bytes);
       made.is_bare = argument->second.is_bare;
-      made.is_spill = kernel_.placement(owner).ordering == Placement::Ordering::Always;
+      made.is_spill = has_spilled(owner, kernel_);
       if (made.is_bare) pointers_[owner] = constant(std::bit_cast<uint64_t>(made.data));
     }
     known = &program_.storages.emplace_back(made);

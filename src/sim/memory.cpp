@@ -182,16 +182,18 @@ void Block::write_shared(const Storage& storage, int address, int bytes, const v
   launch_.changes += changes ? 1 : 0;
   if (!tracking_) return;
   touch.bytes = chunk_bytes(address, bytes);
-  shadow_.write(address / kChunkBytes, touch, viewpoint_of(writer.thread), changes, [&](const Conflict& conflict) {
-    const Instruction& other = *conflict.other.instruction;
-    if (conflict.kind != Conflict::Kind::Read || (other.op != Op::Load && other.op != Op::LoadMatrix)) {
-      raise_conflict(writer, storage, conflict);
-      return;
-    }
-    suspects_.try_emplace(
-        {&other, conflict.other.thread, address / kChunkBytes},
-        Origin{Origin::Kind::Race, conflict.other, other.places.back().storage, conflict.address, nullptr, writer});
-  });
+  const bool async_proxy = touch.instruction->op == Op::TmaLoad || touch.instruction->op == Op::TmaMulticast;
+  shadow_.write(
+      address / kChunkBytes, touch, viewpoint_of(writer.thread), changes, async_proxy, [&](const Conflict& conflict) {
+        const Instruction& other = *conflict.other.instruction;
+        if (conflict.kind != Conflict::Kind::Read || (other.op != Op::Load && other.op != Op::LoadMatrix)) {
+          raise_conflict(writer, storage, conflict);
+          return;
+        }
+        suspects_.try_emplace(
+            {&other, conflict.other.thread, address / kChunkBytes},
+            Origin{Origin::Kind::Race, conflict.other, other.places.back().storage, conflict.address, nullptr, writer});
+      });
 }
 
 /// As read_shared.
@@ -347,7 +349,7 @@ void Block::store(Warp& warp, const Instruction& in, Lanes lanes) {
     } else if (const OriginId origin = has(unset, lane) ? first_origin(origins.data(), bytes) : 0) {
       raise_unset(origin, {&in, warp.thread(lane)}, format("is stored to `{}`", place.buffer->name));
     }
-    if (rehearsing_ || std::memcmp(target, data.data(), bytes) == 0) continue;
+    if ((rehearsing_ && !place.storage->is_spill) || std::memcmp(target, data.data(), bytes) == 0) continue;
     copy_bytes(target, data.data(), bytes);
     ++launch_.changes;
   }
@@ -382,7 +384,7 @@ void Block::atomic(Warp& warp, const Instruction& in, Lanes lanes) {
           raise_unset(first_origin(origins.data(), size), {&in, warp.thread(lane)}, "reaches an atomic operation");
         }
         if (in.op != Op::AtomicLoad) write_shared(*place.storage, address + offset, size, &next, nullptr, touch);
-      } else if (next != old && !rehearsing_) {
+      } else if (next != old && (!rehearsing_ || place.storage->is_spill)) {
         std::memcpy(target + offset, &next, size);
         ++launch_.changes;
       }

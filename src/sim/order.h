@@ -36,7 +36,7 @@ class Order {
 
   int slot(Stream stream, int thread) const { return static_cast<int>(stream) * threads_ + thread; }
   int new_slot() { return slots_++; }
-  /// The slot that says whether `slot`'s writes are visible to TMA and wgmma.
+  /// The slot that says whether `slot`'s accesses are ordered before those of TMA and wgmma.
   int fenced(int slot) const { return slot < 2 * threads_ ? slot + 2 * threads_ : slot; }
 
   Time now(int warp) const { return own_[static_cast<size_t>(warp) * kLanes]; }

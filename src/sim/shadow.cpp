@@ -104,7 +104,7 @@ std::optional<Conflict> Shadow::inspect(int chunk, const Touch& touch, const Vie
   return unordered ? unordered : unseen;
 }
 
-void Shadow::write(int chunk, const Touch& touch, const Viewpoint& from, bool changes,
+void Shadow::write(int chunk, const Touch& touch, const Viewpoint& from, bool changes, bool async_proxy,
                    Callback<void(const Conflict&)> report) {
   History& past = history(chunk);
   const auto supersede = [&](std::vector<Touch>& touches, Conflict::Kind kind) {
@@ -112,8 +112,10 @@ void Shadow::write(int chunk, const Touch& touch, const Viewpoint& from, bool ch
       const uint16_t overlap = earlier.bytes & touch.bytes;
       if (overlap == 0 || (earlier.atomic && touch.atomic)) continue;
       const Lanes unknown = earlier.lanes & ~known(earlier, earlier.slot, from);
-      if (changes) {
-        for (const int lane : each(unknown)) report(conflict(kind, chunk, earlier, lane, overlap));
+      for (const int lane : each(changes ? unknown : 0)) report(conflict(kind, chunk, earlier, lane, overlap));
+      if (changes && async_proxy) {
+        for (const int lane : each(earlier.lanes & ~unknown & ~known(earlier, order_.fenced(earlier.slot), from)))
+          report(conflict(Conflict::Kind::Unfenced, chunk, earlier, lane, overlap));
       }
       // Other atomics are not checked against this one, so they must still meet what it follows.
       if (!touch.atomic && (changes || unknown == 0)) earlier.bytes &= ~overlap;

@@ -34,7 +34,7 @@ struct Conflict {
   enum class Kind : uint8_t {
     Write,
     Read,
-    Unfenced,  ///< A write that is ordered, but by no proxy fence.
+    Unfenced,  ///< Ordered, but by no proxy fence.
   };
   Kind kind;
   Party other;
@@ -58,7 +58,7 @@ class Shadow {
   /// `read`, without recording it.
   std::optional<Conflict> inspect(int chunk, const Touch& touch, const Viewpoint& from, bool async_proxy);
   /// A write that `changes` nothing conflicts with nothing.
-  void write(int chunk, const Touch& touch, const Viewpoint& from, bool changes,
+  void write(int chunk, const Touch& touch, const Viewpoint& from, bool changes, bool async_proxy,
              Callback<void(const Conflict&)> report);
 
  private:

@@ -73,6 +73,10 @@ int live_registers_with(const Stmt& original, const Stmt& replacement, const Ker
   return live_registers(rewrite(kernel.body, [&](const Stmt& s) { return s == original ? replacement : s; }), kernel);
 }
 
+bool has_spilled(const Buffer& buffer, const Kernel& kernel) {
+  return buffer->space == Space::Global && kernel.placement(buffer).ordering == Placement::Ordering::Always;
+}
+
 int64_t shared_bytes(const Buffer& buffer, const Kernel& kernel) {
   const std::optional<IndexMap>& map = kernel.placement(buffer).map;
   const int64_t elements = map ? as_int(map->size).value_or(element_count(buffer)) : element_count(buffer);

@@ -16,6 +16,9 @@ int live_registers(const Stmt& body, const Kernel& kernel);
 /// The same for the kernel's body, were `replacement` to stand for `original` in it.
 int live_registers_with(const Stmt& original, const Stmt& replacement, const Kernel& kernel);
 
+/// Is `buffer` our own scratch, which found no room in shared memory and lies in global memory?
+bool has_spilled(const Buffer& buffer, const Kernel& kernel);
+
 /// The bytes that a shared buffer takes.
 int64_t shared_bytes(const Buffer& buffer, const Kernel& kernel);
 

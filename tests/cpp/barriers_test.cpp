@@ -89,6 +89,14 @@ TEST(Barriers, OneFenceFollowsTheWritesThatWgmmaReads) {
   expect_barriers("copy A[:, 0 +: 64] -> a async; cp_async_wait(0); FENCE; SYNC; gemm a, a -> acc wgmma");
 }
 
+TEST(Barriers, AReaderFencesBeforeItFreesWhatTmaRefills) {
+  const std::string load = "copy A[:, 0 +: 64] -> a bulk barrier &full[0]";
+  expect_barriers("if tid == 0 { for k in 0..n { mbar_wait(&full[1], k); " + load +
+                  " } } else { for k in 0..n { mbar_wait(&full[0], k); x[] = a[0, 1]; mbar_wait(&full[0], k); "
+                  "x[] = x[] + a[1, 0]; FENCE; mbar_arrive(&full[1]) } }");
+  expect_barriers("if tid == 0 { " + load + " } else { mbar_wait(&full[0], 0); x[] = a[0, 1]; mbar_arrive(&full[1]) }");
+}
+
 TEST(Barriers, ReadersFenceCopiesThatSignalAnMbarrier) {
   expect_barriers(
       "if tid < 64 { copy A[:, 0 +: 64] -> a async; cp_async_arrive(&full[0]) } "

@@ -158,3 +158,26 @@ def test_a_copy_is_complete_before_the_authors_warp_barrier(device):
 
     x = np.arange(128, dtype=np.float32)
     assert (device.compile(main, -1, pass_configs={"tl.disable_thread_storage_sync": True})(x) == x[:32]).all()
+
+
+def test_a_stage_that_lanes_have_read_is_fenced_before_it_is_freed(monkeypatch):
+    @T.prim_func
+    def main(X: T.Tensor((24, 128), "float32"), Y: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((128,), "float32"), T.alloc_fragment((128,), "float32")
+            T.clear(total)
+            for k in T.Pipelined(24, num_stages=2):
+                T.copy(X[k, :], tile)
+                for i in T.Parallel(128):
+                    total[i] += tile[127 - i]
+            T.copy(total, Y)
+
+    x = np.arange(24 * 128, dtype=np.float32).reshape(24, 128)
+    kernel = compile_for("sm_90a", main)
+    np.testing.assert_array_equal(kernel.simulate(x), x.sum(0)[::-1])
+    before, _, after = kernel._build.compiled(Variant("sm_90a")).program.text().rpartition("fence_proxy_async()")
+    assert "mbar_arrive(" in after
+    load, mutant = _core.load_in_simulator, _core.parse_function(before + after)
+    monkeypatch.setattr(_core, "load_in_simulator", lambda _, *rest: load(mutant, *rest))
+    with pytest.raises(tilewright.SimulationError, match="no proxy fence"):
+        kernel.simulate(x)

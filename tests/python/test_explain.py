@@ -81,8 +81,9 @@ def test_a_row_pitch_rules_out_tma():
     ],
 )
 def test_a_refusal_names_the_rule_that_failed(options, topic, reason, monkeypatch):
+    kernel = tilelang.compile(matmul(**options), target=H100)
     monkeypatch.setattr(nvrtc, "installed", list)
-    explanation = explain(matmul(**options))
+    explanation = kernel.explain()
     ((_, text, remedy),) = said(explanation, topic, "refusal")
     assert text == reason and remedy and "not known without NVRTC" in str(explanation)
 

@@ -17,6 +17,7 @@ from tilewright.utils import get_num_sms
 
 HOPPER = Device("sm_90a")
 TILE, BLOCKS, STEPS = 64, 6, 4
+PEEK = "__device__ void peek(const void*, const void* = nullptr) { __syncwarp(); }"
 
 
 def choices(kernel, device=HOPPER):
@@ -423,6 +424,7 @@ def test_an_mbarrier_of_the_authors_keeps_its_phases():
 def test_a_tile_whose_address_is_taken_is_no_ring(device):
     @T.macro
     def peek(k):
+        T.import_source(PEEK)
         T.call_extern("handle", "peek", T.access_ptr(k.a, "r"), T.access_ptr(k.b, "r"))
 
     assert not choices(device.kernel(pipelined(each_step=peek)), device) & {"pipeline", "producer"}
@@ -499,6 +501,7 @@ def test_a_fragment_whose_address_is_taken_keeps_the_stated_policy(policy, grid)
             T.copy(X, x)
             T.copy(X, y)
             T.gemm(x, y, total, clear_accum=True, policy=getattr(T.GemmWarpPolicy, policy))
+            T.import_source(PEEK)
             T.call_extern("handle", "peek", total.data)
 
     remarks = Device("sm_80").kernel(main)._build.compiled(Variant("sm_80")).remarks
@@ -534,6 +537,7 @@ def attention_like(middle=None, masked=lambda i, j, Lengths: j > i):
                 if middle == "barrier":
                     T.sync_threads()
                 if middle == "extern":
+                    T.import_source(PEEK)
                     T.call_extern("handle", "peek", T.address_of(Lengths[0]))
                 T.gemm(weights, v, total)
             T.copy(total, Out)

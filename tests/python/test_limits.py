@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+from conftest import Device
 from number_formats import small_integers
 
 import tilelang
@@ -164,3 +165,19 @@ def test_a_long_run_of_private_accesses_is_still_ordered_before_an_exchange(devi
 
     x, trips = small_integers(150, 64), np.arange(3)[:, None]
     np.testing.assert_array_equal(device.compile(main, -1)(x), (x[0, ::-1] + trips) * 16 + x[149, ::-1] + trips)
+
+
+def test_no_spare_barrier_stands_between_the_authors_waits():
+    @T.prim_func
+    def main(Y: T.Tensor((2, 64), "int32")):
+        with T.Kernel(2, threads=64, cluster_dims=2) as block:
+            tx, tile = T.get_thread_binding(), T.alloc_shared((120, 64), "int32")
+            if tx < 32:
+                T.cluster_sync()
+            for k in list(range(120)):
+                tile[k, tx] = k
+            if tx >= 32:
+                T.cluster_sync()
+            Y[block, tx] = tile[3, tx]
+
+    assert (Device("sm_90a").compile(main, -1)() == 3).all()

@@ -96,6 +96,7 @@ def test_an_unknown_call_is_taken_to_write_what_it_can_reach(device):
         with T.Kernel(1, threads=128):
             tile, tx = T.alloc_shared((128,), "int32"), T.get_thread_binding()
             tile[tx] = tx
+            T.import_source("__device__ void scramble(int* at) { *at ^= 5; }")
             T.call_extern("handle", "scramble", T.address_of(tile[tx]))
             Y[tx] = tile[tx]
 

@@ -31,6 +31,7 @@ def test_each_block_of_a_dynamic_grid_exchanges_in_its_own_memory(device):
 
     kernel = device.kernel(main, out_idx=-1)
     assert spilled(kernel, device) == ["tile_exchange"]
+    assert "tile_exchange` does not fit" in str(kernel.explain())
     rows = np.random.default_rng(0).permutation(SIDE).astype(np.int32)
     for blocks in (0, 2):
         x = small_integers(blocks, 2, SIDE, SIDE)
@@ -87,3 +88,48 @@ def test_an_unset_value_is_followed_through_a_spill(device):
     assert (program(100).simulate(columns) == 1).all()
     with pytest.raises(SimulationError, match="`column"):
         program(101).simulate(columns)
+
+
+def cramped(device, body):
+    """The author's tiles leave no room for the exchange of 64 numbers."""
+    room = {"sm_80": 166912, "sm_90a": 232448}[device.arch]
+
+    @T.prim_func
+    def main(X: T.Tensor((2, 64), T.int32), Order: T.Tensor((64,), T.int32), Y: T.Tensor((2, 64), T.int32)):
+        with T.Kernel(1, threads=64):
+            padding, ones = T.alloc_shared((room - 256,), T.int8), T.alloc_shared((64,), T.int32)
+            row = T.alloc_fragment((64,), T.int32)
+            T.fill(ones, 1)
+            padding[0] = 0
+            for k in T.serial(2):
+                T.copy(X[k, :], row)
+                for i in T.Parallel(64):
+                    body(Y, k, i, row[Order[i]] + padding[0] + ones[0] - 1, ones)
+
+    kernel = device.kernel(main, out_idx=-1)
+    assert spilled(kernel, device) == ["row_exchange"]
+    return kernel
+
+
+def test_a_race_is_judged_alike_beside_a_spill(device):
+    @T.macro
+    def race(Y, k, i, value, ones):
+        racing = ones[i % 32 + 32]
+        Y[k, i] = T.if_then_else(value > 0 and i < 32 and k == 0, racing, 7)
+        if k == 0 and i >= 32:
+            ones[i] = 5
+
+    kernel, order = cramped(device, race), np.arange(64, dtype=np.int32)
+    unused = np.repeat(np.int32([[0], [1]]), 64, axis=1)
+    assert (kernel.simulate(unused, order) == 7).all()
+    with pytest.raises(SimulationError, match="ones"):
+        kernel.simulate(1 - unused, order)
+
+
+def test_an_overrun_of_a_spilled_fragment_is_reported(device):
+    @T.macro
+    def store(Y, k, i, value, ones):
+        Y[k, i] = value
+
+    with pytest.raises(SimulationError, match="reads element 1000 of `row_exchange`"):
+        cramped(device, store).simulate(np.zeros((2, 64), np.int32), np.full(64, 1000, np.int32))
