@@ -24,7 +24,7 @@ test: cpp-tests $(VENV)/test.done
 
 # The C++ tests and the random programs under AddressSanitizer and UndefinedBehaviorSanitizer, in a build of their own.
 sanitize:
-	CXXFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all' SKBUILD_CMAKE_BUILD_TYPE=Debug \
+	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' SKBUILD_CMAKE_BUILD_TYPE=Sanitized \
 	  $(MAKE) sanitized-tests VENV=$(CURDIR)/build/sanitized-venv BUILD=build/sanitized
 
 # Python itself is not instrumented, so the runtimes must be loaded first. It also never frees all that it holds.
