@@ -81,7 +81,7 @@ def start(rng):
         extents = [rng.choice([3, 8, 16, 32, 48]), *rng.sample([1, 3, 7, 14, 16, 24, 32, 40, 48, 64, 104, 229], 2)]
         dtypes = [*rng.sample(sorted(BYTES), 2), rng.choice(WIDE)]
     grid = rng.choice([1, 2, 2, 3, 3, 6]), rng.choice([1, 1, 2])
-    if tidy and rng.random() < 0.04:
+    if tidy and rng.random() < 0.015:
         grid, threads, extents = rng.choice([(134, 1), (68, 2), (2, 68), (12, 12)]), 128, [64]
         dtypes[0] = "float16"  # The simulator would take minutes over so many products in plain arithmetic.
     p = Program(rng, threads, grid, extents, dtypes, tidy)
@@ -117,9 +117,11 @@ def generate(seed):
     p = start(rng)
     if p.chance(0.04):
         return extended(p, stream).source()
-    if p.tidy and p.chance(0.85):
+    if p.is_crowded:
+        p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention]))
+    elif p.tidy and p.chance(0.85):
         p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention, attention, nested_pipelines]))
-    length = max(len(p.lines) + rng.choice([0, 1] if p.is_crowded else [0, 1, 4, 8, 12, 16]), 2)
+    length = max(len(p.lines) + rng.choice([0, 0, 0, 1] if p.is_crowded else [0, 1, 4, 8, 12, 16]), 2)
     while len(p.lines) < length:
         p = extended(p, rng.choices(list(STEPS), list(STEPS.values()))[0])
     for tile in p.tiles:

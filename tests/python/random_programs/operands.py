@@ -46,10 +46,12 @@ def each_element(p, shape):
         yield indices
 
 
-def load(p, shape=None, dtype=None, space=None, along=None):
-    """In a loop, it usually moves `along` that axis from trip to trip."""
+def load(p, shape=None, dtype=None, space=None, along=None, by_axis=None):
+    """In a loop, it usually moves `along` that axis from trip to trip. `by_axis` is the grid's that moves the other."""
     tile = new_tile(p, shape or some_shape(p), dtype, space)
     movers = [("bx", p.grid[0]), ("by", p.grid[1])]
+    if by_axis is not None:
+        movers = [movers[by_axis]] * 2
     if p.loops:
         along = along if along is not None and p.chance(0.9) else p.pick(0, 1)
         movers[along if len(tile.shape) > 1 else 0] = (p.loops[-1], p.pick(3, MOST_TRIPS))

@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from .operands import load, new_tile, slice_of, some_element, some_shape, some_tile
-from .program import listed
+from .program import Tile, listed
 from .tile_steps import compute
 
 ACCUMULATORS = {
@@ -24,9 +24,10 @@ def product_type(p):
     return p.pick(*(t for t in p.dtypes if t in ACCUMULATORS), "float16", "bfloat16")
 
 
-def product_operand(p, shape, dtype, space, staged, depth_axis):
+def product_operand(p, shape, dtype, space, staged, depth_axis, grid_axis):
     if staged:
-        return load(p, shape, dtype, space, depth_axis)
+        # As in a real product, so that neighbouring blocks share an operand and may merge.
+        return load(p, shape, dtype, space, depth_axis, grid_axis if p.is_crowded else None)
     if any(t.shape == shape and t.dtype != dtype for t in p.tiles) and p.chance(0.6):
         return compute(p, shape, dtype, space)
     if space == "shared" and p.chance(0.15):
@@ -39,15 +40,20 @@ def product_operand(p, shape, dtype, space, staged, depth_axis):
     return some_tile(p, shape, dtype, space)
 
 
+def can_accumulate(operand, dtype):
+    """An operand is a whole tile, or else the text of a slice."""
+    return isinstance(operand, Tile) and operand.space == "fragment" and operand.dtype in ACCUMULATORS[dtype]
+
+
 def product(p, dtype=None, acc=None):
     """With `acc`, the body of a pipeline: it loads its own operands."""
     dtype, staged, options = dtype or product_type(p), acc is not None, []
     (m, n), k = acc.shape if acc else some_shape(p, 2), p.pick(*p.extents)
     flip_a, flip_b = p.chance(0.2), p.chance(0.5)
     a_space = "shared" if p.chance(0.9 if staged else 0.6) else "fragment"
-    a = product_operand(p, (k, m) if flip_a else (m, k), dtype, a_space, staged, int(not flip_a))
+    a = product_operand(p, (k, m) if flip_a else (m, k), dtype, a_space, staged, int(not flip_a), 0)
     b = product_operand(
-        p, (n, k) if flip_b else (k, n), dtype, "shared" if p.chance(0.9) else "fragment", staged, int(flip_b)
+        p, (n, k) if flip_b else (k, n), dtype, "shared" if p.chance(0.9) else "fragment", staged, int(flip_b), 1
     )
     if not staged and p.chance(0.1):
         both = some_tile(p, (max(m, n, k) + p.pick(0, 64),) * 2, dtype, "shared")
@@ -58,13 +64,7 @@ def product(p, dtype=None, acc=None):
         options.append("clear_accum=True")
     elif staged and p.chance(0.15):
         options.append(f"clear_accum={p.loops[-1]} == 0")
-    elif (
-        not staged
-        and n == k
-        and not flip_a
-        and getattr(a, "dtype", None) in ACCUMULATORS[dtype]
-        and a.space == "fragment"
-    ):
+    elif not staged and n == k and not flip_a and can_accumulate(a, dtype):
         acc = a
     elif p.chance(0.1):
         acc = acc or accumulator(p, dtype, (m, n))
