@@ -94,14 +94,6 @@ bool writes_in_order(const Accesses& accesses, const Buffer& fragment, const Dom
   return writes_in_order(written, element_count(fragment), table, alone);
 }
 
-/// False of a table that would be printed as a very long lookup.
-bool is_printable(const Table& table, const Domain& domain) {
-  constexpr uint32_t kLongestLookup = 1 << 13;
-  if (table.cells.size() > kMaxExprSize / 8) return false;  // Its lookup could not even be made.
-  const Exprs indices = fit_table(table, domain.shape, make_var("row"), make_var("column")).indices;
-  return std::all_of(indices.begin(), indices.end(), [](const Expr& index) { return index->size <= kLongestLookup; });
-}
-
 bool holds_tile_operation(const Stmt& s) {
   return any_stmt(s, [](const Stmt& member) { return is_collective(member) || as<Gemm>(member) || as<Copy>(member); });
 }
@@ -256,7 +248,8 @@ class Reconciler {
     const auto disorder = first_out_of_order();
     if (disorder != accesses.end()) {
       const TableRef owners = follow(*disorder, domain, table_of(disorder->storage), scope.team, true);
-      if (owners && is_printable(*owners, domain)) adopt(owners);
+      constexpr uint32_t kLongestLookup = 1 << 13;
+      if (owners && is_printable(*owners, domain.shape, kLongestLookup)) adopt(owners);
     }
     if ((std::any_of(accesses.begin(), accesses.end(), writes_scratch) || must_run_once(loop.body, context_)) &&
         has_replicas(*loop.table)) {

@@ -19,6 +19,8 @@ namespace {
 constexpr int kMostReplicatedColumns = 256;
 /// Likewise of one that only thread-level code uses, as an array of each thread's own.
 constexpr int kMostPrivateColumns = 1 << 14;
+/// A layout that only a longer lookup describes costs more than the exchange that it avoids.
+constexpr uint32_t kLongestLookup = 1 << 11;
 
 struct Loop {
   const StmtNode* stmt;
@@ -184,6 +186,7 @@ class Inference {
               : merge_columns(table ? *table : Table{}, *touched, std::max(kMostReplicatedColumns, fair_share));
       if (!merged || merged->columns == 0) continue;
       if (!access.serial.empty() && *merged != *loop.table) merged = in_row_major_order(*merged);
+      if (*merged != *loop.table && !is_printable(*merged, static_shape(access.storage), kLongestLookup)) continue;
       table = *merged == *loop.table ? loop.table : share(std::move(*merged));
       grown.insert(access.storage);
     }

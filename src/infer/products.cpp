@@ -9,16 +9,31 @@
 #include "layout/indices.h"
 #include "layout/swizzle.h"
 #include "layout/tables.h"
+#include "target/footprint.h"
 
 namespace tw {
 namespace {
 
 bool is_shared(const Region& region) { return region.buffer()->space == Space::Shared; }
 
+/// Buffers in registers between which elements are moved unchanged. ptxas gives both the same registers, and then
+/// updates one even while a wgmma is still reading the other.
+BufferSet find_twins(const Stmt& body) {
+  const auto in_registers = [](const Expr& e) {
+    return is_access(e) && (e->buffer->space == Space::Fragment || e->buffer->space == Space::Local);
+  };
+  BufferSet twins;
+  walk_each<Store>(body, [&](const Stmt&, const Store& move) {
+    if (in_registers(move.target) && in_registers(move.value))
+      twins.insert({storage_of(move.target->buffer), storage_of(move.value->buffer)});
+  });
+  return twins;
+}
+
 class ProductChooser {
  public:
   ProductChooser(Kernel& kernel, const Context& context)
-      : kernel_(kernel), context_(context), escaping_(escaping_buffers(kernel.body)) {
+      : kernel_(kernel), context_(context), escaping_(escaping_buffers(kernel.body)), twins_(find_twins(kernel.body)) {
     walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) { chained_ |= !is_shared(gemm.a); });
   }
 
@@ -144,6 +159,14 @@ class ProductChooser {
     return std::nullopt;
   }
 
+  /// ptxas can spill around a wgmma, but refuses one whose own operands a thread cannot hold.
+  bool has_registers_for(const Gemm& plan, const Scope& scope) const {
+    const int threads = kernel_.thread_count() * std::max(kernel_.min_blocks_per_sm, 1);
+    const int bits = plan.acc.buffer()->type == kFloat16 && plan.a.buffer()->type == kFloat16 ? 16 : 32;
+    const int held = ProductTiling(plan, scope.team).wgmma_columns() / 2 * bits / 32;
+    return held + kWorkingRegisters <= kRegistersPerSm / threads / kRegisterStep * kRegisterStep;
+  }
+
   /// The reason, and what would remove it.
   std::pair<std::string, std::string> why_no_wgmma(const Gemm& gemm, const std::vector<Gemm>& plans,
                                                    const Scope& scope) const {
@@ -165,6 +188,10 @@ class ProductChooser {
       return {format("K is not the last dimension of `{}`, and only 16-bit operands can be transposed",
                      gemm.transpose_b ? a : b),
               "store A as (M, K) and B as (N, K), with transpose_B=True"};
+    }
+    if (!has_registers_for(plans.front(), scope)) {
+      return {format("each of {} threads has too few registers for its part of the result", kernel_.thread_count()),
+              "use a smaller tile"};
     }
     return {format("the layouts of `{}` and `{}` do not let every warpgroup start on a standard swizzle", a, b),
             "give the tiles rows of a multiple of 128 bytes, and no layout of your own"};
@@ -189,7 +216,7 @@ class ProductChooser {
         plan.instruction = Gemm::Instruction::Mma;
         plans.push_back(plan);
         plan.instruction = Gemm::Instruction::Wgmma;
-        if (may_wgmma && plan.warps_m % 4 == 0 && wgmma_swizzles(plan, scope)) {
+        if (may_wgmma && plan.warps_m % 4 == 0 && has_registers_for(plan, scope) && wgmma_swizzles(plan, scope)) {
           plans.push_back(plan);
         }
       }
@@ -244,13 +271,14 @@ class ProductChooser {
         before.push_back(as_loops(loc, Copy{is_a ? written.a : written.b, operand}));
       }
     }
-    gemm.asynchronous &= wgmma && after.empty() && before.empty();
+    gemm.asynchronous &= wgmma && after.empty() && before.empty() && !twins_.contains(storage_of(gemm.a.buffer()));
     return seq({seq(before), make_stmt(loc, gemm), seq(after)});
   }
 
   Kernel& kernel_;
   const Context& context_;
   BufferSet escaping_;
+  BufferSet twins_;
   bool chained_ = false;
 };
 

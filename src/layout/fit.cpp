@@ -132,4 +132,12 @@ TableFormula fit_table(const Table& table, const std::vector<int64_t>& shape, co
   return {indices, substitute(valid, at)};
 }
 
+bool is_printable(const Table& table, const std::vector<int64_t>& shape, uint32_t longest) {
+  if (table.cells.size() <= longest) return true;
+  if (table.cells.size() > kMaxExprSize / 8) return false;  // Its lookup could not even be made.
+  const auto [indices, valid] = fit_table(table, shape, make_var("row"), make_var("column"));
+  const auto is_short = [&](const Expr& formula) { return formula->size <= longest; };
+  return is_short(valid) && std::all_of(indices.begin(), indices.end(), is_short);
+}
+
 }  // namespace tw

@@ -28,5 +28,7 @@ struct TableFormula {
 
 /// `row` counts threads from the first of the table's team.
 TableFormula fit_table(const Table& table, const std::vector<int64_t>& shape, const Expr& row, const Expr& column);
+/// Do its formulas need no lookup of more than `longest` entries? The device compiler is very slow over long ones.
+bool is_printable(const Table& table, const std::vector<int64_t>& shape, uint32_t longest);
 
 }  // namespace tw

@@ -20,16 +20,28 @@ class InFlight {
     if ((!is_wgmma(s) && has_product(s)) || contains_op(s, {Op::Print, Op::Assert})) return wait_for_all();
     const Effects effects = effects_of(s);
     size_t count = products_.size();
-    while (count > 0 &&
-           (accumulates_after(products_[count - 1], s) || !conflict(effects_of(products_[count - 1]), effects))) {
-      --count;
-    }
+    const auto may_pass = [&](const Stmt& product) {
+      return accumulates_after(product, s) ||
+             !(conflict(effects_of(product), effects) || may_clobber_operand(*as<Gemm>(product), effects));
+    };
+    while (count > 0 && may_pass(products_[count - 1])) --count;
     return wait_for(count);
   }
 
   Stmt wait_for_all() { return wait_for(products_.size()); }
 
  private:
+  /// Where another buffer holds the same values as an operand in registers, ptxas gives both the same registers, and
+  /// then updates that one in place even while the product is reading them.
+  static bool may_clobber_operand(const Gemm& product, const Effects& effects) {
+    const Buffer& operand = product.a.buffer();
+    const auto is_alike = [&](const Buffer& written) {
+      const bool in_registers = written->space == Space::Fragment || written->space == Space::Local;
+      return in_registers && (written->type == operand->type || written->type == storage_of(operand)->type);
+    };
+    return operand->space == Space::Fragment && std::any_of(effects.writes.begin(), effects.writes.end(), is_alike);
+  }
+
   /// The hardware orders products of one shape on one accumulator.
   static bool accumulates_after(const Stmt& earlier, const Stmt& later) {
     if (!is_wgmma(later)) return false;

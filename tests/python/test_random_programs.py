@@ -47,6 +47,12 @@ def test_regression(path):
     assert_right(path.read_text(), ["c", *judge.SIMULATED])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
+def test_regression_on_a_gpu(path):
+    assert_right(path.read_text(), ["gpu"])
+
+
 def test_the_model_computes_what_numpy_does():
     a, b, c = model.evaluate(ROW_SUMS).values()
     assert b.after.tolist() == a.before.sum(1).tolist()
