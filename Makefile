@@ -27,9 +27,10 @@ sanitize:
 	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' SKBUILD_CMAKE_BUILD_TYPE=Sanitized \
 	  $(MAKE) sanitized-tests VENV=$(CURDIR)/build/sanitized-venv BUILD=build/sanitized
 
-# Python itself is not instrumented, so the runtimes must be loaded first. It also never frees all that it holds.
+# Instrumented frames are large. Python itself is not instrumented, so the runtimes must be loaded first, and it never
+# frees all that it holds.
 sanitized-tests: cpp-tests $(VENV)/test.done
-	$(BUILD)/tilewright_tests --gtest_brief=1
+	ulimit -s 65536 && $(BUILD)/tilewright_tests --gtest_brief=1
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(VENV)/bin/tilewright run -m pytest -q -n $(JOBS) tests/python/test_random_programs.py
 

@@ -132,6 +132,7 @@ Code math_function(std::string_view name, Type type, const Codes& args) {
     operands.resize(5, {"0"});
     return invoke(helper_name("directed", type), operands);
   }
+  if (name == "minimum" || name == "maximum") return invoke(helper_name(name, type), args);
   if (name.starts_with("fast_")) name.remove_prefix(std::string_view("fast_").size());
   const Code one = float_literal(1, type);
   if (type == kFloat32 && (name == "exp" || name == "exp2")) return invoke(format("tw_{}", name), args);

@@ -105,6 +105,12 @@ static inline $T tw_max_$S($T a, $T b) { return a > b ? a : b; }
     {"tw_fmin_$S", R"(
 static inline $T tw_fmin_$S($T a, $T b) { return ((a < b) | (b != b)) ? a : b; }
 )"},
+    {"tw_minimum_$S", R"(
+static inline $T tw_minimum_$S($T a, $T b) { return ((a < b) | (a != a)) ? a : b; }
+)"},
+    {"tw_maximum_$S", R"(
+static inline $T tw_maximum_$S($T a, $T b) { return ((a > b) | (a != a)) ? a : b; }
+)"},
     {"tw_fmax_$S", R"(
 static inline $T tw_fmax_$S($T a, $T b) { return ((a > b) | (b != b)) ? a : b; }
 )"},

@@ -69,6 +69,8 @@ Code math_function(std::string_view name, Type result, const Codes& operands) {
   const bool is_double = result == kFloat64;
   const MathFunction* function = find_math_function(name);
   TW_CHECK(function != nullptr);
+  if (name == "minimum" || name == "maximum")
+    return invoke(result, format("tw::{}{}", name, is_double ? "" : "f"), operands);
   if (name.starts_with("fma_"))
     return invoke(result, format("__fma{}{}", is_double ? "" : "f", name.substr(name.find('_'))), operands);
   if (name.ends_with("_rn") || function->is_directed())

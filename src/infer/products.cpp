@@ -189,7 +189,8 @@ class ProductChooser {
                      gemm.transpose_b ? a : b),
               "store A as (M, K) and B as (N, K), with transpose_B=True"};
     }
-    if (!has_registers_for(plans.front(), scope)) {
+    const auto is_short = [&](const Gemm& plan) { return plan.warps_m % 4 == 0 && !has_registers_for(plan, scope); };
+    if (std::any_of(plans.begin(), plans.end(), is_short)) {
       return {format("each of {} threads has too few registers for its part of the result", kernel_.thread_count()),
               "use a smaller tile"};
     }

@@ -40,6 +40,9 @@ constexpr auto kFunctions = std::to_array<MathFunction>({
     {"fmod", 2, [](double x, double y) { return std::fmod(x, y); }},
     {"copysign", 2, [](double x, double y) { return std::copysign(x, y); }},
     {"atan2", 2, [](double x, double y) { return std::atan2(x, y); }},
+    // IEEE 754's, which keep a NaN.
+    {"minimum", 2, [](double x, double y) { return std::isnan(y) || y < x || (y == x && std::signbit(y)) ? y : x; }},
+    {"maximum", 2, [](double x, double y) { return std::isnan(y) || y > x || (y == x && std::signbit(x)) ? y : x; }},
     // Rounded to nearest, each on its own: never fused, nor approximated under fast math.
     {"add_rn", 2, [](double x, double y) { return x + y; }},
     {"mul_rn", 2, [](double x, double y) { return x * y; }},

@@ -13,7 +13,7 @@
 namespace tw {
 namespace {
 
-constexpr int kMostUnrolledRounds = 16, kMostUnrolledColumns = 512;
+constexpr int kMostUnrolledRounds = 16, kMostUnrolledTrips = 64, kMostUnrolledLanes = 512;
 constexpr uint32_t kLongestRepeatedIndex = 2048;
 
 bool is_private(const Buffer& buffer) { return buffer->space == Space::Local || buffer->space == Space::Fragment; }
@@ -98,6 +98,9 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
     if (!carries_private_state(body)) valid = valid && std::exchange(is_first, make_bool(true));
   }
 
+  const auto kind = [&](int trips) {
+    return names_registers || trips <= kMostUnrolledTrips ? For::Kind::Unrolled : For::Kind::Rolled;
+  };
   for (int count = uses(is_first, column) ? 1 : most_lanes(body); count > 1; count /= 2) {
     if (table.columns % count != 0) continue;
     const Expr group = make_var("r"), lane = make_var("v");
@@ -111,11 +114,9 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
     const Vectorized wide = vectorize(loc, substitute(body, split), lanes,
                                       with_counter(scope, group, table.columns / count), lowering.memory);
     if (!wide.is_wide) continue;
-    return loop(loc, group, table.columns / count, effects_only_if(is_first, wide.code), For::Kind::Unrolled);
+    return loop(loc, group, table.columns / count, effects_only_if(is_first, wide.code), kind(table.columns / count));
   }
-  const bool unrolls = names_registers || table.columns <= kMostUnrolledColumns;
-  return loop(loc, column, table.columns, when(loc, valid, effects_only_if(is_first, body)),
-              unrolls ? For::Kind::Unrolled : For::Kind::Serial);
+  return loop(loc, column, table.columns, when(loc, valid, effects_only_if(is_first, body)), kind(table.columns));
 }
 
 /// Vector n of the iterations, in row-major order, goes to thread n % threads.
@@ -197,7 +198,7 @@ Stmt lower_vectorized(SourceLoc loc, const For& vectorized, const Scope& scope, 
         vectorize(loc, in_lanes, {lane, count}, with_counter(scope, group, extent / count), lowering.memory);
     if (wide.is_wide) return loop(loc, group, extent / count, wide.code, For::Kind::Unrolled);
   }
-  plain.kind = extent > 0 && extent <= kMostUnrolledColumns ? For::Kind::Unrolled : For::Kind::Serial;
+  plain.kind = extent > 0 && extent <= kMostUnrolledLanes ? For::Kind::Unrolled : For::Kind::Serial;
   return make_stmt(loc, plain);
 }
 

@@ -1,5 +1,7 @@
 """Code that is right on paper, but that ptxas gets wrong, refuses or takes minutes over, is not generated."""
 
+import functools
+
 import numpy as np
 import pytest
 from conftest import Device
@@ -76,3 +78,13 @@ def test_no_layout_is_chosen_that_only_a_long_lookup_describes(device):
     y, z = device.run(kernel, x)
     np.testing.assert_array_equal(y, x[:, :64] @ x[:, :64].T)
     np.testing.assert_array_equal(z, x)
+
+
+def test_a_clamp_evaluates_its_operand_once(anywhere):
+    @T.prim_func
+    def main(X: T.Tensor((4,), T.float16), Y: T.Tensor((4,), T.float16)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                Y[i] = functools.reduce(lambda x, bound: T.clamp(x, -bound, bound), range(40, 1, -1), X[i])
+
+    np.testing.assert_array_equal(anywhere(main)(np.float16([np.nan, -9, 1.5, np.inf])), [np.nan, -2, 1.5, 2])

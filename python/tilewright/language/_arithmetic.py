@@ -31,7 +31,7 @@ from tilewright.tracing.expressions import (
     static_int,
     wrap,
 )
-from tilewright.tracing.state import current, once
+from tilewright.tracing.state import current
 
 __all__ = [
     "And",
@@ -183,15 +183,12 @@ def align_up(x: Any, y: Any) -> Any:
 
 def clamp(dst: Any, min_val: Any, max_val: Any) -> Expr:
     """min(max(dst, min_val), max_val), or NaN if any of the three is."""
-    values = [once(value) if isinstance(value, Expr) else value for value in (dst, min_val, max_val)]
-    result = call("min", call("max", *values[:2]), values[2])
-    if result.dtype.lanes > 1:
-        vectors = [convert(value, result.dtype) for value in values]
-        return result.dtype(*(clamp(*(extract_lane(v, lane) for v in vectors)) for lane in range(result.dtype.lanes)))
-    for value in map(as_expr, values):
-        if value.dtype.is_float and not (isinstance(value, Literal) and not math.isnan(value)):
-            result = select(call("!=", value, value), convert(value, result.dtype), result)
-    return result
+    plain = call("min", call("max", dst, min_val), max_val)
+    values = [as_expr(value) for value in (dst, min_val, max_val)]
+    if all(not x.dtype.is_float or (isinstance(x, Literal) and not math.isnan(x)) for x in values):
+        return plain
+    x, low, high = (convert(value, plain.dtype).node for value in (dst, min_val, max_val))
+    return wrap(ir.math("minimum", [ir.math("maximum", [x, low]), high]))
 
 
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Expr:

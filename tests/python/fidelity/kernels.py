@@ -59,6 +59,7 @@ def rounding_modes():
         if dtype == "float32":
             results.append((dtype, "rsqrt_rn(a)"))
         yield table(f"directed_{dtype}", dtype, results, inputs="wide")
+        yield table(f"extrema_{dtype}", dtype, [(dtype, "minimum(a, b)"), (dtype, "maximum(a, b)")], inputs="wide")
         unfused = ["add_rn(mul_rn(a, b), c)", "div_rn(a, b)", "sqrt_rn(a)"]
         yield table(f"unfused_{dtype}", dtype, [(dtype, call) for call in unfused], inputs="wide")
 
