@@ -268,9 +268,9 @@ enum { tw_vector_bytes = 16, tw_tile_rows = 6, tw_tile_vectors = 2, tw_panel_row
 #endif
 )"},
     {"tw_gemm_tile", R"(
-/* As many tiles of rows x count sums as are left. V is a vector or a scalar. */
+/* As many tiles of rows x count sums as are left, where rows divides i. V is a vector or a scalar. */
 #define tw_gemm_tile(V, rows, count)                                                                 \
-  for (; i + rows <= m; i += rows) {                                                                 \
+  for (; i < m - m % rows; i += rows) {                                                              \
     V sum[rows][count];                                                                              \
     const __typeof__(*a)* left = &a[i * a_row + first * a_column];                                   \
     for (int r = 0; r < rows; ++r)                                                                   \
@@ -284,7 +284,7 @@ enum { tw_vector_bytes = 16, tw_tile_rows = 6, tw_tile_vectors = 2, tw_panel_row
 
 /* As many panels of count x V columns as are left. Copied, their rows cannot collide in the cache. */
 #define tw_gemm_panels(V, count)                                                                  \
-  for (const int64_t width = count * sizeof(V) / sizeof *c; j + width <= n; j += width) {         \
+  for (const int64_t width = count * sizeof(V) / sizeof *c; j < n - n % width; j += width) {      \
     V panel[tw_panel_rows][count] __attribute__((aligned(tw_vector_bytes)));                      \
     for (int64_t first = 0; first < k; first += tw_panel_rows) {                                  \
       const int64_t depth = k - first < tw_panel_rows ? k - first : tw_panel_rows;                \

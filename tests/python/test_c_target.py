@@ -1,5 +1,6 @@
 """The `c` target against NumPy."""
 
+import os
 import shutil
 import subprocess
 
@@ -10,6 +11,7 @@ from number_formats import assert_same, every_value, exactly, rounded
 
 import tilewright
 import tilewright.language as T
+from tilewright import _core
 from tilewright.errors import KernelError
 
 RNG = np.random.default_rng(0)
@@ -18,7 +20,8 @@ RNG = np.random.default_rng(0)
 def on_c(program):
     """Compiles for the CPU, and holds the source to every warning of the C compiler."""
     kernel = tilewright.compile(program, target="c")
-    check = [shutil.which("cc"), "-x", "c", "-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-"]
+    check = [shutil.which("cc"), *_core.C_COMPILER_FLAGS, "-march=native", "-Wall", "-Wextra", "-Werror"]
+    check += ["-S", "-o", os.devnull, "-x", "c", "-"]
     done = subprocess.run(check, input=kernel.get_kernel_source(), text=True, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr
     return kernel
@@ -156,6 +159,7 @@ def test_a_product_and_a_sum_round_once_and_maxima_skip_nan():
         ("float16", "float32", (32, 48, 16), True),
         ("float16", "float16", (16, 16, 16), False),
         ("int8", "int32", (16, 24, 32), True),
+        ("int8", "int32", (16, 32, 8), False),
         ("float64", "float64", (16, 40, 8), False),
     ],
 )
