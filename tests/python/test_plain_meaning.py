@@ -1,5 +1,7 @@
 """Programs whose plain, in-order meaning a layout, a wide access or a rewrite could easily change."""
 
+import operator
+
 import numpy as np
 import pytest
 from number_formats import small_integers
@@ -189,6 +191,22 @@ def test_a_loop_may_be_larger_than_the_fragment_that_it_guards(anywhere, guard):
 
     x = small_integers(16)
     np.testing.assert_array_equal(anywhere(window)(x, 16), np.pad(x + 1, (0, 4080)))
+
+
+@pytest.mark.parametrize("passes", [operator.lt, operator.ge, operator.ne])
+def test_a_condition_may_fail_in_any_lane_of_a_wide_store(anywhere, passes):
+    @T.prim_func
+    def choose(X: T.Tensor((256,), "float16"), n: T.int32, Y: T.Tensor((256,), "float16")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                if passes(i, n):
+                    Y[i] = X[i]
+                else:
+                    Y[i] = -1
+
+    x, run = np.arange(256, dtype=np.float16), anywhere(choose)
+    for n in range(40, 48):
+        np.testing.assert_array_equal(run(x, n), np.where(passes(x, n), x, -1))
 
 
 @pytest.mark.parametrize("n", [5, 300])
