@@ -17,6 +17,7 @@ using Entry = const char* (*)(void* const* args, const int64_t* grid, int64_t fi
 inline constexpr size_t kWorkspaceAlignment = 64;
 
 /// What the source needs of GCC or Clang, besides linking with -lm. It also gains from -march=native.
+/// The first names the language, and the rest steer the optimiser.
 inline constexpr std::array<std::string_view, 7> kCompilerFlags = {
     "-std=gnu11",        "-O3", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno",
     "-fno-trapping-math"};

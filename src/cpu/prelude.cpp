@@ -35,13 +35,14 @@ const Spelling& spelling_of(Type type) {
                        [&](const Spelling& s) { return s.scalar == type.scalar; });
 }
 
-/// A name that ends in `$S` is defined for every type: `$S` stands for its suffix, and `$T` for its C type.
+/// A name that ends in `$S` is defined for every type: `$S` stands for its suffix, `$T` for its C type, and
+/// `$U` for the unsigned type of that size.
 struct Definition {
   std::string_view name;
   std::string_view text;
 };
 
-// Conversions and exponentials choose by selection, never by a branch, so that loops over them vectorise.
+// Conversions, extrema and exponentials choose by `tw_pick`, never by a branch, so that loops over them vectorise.
 constexpr auto kDefinitions = std::to_array<Definition>({
     {"tw_bitcast", R"(
 #define tw_bitcast(to, from, value) (((union { from in; to out; }){value}).out)
@@ -51,6 +52,12 @@ static inline uint32_t tw_bits(float x) { return tw_bitcast(uint32_t, float, x);
 )"},
     {"tw_float", R"(
 static inline float tw_float(uint32_t bits) { return tw_bitcast(float, uint32_t, bits); }
+)"},
+    {"tw_pick_$S", R"(
+static inline $T tw_pick_$S(bool first, $T a, $T b) {
+  const $U mask = -($U)first;
+  return tw_bitcast($T, $U, (tw_bitcast($U, $T, a) & mask) | (tw_bitcast($U, $T, b) & ~mask));
+}
 )"},
 
     {"tw_directed_$S", R"(
@@ -103,20 +110,21 @@ static inline $T tw_min_$S($T a, $T b) { return a < b ? a : b; }
 static inline $T tw_max_$S($T a, $T b) { return a > b ? a : b; }
 )"},
     {"tw_fmin_$S", R"(
-static inline $T tw_fmin_$S($T a, $T b) { return ((a < b) | (b != b)) ? a : b; }
+static inline $T tw_fmin_$S($T a, $T b) { return tw_pick_$S((a < b) | (b != b), a, b); }
 )"},
     {"tw_minimum_$S", R"(
-static inline $T tw_minimum_$S($T a, $T b) { return ((a < b) | (a != a)) ? a : b; }
+static inline $T tw_minimum_$S($T a, $T b) { return tw_pick_$S((a < b) | (a != a), a, b); }
 )"},
     {"tw_maximum_$S", R"(
-static inline $T tw_maximum_$S($T a, $T b) { return ((a > b) | (a != a)) ? a : b; }
+static inline $T tw_maximum_$S($T a, $T b) { return tw_pick_$S((a > b) | (a != a), a, b); }
 )"},
     {"tw_fmax_$S", R"(
-static inline $T tw_fmax_$S($T a, $T b) { return ((a > b) | (b != b)) ? a : b; }
+static inline $T tw_fmax_$S($T a, $T b) { return tw_pick_$S((a > b) | (b != b), a, b); }
 )"},
     {"tw_saturate_$S", R"(
 static inline $T tw_saturate_$S(double x, $T lowest, $T highest) {
-  return x != x ? 0 : x <= (double)lowest ? lowest : x >= (double)highest ? highest : ($T)x;
+  const bool low = x <= (double)lowest, high = x >= (double)highest;
+  return tw_pick_$S(low, lowest, tw_pick_$S(high, highest, ($T)tw_pick_f64(low | high | (x != x), 0, x)));
 }
 )"},
 
@@ -170,7 +178,7 @@ static inline $T tw_atomic_load_$S(const $T* pointer) {
 static inline float tw_round_to_odd(double x) {
   const float near = (float)x;
   const uint32_t inwards = tw_bits(near) - (__builtin_fabs(near) > __builtin_fabs(x));
-  return near == x ? near : tw_float(inwards | 1);
+  return tw_pick_f32(near == x, near, tw_float(inwards | 1));
 }
 )"},
     {"tw_encode", R"(
@@ -180,8 +188,8 @@ static inline uint32_t tw_encode(float x, int exponent, int fraction, uint32_t l
   const uint32_t aligner = (128 - bias + dropped) << 23; /* Adding it rounds to a whole number of subnormal steps. */
   const uint32_t subnormal = tw_bits(tw_float(size) + tw_float(aligner)) - aligner;
   const uint32_t normal = (size - ((127 - bias) << 23) + (1u << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped;
-  const uint32_t code = size < (128 - bias) << 23 ? subnormal : normal, sign = 1u << (exponent + fraction);
-  return x != x ? sign - 1 : (code < limit ? code : limit) | (tw_bits(x) >> 31) * sign;
+  const uint32_t code = tw_pick_u32(size < (128 - bias) << 23, subnormal, normal), sign = 1u << (exponent + fraction);
+  return tw_pick_u32(x != x, sign - 1, tw_min_u32(code, limit) | (tw_bits(x) >> 31) * sign);
 }
 )"},
     {"tw_decode", R"(
@@ -190,7 +198,8 @@ static inline float tw_decode(uint32_t code, int exponent, int fraction, uint32_
   const uint32_t bias = (1u << (exponent - 1)) - 1, size = code & ((1u << (exponent + fraction)) - 1);
   const uint32_t subnormal = tw_bits((float)(int32_t)size * tw_float((128 - bias - fraction) << 23));
   const uint32_t normal = (size << (23 - fraction)) + ((127 - bias) << 23);
-  const uint32_t bits = size >= special ? normal | 0x7f800000 : size < 1u << fraction ? subnormal : normal;
+  const uint32_t finite = tw_pick_u32(size < 1u << fraction, subnormal, normal);
+  const uint32_t bits = tw_pick_u32(size >= special, normal | 0x7f800000, finite);
   return tw_float(bits | code >> (exponent + fraction) << 31);
 }
 )"},
@@ -204,18 +213,20 @@ static inline float tw_decode(uint32_t code, int exponent, int fraction, uint32_
     {"tw_from_e2m1", "\nstatic inline float tw_from_e2m1(tw_e2m1 x) { return tw_decode(x, 2, 1, 8); }\n"},
     {"tw_to_bf16", R"(
 static inline tw_bf16 tw_to_bf16(float x) {
-  return (tw_bf16)(x != x ? 0x7fff : (tw_bits(x) + 0x7fff + (tw_bits(x) >> 16 & 1)) >> 16);
+  return (tw_bf16)tw_pick_u32(x != x, 0x7fff, (tw_bits(x) + 0x7fff + (tw_bits(x) >> 16 & 1)) >> 16);
 }
 )"},
     {"tw_from_bf16", "\nstatic inline float tw_from_bf16(tw_bf16 x) { return tw_float((uint32_t)x << 16); }\n"},
     {"tw_to_e8m0", R"(
 static inline tw_e8m0 tw_to_e8m0(float x) {
   const uint32_t size = tw_bits(x) & 0x7fffffff, above = (size + 0x7fffff) >> 23;
-  return (tw_e8m0)(x != x ? 255 : size <= 0x400000 ? 0 : above < 254 ? above : 254);
+  return (tw_e8m0)tw_pick_u32(x != x, 255, tw_pick_u32(size <= 0x400000, 0, tw_min_u32(above, 254)));
 }
 )"},
     {"tw_from_e8m0", R"(
-static inline float tw_from_e8m0(tw_e8m0 x) { return tw_float(x == 255 ? 0x7fc00000 : x == 0 ? 0x400000 : (uint32_t)x << 23); }
+static inline float tw_from_e8m0(tw_e8m0 x) {
+  return tw_float(tw_pick_u32(x == 255, 0x7fc00000, tw_pick_u32(x == 0, 0x400000, (uint32_t)x << 23)));
+}
 )"},
 
     {"tw_scaled_exp", R"(
@@ -237,13 +248,13 @@ static inline float tw_scaled_exp(float n, float r) {
 static inline float tw_exp(float x) {
   const float n = __builtin_fmaf(x, 0x1.715476p0f, 0x1.8p23f) - 0x1.8p23f;
   const float y = tw_scaled_exp(n, __builtin_fmaf(n, 0x1.05c61p-29f, __builtin_fmaf(n, -0x1.62e43p-1f, x)));
-  return x < -110.0f ? 0.0f : x > 90.0f ? __builtin_inff() : y;
+  return tw_pick_f32(x < -110.0f, 0.0f, tw_pick_f32(x > 90.0f, __builtin_inff(), y));
 }
 )"},
     {"tw_exp2", R"(
 static inline float tw_exp2(float x) {
   const float n = (x + 0x1.8p23f) - 0x1.8p23f, y = tw_scaled_exp(n, (x - n) * 0x1.62e43p-1f);
-  return x < -160.0f ? 0.0f : x > 130.0f ? __builtin_inff() : y;
+  return tw_pick_f32(x < -160.0f, 0.0f, tw_pick_f32(x > 130.0f, __builtin_inff(), y));
 }
 )"},
 
@@ -319,7 +330,12 @@ int dprintf(int, const char*, ...);
 std::string instantiate(std::string_view pattern, const Spelling& spelling) {
   std::string text;
   for (size_t at = pattern.find('$'); at != std::string_view::npos; at = pattern.find('$')) {
-    text.append(pattern.substr(0, at)).append(pattern[at + 1] == 'S' ? spelling.suffix : spelling.type);
+    text.append(pattern.substr(0, at));
+    switch (pattern[at + 1]) {
+      case 'S': text.append(spelling.suffix); break;
+      case 'T': text.append(spelling.type); break;
+      default: text.append(format("uint{}_t", 8 * Type{spelling.scalar}.bytes()));
+    }
     pattern.remove_prefix(at + 2);
   }
   return text.append(pattern);

@@ -343,3 +343,21 @@ def test_thread_code_is_sent_to_the_simulator(value):
     with pytest.raises(KernelError, match="simulator") as error:
         on_c(main)
     assert error.value.file == __file__
+
+
+@pytest.mark.parametrize("width", [2, 3, 4, 5])
+@pytest.mark.parametrize(("source", "target"), [("int32", "float16"), ("float32", "float32"), ("float64", "float32")])
+def test_narrow_rows_that_start_outside_a_tensor(source, target, width):
+    """Each row is a group of loads under one condition, which GCC before 14 vectorises wrongly."""
+
+    @T.prim_func
+    def shifted(A: T.Tensor((96, width), source), B: T.Tensor((96, width), target)):
+        with T.Kernel(2) as bx:
+            rows = T.alloc_shared((48, width), target)
+            T.copy(A[bx * 48 - 8, 0], rows)
+            T.copy(rows, B[bx * 48, 0])
+
+    a = np.arange(1, 96 * width + 1, dtype=source).reshape(96, width)
+    b = np.zeros(a.shape, target)
+    on_c(shifted)(a, b)
+    np.testing.assert_array_equal(b, np.pad(a, ((8, 0), (0, 0)))[:96])
