@@ -60,6 +60,7 @@ class KernelWriter {
     }
     return format(R"(
 static const char* tw_block_of_{}({}) {
+  tw_align_stack;
 {}  return 0;
 }
 

@@ -44,6 +44,10 @@ struct Definition {
 
 // Conversions, extrema and exponentials choose by `tw_pick`, never by a branch, so that loops over them vectorise.
 constexpr auto kDefinitions = std::to_array<Definition>({
+    {"tw_align_stack", R"(
+/* GCC aligns a frame only for the accesses that it sees there, and misses those made through a pointer. */
+#define tw_align_stack volatile char tw_anchor __attribute__((aligned(64), unused)) = 0
+)"},
     {"tw_bitcast", R"(
 #define tw_bitcast(to, from, value) (((union { from in; to out; }){value}).out)
 )"},
@@ -314,6 +318,7 @@ enum { tw_vector_bytes = 16, tw_tile_rows = 6, tw_tile_vectors = 2, tw_panel_row
 tw_fused void tw_gemm_$S(int64_t m, int64_t n, int64_t k, const $T* a, int64_t a_row, int64_t a_column,
                           const $T* b, int64_t b_row, $T* c, int64_t c_row, bool clear) {
   tw_fuse_here
+  tw_align_stack;
   typedef $T vector __attribute__((vector_size(tw_vector_bytes), aligned(sizeof($T))));
   int64_t j = 0;
   tw_gemm_panels(vector, tw_tile_vectors)

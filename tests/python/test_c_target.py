@@ -361,3 +361,21 @@ def test_narrow_rows_that_start_outside_a_tensor(source, target, width):
     b = np.zeros(a.shape, target)
     on_c(shifted)(a, b)
     np.testing.assert_array_equal(b, np.pad(a, ((8, 0), (0, 0)))[:96])
+
+
+@pytest.mark.parametrize("length", [24, 40, 56, 72, 104])
+def test_a_small_tile_that_is_only_copied(length):
+    """It is on the stack and reached by a pointer, so GCC may forget to align it for its own vector moves."""
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def repeated(A: T.Tensor((length,), "float16"), B: T.Tensor((2, n), "float16")):
+        with T.Kernel(1, 2) as (_, by):
+            row = T.alloc_shared((length,), "float16")
+            T.copy(A, row)
+            T.copy(row, B[by, 0:length])
+
+    a = np.arange(1, length + 1, dtype="float16")
+    b = np.zeros((2, length - 3), "float16")
+    on_c(repeated)(a, b)
+    np.testing.assert_array_equal(b, [a[:-3], a[:-3]])
