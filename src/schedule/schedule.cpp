@@ -85,6 +85,7 @@ void schedule(Kernel& kernel, const Context& context) {
   Stmt loading_order;
   if (roles) {
     issue_early(kernel, context, *roles);
+    read_early(kernel, context, survey, *roles);
     loading_order = rotate_loops(kernel, context, survey, *roles);
   } else {
     pipeline_loops(kernel, context, survey);

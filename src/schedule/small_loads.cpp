@@ -12,6 +12,17 @@ namespace {
 
 constexpr int64_t kMostBytes = 4096;
 
+/// Waiting for a box, reading it and freeing it take a while, which the next products hide unless they need the result.
+void sink_behind_products(Stmts& members, size_t at) {
+  const auto reader = members.begin() + static_cast<ptrdiff_t>(at);
+  if (contains_op(*reader, {Op::Print, Op::Assert})) return;
+  const Effects effects = effects_of(*reader);
+  const auto limit =
+      std::find_if(reader + 1, members.end(), [&](const Stmt& s) { return conflict(effects, effects_of(s)); });
+  const auto products = std::find_if(reader + 1, limit, is_wgmma);
+  if (products != limit) std::rotate(reader, reader + 1, std::find_if_not(products, limit, is_wgmma));
+}
+
 class Streamer {
  public:
   Streamer(const Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles)
@@ -28,6 +39,7 @@ class Streamer {
   /// A sequence, from whose first product on the producer may be busy.
   Stmt visit(const Stmt& body, Scope scope, bool is_busy) {
     Stmts members;
+    std::vector<size_t> readers;
     for (const Stmt& member : statements_of(body)) {
       if (has_product(member) && any_stmt(member, &is_pipelined)) {
         members.push_back(map_bodies(member, scope, [&](const Stmt& inner, const Scope& inside) {
@@ -36,9 +48,11 @@ class Streamer {
         is_busy = true;
       } else {
         members.push_back(is_busy ? stream(member, scope) : member);
+        if (members.back() != member) readers.push_back(members.size() - 1);
       }
       scope.pass(member);
     }
+    for (auto at = readers.rbegin(); at != readers.rend(); ++at) sink_behind_products(members, *at);
     return members == statements_of(body) ? body : seq(std::move(members));
   }
 

@@ -54,6 +54,9 @@ void start_loads_together(Kernel& kernel, const Context& context, const Survey& 
 /// A product moves ahead of the work on the one before, if it does not need that work and the registers allow.
 void issue_early(Kernel& kernel, const Context& context, const Roles& roles);
 
+/// Where work after a product reads a few elements of global memory in each thread, they are loaded before it.
+void read_early(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles);
+
 /// The last product of a pipelined loop moves into the next iteration, where the work between products hides it.
 /// Returns a body with the same loads in the same order, in which no first trip stands apart.
 Stmt rotate_loops(Kernel& kernel, const Context& context, const Survey& survey, const Roles& roles);

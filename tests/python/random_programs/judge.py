@@ -29,6 +29,7 @@ FEATURES = {
     "mma.sync": ("mma.sync",),
     "merged tiles": ("tiles side by side",),
     "streamed scalars": ("_ahead[",),
+    "early reads": ("_early[",),
     "exchanges": ("_exchange[",),
     "spills": ("_exchange,",),  # Among the parameters.
 }
