@@ -37,7 +37,7 @@ std::optional<Fetch> fetch_for(const Stmt& reader, const Expr& element, const Ex
     vars.push_back(loop.vars[d]);
     shape.push_back(loop.extents[d]);
   }
-  if (vars.empty()) vars = {0}, shape = {1};
+  if (vars.empty()) vars = {0}, shape = {1};  // One element serves the whole loop, and a literal indexes it.
   const Buffer held = make_buffer(element->buffer->name + "_early", element->type, Space::Fragment, shape, reader->loc);
   const FragmentAccess access{.storage = held, .element = linearize(vars, shape), .reached = make_bool(true)};
   const Domain domain{loop.vars, as_ints(loop.extents), thread};
@@ -65,7 +65,8 @@ class Fetcher {
     fetches_.clear();
     for (const Stmt& member : statements_of(as<For>(pipelined)->body)) {
       const Parallel* loop = as<Parallel>(member);
-      const Stmt reader = loop != nullptr && loop->table && is_straight(*loop) ? fetch_ahead(member, members) : member;
+      const Stmt reader =
+          loop != nullptr && loop->table && is_straight(*loop) ? move_loads_to(members, member) : member;
       members.push_back(reader);
     }
     if (fetches_.empty()) return pipelined;
@@ -74,6 +75,7 @@ class Fetcher {
     Stmt richer = map_bodies(pipelined, [&](const Stmt&) { return seq(members); });
     if (live_registers_with(pipelined, richer, kernel_) + kWorkingRegisters > roles_.consumer_registers) {
       for (const Fetch& fetch : fetches_) kernel_.placements.erase(fetch.value->buffer);
+      context_.report.refused(pipelined->loc, "pipeline", "no register is free for what is read after a product");
       return pipelined;
     }
     for (const Fetch& fetch : fetches_) {
@@ -85,8 +87,8 @@ class Fetcher {
   }
 
  private:
-  /// `reader`, less the loads that could be put among `earlier` ahead of a product.
-  Stmt fetch_ahead(const Stmt& reader, Stmts& earlier) {
+  /// Inserts among `earlier`, ahead of a product, those loads of `reader` that can go there. Returns what is left.
+  Stmt move_loads_to(Stmts& earlier, const Stmt& reader) {
     VarSet bound_inside;
     walk_each<Let>(reader, [&](const Stmt&, const Let& let) { bound_inside.insert(let.var); });
     return rewrite_own_exprs(reader, context_.scope(kernel_), [&](const Expr& own, const Scope& inner) {

@@ -52,6 +52,7 @@ class Streamer {
       }
       scope.pass(member);
     }
+    // Last first, so that the positions of the others hold.
     for (auto at = readers.rbegin(); at != readers.rend(); ++at) sink_behind_products(members, *at);
     return members == statements_of(body) ? body : seq(std::move(members));
   }
