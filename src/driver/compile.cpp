@@ -154,16 +154,25 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
   return result;
 }
 
+Compiled compile_for_c(Function function, const Context& context) {
+  for (Kernel& kernel : function.kernels) run({"hoist-declarations", hoist_declarations}, kernel, context);
+  verify(function, Level::Scoped);
+  auto [plan, source] = cpu::emit(function, context.options);
+  return {std::move(plan), std::move(source)};
+}
+
 }  // namespace
 
 Compiled compile(const Function& function, const Target& target, const Options& options) {
   Function ordered = function;
   Report unused;
-  for (Kernel& kernel : ordered.kernels)
-    run({"order-evaluation", order_evaluation}, kernel, {function, target, options, unused});
+  const Context context{function, target, options, unused};
+  for (Kernel& kernel : ordered.kernels) {
+    run({"order-evaluation", order_evaluation}, kernel, context);
+    run({"spell-safe-values", spell_safe_values}, kernel, context);
+  }
   if (target.kind == Target::Kind::Cuda) return compile_for_cuda(std::move(ordered), target, options);
-  auto [plan, source] = cpu::emit(ordered, options);
-  return {std::move(plan), std::move(source)};
+  return compile_for_c(std::move(ordered), context);
 }
 
 }  // namespace tw

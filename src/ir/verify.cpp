@@ -163,7 +163,7 @@ class Verifier {
     if (as<For>(s) != nullptr || as<While>(s) != nullptr) context = {true, true, context.parallel};
     if (const Parallel* loop = as<Parallel>(s)) {
       for (const Expr& var : loop->vars) bind(var);
-      context = {false, true, s.get()};
+      context = level_ == Level::Scoped ? Context{true, true} : Context{false, true, s.get()};
     }
     for_bodies(s, [&](const Stmt& body) {
       statement(body, context);

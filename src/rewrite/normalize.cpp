@@ -127,6 +127,13 @@ Stmt separate_teams(const Stmt& body, Kernel& kernel, const Scope& top, Stmts& a
 
 }  // namespace
 
+void hoist_declarations(Kernel& kernel, const Context& /*context*/) {
+  Stmts statements;
+  const Stmt body = take_allocations(kernel.body, statements);
+  statements.push_back(body);
+  kernel.body = seq(std::move(statements));
+}
+
 void normalize(Kernel& kernel, const Context& context) {
   Stmt body = rewrite_each<Parallel>(kernel.body,
                                      [&](const Stmt& s, const Parallel& loop) { return merge_nest(s, loop, context); });

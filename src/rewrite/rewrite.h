@@ -9,6 +9,10 @@ namespace tw {
 /// reads nothing on the chip that it has written itself.
 void order_evaluation(Kernel& kernel, const Context& context);
 
+/// Afterwards every safe value is a constant. One that is computed is written out at each read, where the passes that
+/// move and repeat code can see what it depends on.
+void spell_safe_values(Kernel& kernel, const Context& context);
+
 /// Of a fragment or a shared tile. Tables, and the time to make them, grow with it.
 inline constexpr int64_t kMostTileElements = int64_t{1} << 19;
 
@@ -18,6 +22,9 @@ void check_limits(Kernel& kernel, const Context& context);
 /// Afterwards directly nested Parallel loops are one, every tile operation has a whole team, and buffers that no
 /// Parallel loop declares are declared at the top of the kernel. Refuses what the language forbids.
 void normalize(Kernel& kernel, const Context& context);
+
+/// Only the part of `normalize` that moves declarations, by which a buffer outlives the loop or branch that made it.
+void hoist_declarations(Kernel& kernel, const Context& context);
 
 /// Refuses an access that certainly lies outside a buffer on the chip. A fragment that a Parallel loop merely sweeps
 /// past the end of grows instead, with a warning: real kernels rely on its size following from its loops.

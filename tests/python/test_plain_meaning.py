@@ -8,6 +8,7 @@ from number_formats import small_integers
 
 import tilelang
 import tilelang.language as T
+import tilewright
 
 # Integers.
 
@@ -383,3 +384,33 @@ def test_a_tile_moves_onto_itself(anywhere, space, operation):
     x = small_integers(48, 48)
     expected = np.concatenate([x[:3], x[:45] if operation == "copy" else x[:45].cumsum(0)])
     np.testing.assert_array_equal(anywhere(move)(x), expected)
+
+
+# Scopes.
+
+
+def smuggling(what):
+    """A Python list carries `what` out of the loop that made it."""
+
+    @T.prim_func
+    def main(X: T.Tensor((4,), T.float32), Y: T.Tensor((1,), T.float32)):
+        with T.Kernel(1, threads=1):
+            kept = []
+            for step in T.serial(4):
+                value = X[step]
+                cell = T.alloc_local((1,), T.float32)
+                cell[0] = value + 1
+                kept.append({"step": step, "value": value, "cell": cell[0]}[what])
+            Y[0] = kept[0]
+
+    return main
+
+
+def test_a_buffer_outlives_the_loop_that_made_it(anywhere):
+    assert anywhere(smuggling("cell"))(np.arange(4, dtype=np.float32))[0] == 4
+
+
+@pytest.mark.parametrize("name", ["step", "value"])
+def test_a_value_does_not_outlive_its_loop(anywhere, name):
+    with pytest.raises(tilewright.KernelError, match=f"`{name}` is used outside the scope"):
+        anywhere(smuggling(name))(np.arange(4, dtype=np.float32))
