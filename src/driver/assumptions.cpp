@@ -12,6 +12,7 @@ namespace {
 struct Candidates {
   BufferSet wide;
   BufferSet bulk;
+  BufferSet bulk_stored;
 };
 
 Candidates find_candidates(const Stmt& body) {
@@ -21,6 +22,11 @@ Candidates find_candidates(const Stmt& body) {
     const For* loop = as<For>(s);
     if (!as<Copy>(s) && !as<Parallel>(s) && (loop == nullptr || loop->kind != For::Kind::Vectorized)) return;
     const Effects effects = effects_of(s);
+    const Copy* copy = as<Copy>(s);
+    for (const Buffer& written : effects.writes) {
+      const bool may_be_staged = has_products && written->rank() > 1;
+      if (may_be_staged || (copy != nullptr && copy->mode == Copy::Mode::Bulk)) found.bulk_stored.insert(written);
+    }
     for (const BufferSet* touched : {&effects.reads, &effects.writes}) {
       found.wide.insert(touched->begin(), touched->end());
       if (as<Copy>(s) || has_products) found.bulk.insert(touched->begin(), touched->end());
@@ -60,6 +66,9 @@ void make_assumptions(Function& function, const Target& target, const Options& o
     // A tensor map cannot describe an empty tensor.
     if (target.has_tma() && options.tma && candidates.bulk.contains(tensor)) {
       for (const Expr& extent : tensor->shape) assume(lt(0, extent));
+      // Nor can TMA store to a row that ends within a vector.
+      const bool has_aligned_rows = tensor->rank() == 1 || facts.divides(vector, tensor->strides.end()[-2]);
+      if (candidates.bulk_stored.contains(tensor) && has_aligned_rows) assume(eq(tensor->shape.back() % vector, 0));
     }
   }
 }

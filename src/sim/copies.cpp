@@ -165,7 +165,11 @@ void Block::copy_bulk(Warp& warp, const Instruction& in, int lane) {
     return;
   }
 
-  // What falls outside the tensor is dropped, whatever it holds.
+  // What falls outside the tensor is dropped, whatever it holds, but only in whole chunks.
+  if (std::any_of(runs.begin(), runs.end(), [](const Run& run) { return run.size % kChunkBytes != 0; })) {
+    throw fault("overrun", issuer,
+                format("makes a TMA store that writes past a row of `{}`, up to the next 16 bytes", tensor_name));
+  }
   const Touch touch = touch_by(warp, in, lane, Stream::Stores);
   for (const Run& run : runs) {
     for (int64_t at = run.in_box; at < run.in_box + run.size; at += kChunkBytes) {

@@ -48,6 +48,7 @@ class Planner {
         tensor_(global_.buffer()),
         tile_(shared_.buffer()),
         bytes_(tile_->type.bytes()),
+        stores_(copy.to.buffer()->space == Space::Global),
         facts_(facts),
         kernel_(kernel),
         context_(context) {}
@@ -56,6 +57,7 @@ class Planner {
     check_buffers();
     pair_extents();
     choose_box();
+    if (stores_) check_row_end();
     BulkPlan plan{.map = describe_tensor()};
     add_boxes(0, global_.start(), shared_.start(), plan.boxes);
     return plan;
@@ -109,6 +111,16 @@ class Planner {
     const Expr& first_column = global_.start()[columns.global_axis];
     require(facts_.divides(kVectorBytes / bytes_, first_column), "column `{}` of `{}` may not start on 16 bytes",
             first_column, tensor_->name);
+  }
+
+  /// A store is clipped only to whole vectors, so it would overwrite what follows a row that ends within one.
+  void check_row_end() const {
+    const Span& columns = spans_.back();
+    const Expr& length = tensor_->shape[columns.global_axis];
+    const int lanes = kVectorBytes / bytes_;
+    require(facts_.divides(lanes, length) ||
+                facts_.proves(le(global_.start()[columns.global_axis], length - columns.extent)),
+            "the rows of `{}` may not end on 16 bytes, and a store would run past them", tensor_->name);
   }
 
   /// A map is encoded at every launch, whichever way the kernel branches, so only the call's own conditions count.
@@ -203,6 +215,7 @@ class Planner {
   const Buffer& tensor_;
   const Buffer& tile_;
   int bytes_;  ///< Of an element.
+  bool stores_;
   const Facts& facts_;
   const Kernel& kernel_;
   const Context& context_;

@@ -280,19 +280,25 @@ TEST(Simulator, WgmmaTakesRegistersAndEverySwizzle) {
 }
 
 TEST(Simulator, TmaClipsAtTheEdges) {
-  Simulation s(kernel("in: float32[48], out: float32[48], tile: float32[32]", R"(
+  const std::string text = kernel("in: float32[48], out: float32[48], tile: float32[32]", R"(
     tensor_map from: float32[6, 6] byte_strides [32] of in box [8, 4]
-    tensor_map to: float32[7, 6] byte_strides [32] of out box [8, 4]
+    tensor_map to: float32[8, 6] byte_strides [32] of out box [8, 4]
     shared s: float32[32] offset 0; shared bar: uint64[1] offset 128
     if tid == 0 {
       mbar_init(&bar[0], 1); fence_proxy_async(); mbar_arrive_expect(&bar[0], 128); tma_load(&s[0], from, &bar[0], 0, -1)
     }
     sync_block(); mbar_wait(&bar[0], 0)
     tile[tid] = s[tid]
-    if tid == 0 { tma_add(&s[0], to, 4, 3); tma_commit(); tma_wait(0) })"));
+    if tid == 0 { tma_add(&s[0], to, 4, 3); tma_commit(); tma_wait(0) })");
+  Simulation s(text);
   ASSERT_EQ(s.fault(), "");
   s.expect("tile", [](int i) { return i >= 8 && i % 8 < 6 ? i - 8 : 0; });
-  s.expect("out", [](int i) { return i + (i >= 32 && i % 8 >= 4 && i % 8 < 7 ? i - 36 : 0); });
+  s.expect("out", [](int i) { return i + (i >= 32 && i % 8 >= 4 ? i - 36 : 0); });
+
+  Simulation ragged(edited(text, "float32[8, 6]", "float32[7, 6]"));
+  EXPECT_EQ(
+      ragged.fault(),
+      "overrun@9: thread 0 of block 0 makes a TMA store that writes past a row of `out`, up to the next 16 bytes");
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 import tilelang
 import tilelang.language as T
@@ -625,6 +626,35 @@ def test_a_streamed_scale_is_read_behind_a_product_that_does_not_need_it(device,
         read = source.index("scale = scales_ahead[")
         assert (read < source.index("tw::wgmma_commit()")) == feeds_product
         assert read < source.index("tw::wgmma_wait<")
+
+
+@pytest.mark.parametrize("adds", [False, True], ids=["store", "add"])
+@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("columns", [60, 61])
+def test_an_output_leaves_the_padding_of_its_rows_alone(device, columns, dynamic, adds):
+    N = T.dynamic("N") if dynamic else columns
+
+    @T.prim_func
+    def main(A: T.Tensor((TILE, TILE), T.float16), C: T.StridedTensor((TILE, N), (TILE, 1), T.float32)):
+        with T.Kernel(1, threads=128):
+            a, total = T.alloc_shared((TILE, TILE), T.float16), T.alloc_fragment((TILE, TILE), T.float32)
+            T.copy(A, a)
+            T.gemm(a, a, total, clear_accum=True)
+            if adds:
+                T.atomic_add(C[0:TILE, 0:TILE], total)
+            else:
+                T.copy(total, C[0, 0])
+
+    a, padded = integers(TILE, TILE), np.full((TILE, TILE), 7, np.float32)
+    kernel = device.kernel(main)
+    if device.is_gpu:  # `offload` would bring back only the elements.
+        on_gpu = torch.from_numpy(padded).cuda()
+        kernel(torch.from_numpy(a).cuda(), on_gpu[:, :columns])
+        padded = on_gpu.cpu().numpy()
+    else:
+        kernel.simulate(a, padded[:, :columns])
+    np.testing.assert_array_equal(padded, np.where(np.arange(TILE) < columns, product(a, a) + 7 * adds, 7))
+    assert ("C_map" in kernel.get_kernel_source()) == (device.arch == "sm_90a" and (dynamic or columns == 60))
 
 
 def test_a_serial_loop_of_loads_and_products_is_pipelined(device):
