@@ -259,3 +259,19 @@ def test_a_fragment_whose_rows_are_walked_in_turn_is_still_loaded_in_vectors(dev
     kernel, x = device.kernel(main, -1), (np.arange(4096) % 97).reshape(4, 1024).astype(np.float16)
     assert (device.run(kernel, x) == x.sum(0)).all()
     assert "(uint4*)&X[" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("length", [1, 16, 64])
+def test_an_iteration_that_several_threads_repeat_acts_once(device, length):
+    @T.prim_func
+    def main(X: T.Tensor((length, 128), T.int32), Y: T.Tensor((length,), T.int32)):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_fragment((length, 128), T.int32), T.alloc_fragment((length,), T.int32)
+            T.copy(X, tile)
+            T.reduce_sum(tile, sums, dim=1)
+            for i in T.Parallel(length):
+                T.atomic_add(Y[i], sums[i])
+
+    x, y = np.arange(length * 128, dtype=np.int32).reshape(length, 128), np.zeros(length, np.int32)
+    device.compile(main)(x, y)
+    np.testing.assert_array_equal(y, x.sum(1))

@@ -92,7 +92,16 @@ def test_a_small_load_stays_in_place_if_its_index_is_not_known_ahead(device, ind
 @pytest.mark.parametrize(("rows", "threads"), [(64, 128), (128, 256), (128, 128)])
 @pytest.mark.parametrize(
     ("reading", "early"),
-    [("by row", True), ("one", True), ("by column", False), ("picked", False), ("guarded", False), ("written", False)],
+    [
+        ("by row", True),
+        ("one", True),
+        ("by column", False),
+        ("picked", False),
+        ("late", False),
+        ("guarded", False),
+        ("written", False),
+        ("written later", False),
+    ],
 )
 def test_a_few_elements_are_read_before_the_product(device, rows, threads, reading, early):
     M, steps = rows + 36, 5  # Rows of five scales are beyond TMA.
@@ -104,7 +113,7 @@ def test_a_few_elements_are_read_before_the_product(device, rows, threads, readi
         scales: T.Tensor((M, steps), T.float32),
         C: T.Tensor((M, TILE), T.float32),
     ):
-        with T.Kernel(1 if reading == "written" else 2, threads=threads) as bx:
+        with T.Kernel(1 if reading.startswith("written") else 2, threads=threads) as bx:
             a = T.alloc_shared((rows, TILE), T.float16)
             b = T.alloc_shared((TILE, TILE), T.float16)
             part = T.alloc_fragment((rows, TILE), T.float32)
@@ -119,6 +128,8 @@ def test_a_few_elements_are_read_before_the_product(device, rows, threads, readi
                     for i in T.Parallel(rows):
                         scales[i, k] = 3
                     T.sync_threads()
+                step = T.alloc_var(T.int32, k - 1)
+                late = step + 0  # Bound only after the product.
                 for i, j in T.Parallel(rows, TILE):
                     row = bx * rows + i
                     if reading == "one":
@@ -127,11 +138,15 @@ def test_a_few_elements_are_read_before_the_product(device, rows, threads, readi
                         total[i, j] += part[i, j] * scales[j, k - 1]
                     elif reading == "picked":
                         total[i, j] += part[i, j] * scales[T.cast(T.abs(part[i, j]), T.int32) % 8, k - 1]
+                    elif reading == "late":
+                        total[i, j] += part[i, j] * scales[row, late]
                     elif reading == "guarded":
                         total[i, j] += T.if_then_else(j < 9, part[i, j] * scales[row, k - 1], 0)
                     else:
-                        total[i, j] += part[i, j] * scales[row, k - (reading == "by row")]
+                        total[i, j] += part[i, j] * scales[row, k - (reading != "written")]
             T.copy(total, C[bx * rows, 0])
+            if reading == "written later":
+                scales[M - 1, steps - 1] = 3
 
     a, b, scales = integers(M, steps * TILE), integers(steps * TILE, TILE), integers(M, steps).astype(np.float32)
     expected = 0
@@ -139,15 +154,17 @@ def test_a_few_elements_are_read_before_the_product(device, rows, threads, readi
         part = product(a[:, k * TILE : (k + 1) * TILE], b[k * TILE : (k + 1) * TILE])
         factors = {
             "by row": before[:, None],
+            "late": before[:, None],
             "one": before[np.arange(M) // rows, None],
             "by column": before[:TILE],
             "picked": before[np.abs(part).astype(int) % 8],
             "guarded": before[:, None] * (np.arange(TILE) < 9),
             "written": 3,
+            "written later": before[:, None],
         }
         expected = expected + part * factors[reading]
     kernel = device.kernel(main, out_idx=-1)
-    done = rows if reading == "written" else M
+    done = rows if reading.startswith("written") else M
     np.testing.assert_array_equal(device.run(kernel, a, b, scales)[:done], expected[:done])
     assert ("scales_early" in kernel.get_kernel_source()) == (early and device.arch == "sm_90a")
 
