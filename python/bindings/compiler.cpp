@@ -35,7 +35,7 @@ void bind_settings(nb::module_& m) {
   nb::class_<Target>(m, "Target")
       .def_static("c", &Target::c)
       .def_static("cuda", &Target::cuda)
-      .def_ro("sm", &Target::sm)
+      .def_prop_ro("sm", &Target::sm)
       .def_prop_ro("arch", &Target::arch);
 
   m.attr("C_COMPILER_FLAGS") = std::vector<std::string>(cpu::kCompilerFlags.begin(), cpu::kCompilerFlags.end());

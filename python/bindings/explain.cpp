@@ -7,7 +7,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "explain/occupancy.h"
 #include "layout/draw.h"
 #include "layout/indices.h"
 #include "layout/tables.h"
@@ -97,7 +96,12 @@ void bind_explain(nb::module_& m) {
     }
     return names;
   });
-  m.def("occupancy", &occupancy, "target"_a, "threads"_a, "registers"_a, "shared_bytes"_a);
+  m.def(
+      "occupancy",
+      [](const Target& target, int threads, int registers, int64_t shared_bytes) {
+        return occupancy(target.machine(), threads, registers, shared_bytes);
+      },
+      "target"_a, "threads"_a, "registers"_a, "shared_bytes"_a);
   m.def("register_limit", &register_limit, "threads"_a, "blocks"_a);
   m.def(
       "shared_bytes_per_block", [](const Target& target) { return target.shared_bytes_per_block(); }, "target"_a);

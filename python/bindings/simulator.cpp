@@ -81,7 +81,7 @@ sim::Options simulation_options() {
 void bind_simulator(nb::module_& core) {
   nb::register_exception_translator(translate_error);
   core.def("shared_memory_limits", [](const Target& target) {
-    return nb::make_tuple(target.shared_bytes_per_sm(), target.shared_bytes_per_block());
+    return nb::make_tuple(target.machine().shared_bytes_per_sm, target.shared_bytes_per_block());
   });
 }
 

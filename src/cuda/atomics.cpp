@@ -54,7 +54,7 @@ class Atomic {
 
   /// The operation and type of the `atom` instruction that does this, if there is one.
   std::string native_form() const {
-    const bool is_hopper = numbers_.library().target().sm >= 90;
+    const bool is_hopper = numbers_.library().target().has(Feature::WideAtomics);
     if (op_ == Op::AtomicAdd && type_.is_half()) {
       return type_.lanes <= 2 && (type_.scalar == Scalar::Float16 || is_hopper) ? "add.noftz." + ptx_name(type_) : "";
     }
@@ -73,8 +73,9 @@ class Atomic {
     if (is_one_word && (is_load() || (op_ == Op::AtomicStore && !yields_))) return load_or_store();
     if (const std::string form = native_form(); !form.empty()) return update(form);
     if (is_one_word) return compare_and_swap();
-    const bool adds_vectors = numbers_.library().target().sm >= 90 && op_ == Op::AtomicAdd && !is_shared_ &&
-                              type_.bits() <= 128 && (type_.is_half() || type_.scalar == Scalar::Float32);
+    const bool adds_vectors = numbers_.library().target().has(Feature::WideAtomics) && op_ == Op::AtomicAdd &&
+                              !is_shared_ && type_.bits() <= 128 &&
+                              (type_.is_half() || type_.scalar == Scalar::Float32);
     return adds_vectors && is_reduction() ? add_vector() : by_pieces();
   }
 

@@ -26,7 +26,6 @@ Instruction cp_async(const Expr& call) {
   const std::string copy =
       format("cp.async.{}.shared.global.L2::128B [$to], [$from], {}", bytes == 16 ? "cg" : "ca", bytes);
   return {format("cp_async_{}{}", bytes, is_whole ? "" : "_or_zero"),
-          80,
           is_whole ? copy + ";" : format("{ .reg .b32 bytes; mul.lo.u32 bytes, $valid, {}; {}, bytes; }", bytes, copy),
           {{"to", Shared}, {"from", Global}, {}, {"valid", is_whole ? Settled : Word}}};
 }
@@ -37,15 +36,11 @@ Instruction move_matrices(const Expr& call) {
   const std::string suffix = format("x{}{}", count, transposed ? "_transposed" : "");
   const std::string form = format("sync.aligned.m8n8.x{}{}.shared.b16", count, transposed ? ".trans" : "");
   if (call->op == Op::LoadMatrix) {
-    return {"load_matrix_" + suffix,
-            80,
-            format("ldmatrix.{} $to, [$row];", form),
-            {{"to", Writes, count}, {"row", Shared}}};
+    return {
+        "load_matrix_" + suffix, format("ldmatrix.{} $to, [$row];", form), {{"to", Writes, count}, {"row", Shared}}};
   }
-  return {"store_matrix_" + suffix,
-          90,
-          format("stmatrix.{} [$row], $from;", form),
-          {{"row", Shared}, {"from", Reads, count}}};
+  return {
+      "store_matrix_" + suffix, format("stmatrix.{} [$row], $from;", form), {{"row", Shared}, {"from", Reads, count}}};
 }
 
 Instruction mma(const Expr& call) {
@@ -54,7 +49,6 @@ Instruction mma(const Expr& call) {
     // Before sm_90 there is only the upper half of the shape.
     const std::string_view half = "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64";
     return {"mma_m16n8k4_f64",
-            80,
             format("{} {%0, %1}, {%4}, $b, {%0, %1}; {} {%2, %3}, {%5}, $b, {%2, %3};", half, half),
             {{"d", Updates, 4, sum}, {"a", Reads, 2, sum}, {"b", Reads, 1, sum}},
             false};
@@ -62,7 +56,6 @@ Instruction mma(const Expr& call) {
   const std::string a = factor_type(call->args[1]), b = factor_type(call->args[2]), d = ptx_name(sum);
   const int depth = instruction_depth(call->args[1]);
   return {format("mma_m16n8k{}_{}_{}", depth, d, a == b ? a : a + "_" + b),
-          a.starts_with('e') ? 89 : 80,
           format("mma.sync.aligned.m16n8k{}.row.col.{}.{}.{}.{} $d, $a, $b, $d;", depth, d, a, b, d),
           {{"d", Updates, sum.bytes(), register_type(sum)}, {"a", Reads, 4}, {"b", Reads, 2}},
           false};
@@ -81,7 +74,6 @@ Instruction wgmma(const Expr& call) {
     modes += a_is_shared ? format(", {}, {}", a_is_mn_major, b_is_mn_major) : format(", {}", b_is_mn_major);
   return {format("wgmma_m64n{}k{}_{}_{}{}{}", columns, depth, d, a == b ? a : a + "_" + b,
                  a_is_mn_major ? "_a_m_major" : "", b_is_mn_major ? "_b_n_major" : ""),
-          90,
           format("{ .reg .pred p; setp.ne.b32 p, $accumulate, 0; "
                  "wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{} $d, $a, $b, p{}; }",
                  columns, depth, d, a, b, modes),
@@ -112,75 +104,74 @@ Instruction tma(const Expr& call) {
       : call->op == Op::TmaStore
           ? "cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [$map, {{}}], [$tile];"
           : "cp.reduce.async.bulk.tensor.{}d.global.shared::cta.add.bulk_group [$map, {{}}], [$tile];";
-  return {std::string(info(call->op).name), 90, format(pattern, coordinates.size(), join(coordinates)), operands};
+  return {std::string(info(call->op).name), format(pattern, coordinates.size(), join(coordinates)), operands};
 }
 
 }  // namespace
 
 Instruction describe(const Expr& call, const Target& target) {
-  const auto row = [&](int first_sm, std::string ptx, std::vector<Operand> operands = {}) {
-    return Instruction{std::string(info(call->op).name), first_sm, std::move(ptx), std::move(operands)};
+  const auto row = [&](std::string ptx, std::vector<Operand> operands = {}) {
+    return Instruction{std::string(info(call->op).name), std::move(ptx), std::move(operands)};
   };
   const Operand barrier{"barrier", Shared}, groups{"kGroups", Constant}, count{"kCount", Constant};
   switch (call->op) {
-    case Op::NamedSync: return row(80, "bar.sync $id, $threads;", {{"id", Word}, {"threads", Word}});
-    case Op::NamedArrive: return row(80, "bar.arrive $id, $threads;", {{"id", Word}, {"threads", Word}});
-    case Op::FenceMemory: return row(80, "fence.sc.gpu;");
+    case Op::NamedSync: return row("bar.sync $id, $threads;", {{"id", Word}, {"threads", Word}});
+    case Op::NamedArrive: return row("bar.arrive $id, $threads;", {{"id", Word}, {"threads", Word}});
+    case Op::FenceMemory: return row("fence.sc.gpu;");
 
-    case Op::AwaitEarlierKernel: return row(90, "griddepcontrol.wait;");
-    case Op::AdmitNextKernel: return row(90, "griddepcontrol.launch_dependents;");
+    case Op::AwaitEarlierKernel: return row("griddepcontrol.wait;");
+    case Op::AdmitNextKernel: return row("griddepcontrol.launch_dependents;");
 
-    case Op::ClusterArrive: return row(90, "barrier.cluster.arrive;");
-    case Op::ClusterWait: return row(90, "barrier.cluster.wait;");
+    case Op::ClusterArrive: return row("barrier.cluster.arrive;");
+    case Op::ClusterWait: return row("barrier.cluster.wait;");
     case Op::RemoteArrive:
-      return row(90,
-                 "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $barrier, $rank; "
-                 "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote]; }",
-                 {barrier, {"rank", Word}});
+      return row(
+          "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $barrier, $rank; "
+          "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote]; }",
+          {barrier, {"rank", Word}});
 
     case Op::CpAsync: return cp_async(call);
-    case Op::CpAsyncCommit: return row(80, "cp.async.commit_group;");
-    case Op::CpAsyncWait: return row(80, "cp.async.wait_group $kGroups;", {groups});
-    case Op::CpAsyncArrive: return row(80, "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$barrier];", {barrier});
+    case Op::CpAsyncCommit: return row("cp.async.commit_group;");
+    case Op::CpAsyncWait: return row("cp.async.wait_group $kGroups;", {groups});
+    case Op::CpAsyncArrive: return row("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$barrier];", {barrier});
 
     case Op::LoadMatrix:
     case Op::StoreMatrix: return move_matrices(call);
     case Op::Mma: return mma(call);
 
     case Op::Wgmma: return wgmma(call);
-    case Op::WgmmaFence: return row(90, "wgmma.fence.sync.aligned;");
-    case Op::WgmmaCommit: return row(90, "wgmma.commit_group.sync.aligned;");
+    case Op::WgmmaFence: return row("wgmma.fence.sync.aligned;");
+    case Op::WgmmaCommit: return row("wgmma.commit_group.sync.aligned;");
     // ptxas would lift a wait over the work that is meant to hide the products. It moves nothing past a profiler's
     // event.
-    case Op::WgmmaWait: return row(90, "pmevent 0; wgmma.wait_group.sync.aligned $kGroups;", {groups});
+    case Op::WgmmaWait: return row("pmevent 0; wgmma.wait_group.sync.aligned $kGroups;", {groups});
 
     case Op::MbarInit:
-      return row(80, "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", {barrier, {"arrivals", Word}});
-    case Op::MbarArrive: return row(80, "mbarrier.arrive.shared::cta.b64 _, [$barrier];", {barrier});
+      return row("mbarrier.init.shared::cta.b64 [$barrier], $arrivals;", {barrier, {"arrivals", Word}});
+    case Op::MbarArrive: return row("mbarrier.arrive.shared::cta.b64 _, [$barrier];", {barrier});
     case Op::MbarExpect:
-      return row(90, "mbarrier.expect_tx.shared::cta.b64 [$barrier], $bytes;", {barrier, {"bytes", Word}});
+      return row("mbarrier.expect_tx.shared::cta.b64 [$barrier], $bytes;", {barrier, {"bytes", Word}});
     case Op::MbarArriveExpect:
-      return row(90, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $bytes;", {barrier, {"bytes", Word}});
+      return row("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $bytes;", {barrier, {"bytes", Word}});
     case Op::MbarWait:
       return row(
-          80,
           format("{ .reg .pred p; again: mbarrier.{}.parity.shared::cta.b64 p, [$barrier], $parity; @!p bra again; }",
-                 target.has_tma() ? "try_wait" : "test_wait"),
+                 target.has(Feature::Tma) ? "try_wait" : "test_wait"),
           {barrier, {"parity", Word}});
     // An architecture without TMA has no asynchronous proxy to order.
-    case Op::FenceProxyAsync: return row(80, target.has_tma() ? "fence.proxy.async.shared::cta;" : "");
+    case Op::FenceProxyAsync: return row(target.has(Feature::Tma) ? "fence.proxy.async.shared::cta;" : "");
 
     case Op::TmaLoad:
     case Op::TmaMulticast:
     case Op::TmaStore:
     case Op::TmaAdd: return tma(call);
-    case Op::TmaCommit: return row(90, "cp.async.bulk.commit_group;");
-    case Op::TmaWait: return row(90, "cp.async.bulk.wait_group.read $kGroups;", {groups});
-    case Op::TmaWaitWritten: return row(90, "cp.async.bulk.wait_group $kGroups; fence.proxy.async.global;", {groups});
-    case Op::TmaPrefetchMap: return row(90, "prefetch.tensormap [$map];", {{"map", Pointer}});
+    case Op::TmaCommit: return row("cp.async.bulk.commit_group;");
+    case Op::TmaWait: return row("cp.async.bulk.wait_group.read $kGroups;", {groups});
+    case Op::TmaWaitWritten: return row("cp.async.bulk.wait_group $kGroups; fence.proxy.async.global;", {groups});
+    case Op::TmaPrefetchMap: return row("prefetch.tensormap [$map];", {{"map", Pointer}});
 
-    case Op::GrowRegisters: return row(90, "setmaxnreg.inc.sync.aligned.u32 $kCount;", {count});
-    case Op::ShrinkRegisters: return row(90, "setmaxnreg.dec.sync.aligned.u32 $kCount;", {count});
+    case Op::GrowRegisters: return row("setmaxnreg.inc.sync.aligned.u32 $kCount;", {count});
+    case Op::ShrinkRegisters: return row("setmaxnreg.dec.sync.aligned.u32 $kCount;", {count});
     default: TW_UNREACHABLE();
   }
 }

@@ -29,7 +29,6 @@ struct Operand {
 /// A row of the table. In `ptx`, `$name` stands for an operand; the operands are those of the IR's call, in order.
 struct Instruction {
   std::string helper;
-  int first_sm = 0;
   std::string ptx;
   std::vector<Operand> operands;
   bool orders_memory = true;

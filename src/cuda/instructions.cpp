@@ -113,13 +113,9 @@ class Wrapper {
 }  // namespace
 
 Code call_instruction(const Expr& call, Library& library, Callback<Code(const Expr&)> print) {
+  if (const std::string why = library.target().lacks(call); !why.empty())
+    throw KernelError({}, why, "compile for that architecture, or use T.copy and T.gemm, which suit all");
   const Instruction instruction = describe(call, library.target());
-  if (library.target().sm < instruction.first_sm) {
-    throw KernelError({},
-                      format("{} needs sm_{}, but the target is {}", instruction.helper, instruction.first_sm,
-                             library.target().arch()),
-                      "compile for a later architecture");
-  }
   Wrapper wrapper;
   for (size_t i = 0; i < instruction.operands.size(); ++i) wrapper.add(instruction.operands[i], call->args[i], print);
   return wrapper.finish(instruction, library);

@@ -81,7 +81,7 @@ std::string replace_all(std::string text, std::string_view old_text, std::string
 std::string needed_helpers(Mentions& mentions, const Target& target) {
   std::string text;
   for (auto helper = std::rbegin(kHelpers); helper != std::rend(kHelpers); ++helper) {
-    if (helper->first_sm > target.sm || mentions.helpers.erase(helper->name) == 0) continue;
+    if (helper->first_sm > target.sm() || mentions.helpers.erase(helper->name) == 0) continue;
     mentions.add(helper->text);
     text.insert(0, replace_all(std::string(helper->text), "INLINE ", kInline) + "\n");
   }

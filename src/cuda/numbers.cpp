@@ -144,7 +144,7 @@ Code Numbers::apply(Op op, Type result, const Codes& operands, std::string_view 
 }
 
 bool Numbers::converts_pair(Type pair) const {
-  return pair.lanes == 2 && (pair.is_half() || (pair.is_fp8() && library_.target().has_fp8_mma()));
+  return pair.lanes == 2 && (pair.is_half() || (pair.is_fp8() && library_.target().has(Feature::Fp8)));
 }
 
 Code Numbers::convert_pair(Type pair, const Code& low, const Code& high) {
@@ -179,7 +179,7 @@ Code Numbers::on_halves(Op op, std::string_view mnemonic, const Codes& operands)
   Codes inputs;
   for (const Code& parameter : parameters) inputs.push_back(bits_of(parameter));
 
-  const bool has_only_fma = type.scalar == Scalar::BFloat16 && library_.target().sm < 90;
+  const bool has_only_fma = type.scalar == Scalar::BFloat16 && !library_.target().has(Feature::Bf16Arithmetic);
   if (has_only_fma && (op == Op::Add || op == Op::Sub || op == Op::Mul)) {
     const auto constant = [&](double value) {
       const uint64_t bits = encode_float(type.scalar, value);

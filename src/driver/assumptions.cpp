@@ -64,7 +64,7 @@ void make_assumptions(Function& function, const Target& target, const Options& o
       assume(eq(tensor->strides[d] % vector, 0));
     }
     // A tensor map cannot describe an empty tensor.
-    if (target.has_tma() && options.tma && candidates.bulk.contains(tensor)) {
+    if (target.has(Feature::Tma) && options.tma && candidates.bulk.contains(tensor)) {
       for (const Expr& extent : tensor->shape) assume(lt(0, extent));
       // Nor can TMA store to a row that ends within a vector.
       const bool has_aligned_rows = tensor->rank() == 1 || facts.divides(vector, tensor->strides.end()[-2]);

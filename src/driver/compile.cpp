@@ -129,7 +129,7 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
       throw KernelError(kernel.loc,
                         format("a block has 1 to {} threads, not {}", kMaxThreadsPerBlock, kernel.thread_count()));
     }
-    if (kernel.cluster_size() > 1 && !target.has_tma()) {
+    if (kernel.cluster_size() > 1 && !target.has(Feature::Clusters)) {
       throw KernelError(kernel.loc, format("clusters need sm_90 or later, but the target is {}", target.arch()),
                         "compile for sm_90a");
     }
@@ -171,7 +171,7 @@ Compiled compile(const Function& function, const Target& target, const Options& 
     run({"order-evaluation", order_evaluation}, kernel, context);
     run({"spell-safe-values", spell_safe_values}, kernel, context);
   }
-  if (target.kind == Target::Kind::Cuda) return compile_for_cuda(std::move(ordered), target, options);
+  if (target.kind() == Target::Kind::Cuda) return compile_for_cuda(std::move(ordered), target, options);
   return compile_for_c(std::move(ordered), context);
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "explain/instructions.h"
-#include "explain/occupancy.h"
 #include "ir/number.h"
 #include "layout/indices.h"
 #include "layout/swizzle.h"

@@ -5,13 +5,14 @@
 
 #include "ir/evaluate.h"
 #include "ir/number.h"
+#include "target/machine.h"
 
 namespace tw {
 namespace {
 
 using Path = Traffic::Path;
 
-constexpr int kSectorBytes = 32, kBanks = 32, kBankBytes = 4, kMatrixRows = 8;
+constexpr int kMatrixRows = 8;
 /// Stands for each size that only a call gives.
 constexpr int64_t kTypicalSize = 4096;
 
@@ -136,10 +137,11 @@ class Sampler {
     }
     // Shared memory serves as many lanes together as would fill its banks once.
     const int lanes = is_matrix ? traffic.bits / 32 * kMatrixRows : kWarpSize;
-    const int together = std::min(kBanks * kBankBytes / bytes, kWarpSize);
+    const int together = std::min(kSharedBanks * kBankBytes / bytes, kWarpSize);
     for (int lane = 0; lane < lanes; lane += together) {
-      std::array<int, kBanks> words{};
-      for (const int64_t word : pieces(of_lanes(lane, together), bytes, kBankBytes)) ++words[floor_mod(word, kBanks)];
+      std::array<int, kSharedBanks> words{};
+      for (const int64_t word : pieces(of_lanes(lane, together), bytes, kBankBytes))
+        ++words[floor_mod(word, kSharedBanks)];
       traffic.passes = std::max(traffic.passes, *std::max_element(words.begin(), words.end()));
     }
   }

@@ -338,7 +338,7 @@ class Exporter {
     }
     text += "  tw_gpu tw_here;\n  TW_TRY(tw_find_gpu(&tw_here));\n";
     for (size_t i = 0; i < builds_.size(); ++i) {
-      const int sm = builds_[i].gpu.sm;
+      const int sm = builds_[i].gpu.sm();
       const Variant &fast = variants_[2 * i], &general = variants_[2 * i + 1];
       // Machine code also runs on the later GPUs of its generation, unless it is for an `a` architecture.
       text += format("  if (tw_here.major == {} && tw_here.minor {} {}) {\n", sm / 10,
@@ -362,7 +362,7 @@ class Exporter {
 
 Files write_c(const std::string& name, std::vector<Build> builds) {
   TW_CHECK(!builds.empty());
-  std::sort(builds.begin(), builds.end(), [](const Build& a, const Build& b) { return a.gpu.sm > b.gpu.sm; });
+  std::sort(builds.begin(), builds.end(), [](const Build& a, const Build& b) { return a.gpu.sm() > b.gpu.sm(); });
   const Exporter exporter(name, builds);
   return {exporter.header(), exporter.source()};
 }

@@ -203,7 +203,7 @@ class ProductChooser {
     const GemmShape shape = shape_of(gemm);
     const int warps = scope.team.count / kWarpSize;
     const int bits = gemm.a.buffer()->type.bits();
-    const bool try_wgmma = context_.target.has_wgmma() && context_.options.wgmma && bits >= 8 && bits <= 32;
+    const bool try_wgmma = context_.target.has(Feature::Wgmma) && context_.options.wgmma && bits >= 8 && bits <= 32;
     const bool may_wgmma = try_wgmma && suits_wgmma(gemm, context_.target) && scope.team.is_made_of(kWarpGroupSize);
     std::vector<Gemm> plans;
     Gemm plan = gemm;

@@ -91,30 +91,8 @@ BufferSet remote_buffers(const Stmt& s) {
   return remote;
 }
 
-bool is_synchronization(Op op) {
-  switch (op) {
-    case Op::SyncWarp:
-    case Op::SyncTeam:
-    case Op::SyncBlock:
-    case Op::SyncCount:
-    case Op::SyncGrid:
-    case Op::NamedSync:
-    case Op::NamedArrive:
-    case Op::FenceMemory:
-    case Op::AwaitEarlierKernel:
-    case Op::AdmitNextKernel:
-    case Op::ClusterArrive:
-    case Op::ClusterWait:
-    case Op::RemoteArrive:
-    case Op::CpAsyncArrive:
-    case Op::MbarArrive:
-    case Op::MbarExpect:
-    case Op::MbarArriveExpect:
-    case Op::MbarWait:
-    case Op::AtomicLoad:
-    case Op::AtomicStore: return true;
-    default: return false;
-  }
+bool contains_trait(const Stmt& s, Trait traits) {
+  return any_expr(s, [&](const Expr& e) { return has_trait(e->op, traits); });
 }
 
 bool is_collective(const Stmt& s) {

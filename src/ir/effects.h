@@ -30,7 +30,9 @@ BufferSet escaping_buffers(const Stmt& s);
 BufferSet remote_buffers(const Stmt& s);
 
 /// Does `op` wait for, or signal, other threads?
-bool is_synchronization(Op op);
+inline bool is_synchronization(Op op) { return has_trait(op, Trait::Syncs); }
+/// Does `s` hold an operation with any of `traits`?
+bool contains_trait(const Stmt& s, Trait traits);
 /// Must a whole team reach `s` itself?
 bool is_collective(const Stmt& s);
 

@@ -5,8 +5,11 @@
 namespace tw {
 namespace {
 
+using enum Trait;
+
 constexpr std::array kOps = {
-#define TW_OP(op, name, operands, typing, purity) OpInfo{name, operands, Typing::typing, Purity::purity},
+#define TW_OP(op, name, operands, typing, purity, needs, traits) \
+  OpInfo{name, operands, Typing::typing, Purity::purity, Feature::needs, traits},
 #include "ir/ops.def"
 #undef TW_OP
 };

@@ -8,8 +8,7 @@ namespace tw {
 namespace {
 
 bool is_tile_only(const Expr& e) {
-  return e->op == Op::TeamLeader || e->op == Op::SyncTeam || e->op == Op::Assume ||
-         (e->op == Op::WgmmaWait && e->args.size() > 1);
+  return has_trait(e->op, Trait::TileOnly) || (e->op == Op::WgmmaWait && e->args.size() > 1);
 }
 
 bool is_tile_only(const Stmt& s) {

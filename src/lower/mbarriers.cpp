@@ -32,7 +32,7 @@ void initialize_mbarriers(Kernel& kernel, const Context& context) {
     const Buffer& array = alloc.buffer;
     const std::vector<int>& arrivals = kernel.placement(array).arrivals;
     if (arrivals.empty() || !mentioned.contains(array)) return s;
-    if (!context.target.has_tma()) {
+    if (!context.target.has(Feature::Tma)) {
       throw KernelError(
           s->loc,
           format("the mbarriers `{}` need sm_90 or later, but the target is {}", array->name, context.target.arch()),

@@ -91,8 +91,7 @@ class Builder {
  private:
   /// An arrival by one elected thread makes no role, but one by whole warps does.
   static bool has_handshakes(const Stmt& s, bool whole_warps) {
-    return contains_op(s, {Op::MbarWait, Op::NamedSync, Op::NamedArrive}) ||
-           (whole_warps && contains_op(s, {Op::MbarArrive, Op::CpAsyncArrive}));
+    return contains_trait(s, whole_warps ? Trait::Handshake | Trait::Arrival : Trait::Handshake);
   }
 
   static constexpr auto stays_in_kernel = [](const Stmt& s) {

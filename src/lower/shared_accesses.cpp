@@ -10,11 +10,6 @@ using Kind = SharedAccess::Kind;
 
 bool is_shared(const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; }
 
-bool takes_mbarrier(Op op) {
-  return op == Op::MbarInit || op == Op::MbarArrive || op == Op::MbarExpect || op == Op::MbarArriveExpect ||
-         op == Op::MbarWait || op == Op::CpAsyncArrive || op == Op::RemoteArrive;
-}
-
 std::vector<Range> whole_box(const Buffer& buffer) {
   std::vector<Range> box;
   for (const int64_t extent : static_shape(buffer)) box.push_back({0, extent - 1});
@@ -122,7 +117,7 @@ class Collector {
       access.engine = Engine::CpAsync;
     } else {
       SharedAccess& access = add(pointer, facts);
-      if (takes_mbarrier(call->op)) access.kind = Kind::Signal;
+      if (has_trait(call->op, Trait::Mbarrier)) access.kind = Kind::Signal;
       if (call->op == Op::LoadMatrix || call->op == Op::Descriptor) access.kind = Kind::Read;
       if (call->op == Op::Descriptor) access.engine = Engine::Product;
       access.by_async_proxy = call->op == Op::Descriptor;

@@ -96,7 +96,7 @@ Transfer plan_transfer(const Expr& element, bool is_store, const Lanes& lanes, c
     if (lanes.count % width == 0) best = as_vectors(element, width, lanes, scope, memory).value_or(best);
   }
   const bool has_matrices = element->buffer->space == Space::Shared && lanes.whole_warps && bits <= 32 &&
-                            (!is_store || (memory.context().target.has_tma() && lanes.stores_in_all)) &&
+                            (!is_store || (memory.context().target.has(Feature::StoreMatrix) && lanes.stores_in_all)) &&
                             std::all_of(element->args.begin(), element->args.end(), is_timeless);
   for (int matrices = 4; has_matrices && matrices * 32 / bits > best.width && matrices >= 1; matrices /= 2) {
     if (lanes.count % (matrices * 32 / bits) == 0)

@@ -270,8 +270,8 @@ BufferSet only_added_to(const Stmt& body, const Context& context) {
   walk(body, [&](const Stmt& s) {
     const Expr add = plain_addition(s);
     if (!add) return;
-    const bool has_vectors =
-        add->type == kFloat16 || (context.target.has_tma() && (add->type == kBFloat16 || add->type == kFloat32));
+    const bool has_vectors = add->type == kFloat16 || (context.target.has(Feature::WideAtomics) &&
+                                                       (add->type == kBFloat16 || add->type == kFloat32));
     const Buffer& tensor = storage_of(add->args[0]->buffer);
     int mentions = 0;
     walk_exprs(body, [&](const Expr& e) { mentions += is_access(e) && storage_of(e->buffer) == tensor ? 1 : 0; });

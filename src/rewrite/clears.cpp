@@ -98,7 +98,7 @@ Stmt fold(const Stmt& s, const Scope& scope) {
 
 void fold_clears(Kernel& kernel, const Context& context) {
   // Only wgmma can ignore its accumulator for nothing.
-  if (!context.target.has_wgmma() || !context.options.wgmma) return;
+  if (!context.target.has(Feature::Wgmma) || !context.options.wgmma) return;
   if (any_stmt(kernel.body, [](const Stmt& s) { return as<Gemm>(s); }))
     kernel.body = fold(kernel.body, context.scope(kernel));
 }

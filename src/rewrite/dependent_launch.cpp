@@ -3,17 +3,17 @@
 namespace tw {
 
 void lift_launch_waits(Kernel& kernel, const Context& context) {
-  kernel.dependent = context.target.has_tma() && contains_op(kernel.body, {Op::AwaitEarlierKernel});
+  kernel.dependent = context.target.has(Feature::DependentLaunch) && contains_op(kernel.body, {Op::AwaitEarlierKernel});
   const bool is_scheduled = any_stmt(kernel.body, [](const Stmt& s) {
     return as<Gemm>(s) || (as<For>(s) && as<For>(s)->kind == For::Kind::Pipelined);
   });
-  if (context.target.has_tma() && !is_scheduled) return;
+  if (context.target.has(Feature::DependentLaunch) && !is_scheduled) return;
   kernel.body = rewrite(kernel.body, [&](const Stmt& s) {
     const bool waits = static_cast<bool>(as_call(s, Op::AwaitEarlierKernel));
     if (!waits && !as_call(s, Op::AdmitNextKernel)) return s;
     context.report.chose(s->loc, "launch",
-                         !context.target.has_tma() ? "kernels never overlap before sm_90"
-                         : waits                   ? "the wait moves to the kernel's start, so that loads may run ahead"
+                         !context.target.has(Feature::DependentLaunch) ? "kernels never overlap before sm_90"
+                         : waits ? "the wait moves to the kernel's start, so that loads may run ahead"
                                  : "the next kernel is admitted as each block ends, so that blocks may persist");
     return nothing();
   });

@@ -72,7 +72,7 @@ Stmt bypass(const Buffer& tile, Stmts stmts, const Options& options) {
 }  // namespace
 
 void forward_outputs(Kernel& kernel, const Context& context) {
-  if (!context.target.has_tma() || !context.options.tma) return;
+  if (!context.target.has(Feature::Tma) || !context.options.tma) return;
   BufferSet tiles;
   walk_each<Copy>(kernel.body, [&](const Stmt&, const Copy& copy) {
     if (goes(&copy, Space::Shared, Space::Global)) tiles.insert(storage_of(copy.from.buffer()));

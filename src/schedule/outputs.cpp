@@ -264,7 +264,7 @@ Stmt without_first_waits(const Stmt& body) {
 
 bool stage_outputs(Kernel& kernel, const Context& context, const Survey& survey) {
   // Without a product, layouts already follow the rows of global memory.
-  if (!context.target.has_tma() || !context.options.tma || !has_product(kernel.body) || survey.communicates ||
+  if (!context.target.has(Feature::Tma) || !context.options.tma || !has_product(kernel.body) || survey.communicates ||
       survey.own_bulk_copies || kernel.thread_count() % kWarpSize != 0) {
     return false;
   }

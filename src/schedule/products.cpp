@@ -17,7 +17,7 @@ class InFlight {
     // A product is its whole warp's, so a barrier among those lanes says nothing of it.
     if (products_.empty() || as_call(s, Op::SyncWarp)) return nothing();
     // ptxas gives up overlapping products if one is in flight across a call, or across a branch that issues another.
-    if ((!is_wgmma(s) && has_product(s)) || contains_op(s, {Op::Print, Op::Assert})) return wait_for_all();
+    if ((!is_wgmma(s) && has_product(s)) || contains_trait(s, Trait::Shows)) return wait_for_all();
     const Effects effects = effects_of(s);
     size_t count = products_.size();
     const auto may_pass = [&](const Stmt& product) {

@@ -211,7 +211,7 @@ class RoomPlanner {
 }  // namespace
 
 std::optional<Roles> plan_roles(const Kernel& kernel, const Context& context, const Survey& survey) {
-  if (!context.target.has_wgmma() || !any_stmt(kernel.body, &is_pipelined)) return std::nullopt;
+  if (!context.target.has(Feature::Wgmma) || !any_stmt(kernel.body, &is_pipelined)) return std::nullopt;
   const Candidates loads = find_candidates(kernel, context, survey);
   if (loads.streamed.empty()) return std::nullopt;
   const auto refuse = [&](const std::string& why, const std::string& remedy = {}) {

@@ -105,7 +105,7 @@ class Rotator {
     };
     const Effects whole = effects_of(loop.body);
     const auto is_global = [](const Buffer& buffer) { return buffer->space == Space::Global; };
-    if (whole.jumps || whole.synchronizes || contains_op(loop.body, {Op::Print, Op::Assert}) ||
+    if (whole.jumps || whole.synchronizes || contains_trait(loop.body, Trait::Shows) ||
         std::any_of(whole.writes.begin(), whole.writes.end(), is_global)) {
       return refuse("the loop has a barrier, a jump or an effect outside the block");
     }

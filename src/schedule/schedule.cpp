@@ -75,7 +75,7 @@ void schedule(Kernel& kernel, const Context& context) {
   if (roles) stream_small_loads(kernel, context, survey, *roles);
 
   const bool may_stage = roles ? roles->stages_outputs : context.restraint < kNoStaging;
-  if (!may_stage && context.target.has_tma() && has_product(kernel.body)) {
+  if (!may_stage && context.target.has(Feature::Tma) && has_product(kernel.body)) {
     context.report.refused(kernel.loc, "output", "outputs are stored from registers, as staging them takes room");
   }
   const bool staged = may_stage && stage_outputs(kernel, context, survey);

@@ -15,7 +15,7 @@ constexpr int64_t kMostBytes = 4096;
 /// Waiting for a box, reading it and freeing it take a while, which the next products hide unless they need the result.
 void sink_behind_products(Stmts& members, size_t at) {
   const auto reader = members.begin() + static_cast<ptrdiff_t>(at);
-  if (contains_op(*reader, {Op::Print, Op::Assert})) return;
+  if (contains_trait(*reader, Trait::Shows)) return;
   const Effects effects = effects_of(*reader);
   const auto limit =
       std::find_if(reader + 1, members.end(), [&](const Stmt& s) { return conflict(effects, effects_of(s)); });

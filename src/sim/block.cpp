@@ -311,6 +311,8 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
     case Op::TmaWaitWritten: await_stores(warp, in, lanes); break;
     case Op::GrowRegisters:
     case Op::ShrinkRegisters: return set_register_budget(warp, in, lanes);
+    case Op::BeginBlock:
+    case Op::Record:
     case Op::PinRegisters:
     case Op::TmaPrefetchMap: break;  // These only steer the device compiler and a cache.
     case Op::Print: print(warp, in, lanes); break;

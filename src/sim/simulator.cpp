@@ -12,32 +12,6 @@
 namespace tw::sim {
 namespace {
 
-bool is_available(const Expr& e, const Target& target) {
-  switch (e->op) {
-    case Op::Wgmma:
-    case Op::WgmmaFence:
-    case Op::WgmmaCommit:
-    case Op::WgmmaWait: return target.has_wgmma();
-    case Op::StoreMatrix:
-    case Op::MbarExpect:
-    case Op::MbarArriveExpect:
-    case Op::ClusterArrive:
-    case Op::RemoteArrive:
-    case Op::RemoteStore:
-    case Op::TmaMulticast:
-    case Op::TmaLoad:
-    case Op::TmaStore:
-    case Op::TmaAdd:
-    case Op::GrowRegisters:
-    case Op::ShrinkRegisters: return target.has_tma();
-    case Op::Mma: {
-      const Type operand = e->args[1]->buffer->type;
-      return !operand.is_float() || operand.element_bits() != 8 || target.has_fp8_mma();
-    }
-    default: return true;
-  }
-}
-
 void check_runnable(const Kernel& kernel, const Target& target) {
   walk(kernel.body, [&](const Stmt& s) {
     for_own_exprs(s, [&](const Expr& root) {
@@ -47,10 +21,7 @@ void check_runnable(const Kernel& kernel, const Target& target) {
                                 format("the simulator cannot run the extern function `{}`", e->text),
                                 "Write it with the language's own operations, or run this kernel on a GPU.");
         }
-        if (!is_available(e, target)) {
-          throw SimulationError("illegal", s->loc,
-                                format("{} has no such {} instruction", target.arch(), info(e->op).name));
-        }
+        if (const std::string why = target.lacks(e); !why.empty()) throw SimulationError("illegal", s->loc, why);
       });
     });
   });
@@ -151,7 +122,7 @@ int64_t launch_value(const Expr& e, const Arguments& arguments, const Options& o
 }
 
 void run(const Function& lowered, const Target& target, const Arguments& arguments, const Options& options) {
-  TW_CHECK(target.kind == Target::Kind::Cuda && options.sm_count > 0);
+  TW_CHECK(target.kind() == Target::Kind::Cuda && options.sm_count > 0);
   for (const Kernel& kernel : lowered.kernels) check_runnable(kernel, target);
   for (const Kernel& kernel : lowered.kernels) run_kernel(kernel, target, arguments, options);
 }

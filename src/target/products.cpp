@@ -18,7 +18,8 @@ std::optional<Type> accumulator_type(const Target& target, Type a, Type b, Type 
   if (a.lanes != 1 || b.lanes != 1 || wanted.bits() > 32) return std::nullopt;
   if (a.is_integer() && b.is_integer() && a.bits() <= 8 && b.bits() == a.bits()) return kInt32;
   if (a == kFloat16 && b == a && wanted == a) return a;
-  if ((a.is_half() && a == b) || (is_single(a) && is_single(b)) || (a.is_fp8() && b.is_fp8() && target.has_fp8_mma()))
+  if ((a.is_half() && a == b) || (is_single(a) && is_single(b)) ||
+      (a.is_fp8() && b.is_fp8() && target.has(Feature::Fp8)))
     return kFloat32;
   return std::nullopt;
 }
@@ -32,7 +33,7 @@ bool has_whole_tiles(const Gemm& gemm) {
 bool suits_wgmma(const Gemm& gemm, const Target& target) {
   const Buffer &a = gemm.a.buffer(), &b = gemm.b.buffer();
   const bool is_k_major = gemm.transpose_b && !(gemm.transpose_a && a->space == Space::Shared);
-  return target.has_wgmma() && accumulator_type(target, a->type, b->type, gemm.acc.buffer()->type) &&
+  return target.has(Feature::Wgmma) && accumulator_type(target, a->type, b->type, gemm.acc.buffer()->type) &&
          a->type.bits() >= 8 && a->type.bits() <= 32 && b->space == Space::Shared &&
          (is_k_major || a->type.bits() == 16) && has_whole_tiles(gemm) &&
          shape_of(gemm).m % ProductTiling::kWgmmaRows == 0;

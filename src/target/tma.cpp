@@ -65,7 +65,7 @@ class Planner {
 
  private:
   void check_buffers() {
-    require(context_.target.has_tma(), "{} has no TMA", context_.target.arch());
+    require(context_.target.has(Feature::Tma), "{} has no TMA", context_.target.arch());
     require(tensor_->type == tile_->type, "the copy converts between {} and {}", tensor_->type, tile_->type);
     require(tile_->type.lanes == 1 && tile_->type.bits() >= 8, "TMA has no element type like {}", tile_->type);
     const Placement& placement = kernel_.placement(tensor_);

@@ -9,7 +9,7 @@ namespace tw {
 namespace {
 
 std::string emit(std::string_view text, int sm = 90, const Options& options = {}) {
-  return cuda::emit(parse_function(text), Target{Target::Kind::Cuda, sm}, options);
+  return cuda::emit(parse_function(text), Target::cuda(format("sm_{}", sm)), options);
 }
 
 std::string emit_body(std::string_view body, int sm = 90) {
@@ -109,7 +109,7 @@ TEST(Cuda, AnInstructionThatTheTargetLacksIsRefused) {
     FAIL();
   } catch (const KernelError& error) {
     EXPECT_EQ(error.loc.line, 7);
-    EXPECT_STREQ(error.what(), "tma_commit needs sm_90, but the target is sm_80");
+    EXPECT_STREQ(error.what(), "tma_commit needs sm_90a, but the target is sm_80");
   }
 }
 

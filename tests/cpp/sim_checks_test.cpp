@@ -284,7 +284,8 @@ TEST(SimulatorRefusals, WhatCannotRunIsRefusedFirst) {
   Simulation s(kernel(kTensors, "out[0] = 5\nout[1] = extern(int32, \"mine\", tid)"));
   EXPECT_EQ(s.fault(), "unsupported@2: the simulator cannot run the extern function `mine`");
   EXPECT_EQ(s.at("out", 0), 0);
-  EXPECT_EQ(Simulation(ring_product()).fault("sm_80"), "illegal@11: sm_80 has no such mbar_arrive_expect instruction");
+  EXPECT_EQ(Simulation(ring_product()).fault("sm_80"),
+            "illegal@11: mbar_arrive_expect needs sm_90a, but the target is sm_80");
   for (const auto& [from, to] :
        {std::pair{"[512]", "[520]"}, {"box [64, 16]", "box [64, 300]"}, {"16] swizzle 128", "16] swizzle 64"}}) {
     EXPECT_NE(fault_of(edited(ring_product(), from, to)).find("the driver would refuse the tensor map"),
