@@ -4,7 +4,7 @@
 namespace tw::cpu {
 namespace {
 
-/// Operations that only order threads, or await work that here is done at once.
+/// Operations that only order threads, await work that here is done at once, or speak to the simulator.
 bool only_waits(Op op) {
   switch (op) {
     case Op::SyncTeam:
@@ -22,6 +22,8 @@ bool only_waits(Op op) {
     case Op::TmaWaitWritten:
     case Op::AwaitEarlierKernel:
     case Op::AdmitNextKernel:
+    case Op::BeginBlock:
+    case Op::Record:
     case Op::GrowRegisters:
     case Op::ShrinkRegisters: return true;
     default: return false;

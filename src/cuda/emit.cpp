@@ -21,6 +21,14 @@ std::string comment_text(std::string text) {
   return text;
 }
 
+/// Without what speaks only to the simulator.
+Kernel without_markers(Kernel kernel) {
+  if (!contains_op(kernel.body, {Op::BeginBlock, Op::Record})) return kernel;
+  kernel.body = rewrite(
+      kernel.body, [](const Stmt& s) { return as_call(s, Op::BeginBlock) || as_call(s, Op::Record) ? nothing() : s; });
+  return kernel;
+}
+
 class KernelPrinter {
  public:
   KernelPrinter(const Function& function, const Kernel& kernel, const Options& options, Library& library, Names names)
@@ -266,7 +274,7 @@ std::string emit(const Function& lowered, const Target& target, const Options& o
     library.use_toolkit_types();
   }
   for (const Kernel& kernel : lowered.kernels)
-    parts.push_back(KernelPrinter(lowered, kernel, options, library, names).run());
+    parts.push_back(KernelPrinter(lowered, without_markers(kernel), options, library, names).run());
   const std::string code = join(parts, "\n");
   return (options.fast_math ? "// Compile with --use_fast_math.\n\n" : "") + library.preamble(code) + code;
 }

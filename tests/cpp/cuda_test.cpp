@@ -43,6 +43,10 @@ TEST(Cuda, AKernelWithNoHelpersIsAllThereIs) {
 )");
 }
 
+TEST(Cuda, WhatSpeaksToTheSimulatorLeavesNoTrace) {
+  EXPECT_EQ(emit_body(R"(begin_block(bx, 0, 0); I[0] = a; record("a", tid, F[1]))"), emit_body("I[0] = a"));
+}
+
 TEST(Cuda, ExpressionsKeepTheirMeaning) {
   const std::pair<std::string_view, std::string_view> spellings[] = {
       {"I[0] = a - (b - tid)", "I[0] = a - (b - tid);"},
