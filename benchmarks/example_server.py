@@ -1,4 +1,4 @@
-"""Runs other people's example scripts, unedited, and times what they would have timed.
+"""Runs other people's example scripts, unedited, and times what they would have timed; or times a row of the field.
 
 `tilelang` is whichever is first on the path. Each line of input is a request in JSON, and gets a line in answer.
 """
@@ -13,7 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
+import field
 import torch
+from field.contest import Contest, build
 from method import race
 from stopwatch import require_compiler
 
@@ -45,8 +47,18 @@ def serve() -> None:
     launch = None
     for request in map(json.loads, sys.stdin):
         try:
+            if "build" in request:
+                name, position = request["build"]
+                build(field.ROWS[name], field.ROWS[name].tilings[position])
+                print(json.dumps({"seconds": 0}), file=answers, flush=True)
+                continue
             if "load" in request:
                 launch = load(*request["load"])
+            if "field" in request:
+                # Upstream refuses some tilings and computes others wrongly, and is held to the best of the rest.
+                dropping = (Exception,) if sys.argv[1] == "upstream" else ()
+                launch = Contest(field.ROWS[request["field"]]).fastest(dropping)
+            if request:
                 torch.cuda.empty_cache()  # The other compiler's process needs the room for its own reference.
             # Upstream can take 0.2 ms to queue a call, which is no part of its kernel's time.
             answer = {"seconds": race({"": launch}, rounds=5, warmup=1, flushes=12)[""]}

@@ -21,6 +21,7 @@ COSTS = {"ms": 1e-3, "us": 1e-6, "MB": 2**20}
 class Settings:
     tiles: Mapping[str, dict[str, int]]  # The winner of each tuned case.
     rivals: bool = False
+    quick: bool = False  # Leaves out the peers that torch.compile would have to build.
     upstream: str | None = None  # A folder that holds upstream's package,
     examples: str | None = None  # and one with its examples.
 
@@ -48,6 +49,7 @@ class Case:
     needs_gpu: bool = True
     needs_upstream: bool = False
     needs_examples: bool = False
+    is_tuned: bool = False  # Its winning tiling is kept.
     # The compilations that `measure` will repeat, to be done beforehand on every core.
     builds: Callable[[Settings], list[Callable[[], Any]]] = lambda settings: []
 
@@ -80,7 +82,7 @@ def _larger_than_l2() -> torch.Tensor:
     return torch.empty(256 << 20, dtype=torch.int8, device="cuda")
 
 
-def race(launches: Launches, rounds: int = 25, warmup: int = 5, flushes: int = 2) -> dict[str, float]:
+def race(launches: Launches, rounds: int = 25, warmup: int = 5, flushes: int = 3) -> dict[str, float]:
     """Median seconds on the GPU. The card throttles, so the contenders alternate, launch by launch."""
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in launches}
     for _ in range(warmup + rounds):

@@ -15,6 +15,9 @@ Row = dict[str, Any]
 
 #: The least geometric mean that each group aims for, and the least ratio of any one row.
 GOALS: dict[str, tuple[float | None, float | None]] = {
+    "field": (1.00, 0.82),
+    "field_weak_peer": (1.00, None),
+    "field_upstream": (1.18, 0.97),
     "gemm": (0.99, None),
     "gemm_odd": (0.95, 0.80),
     "gemm_tutorial": (0.78, None),
@@ -52,6 +55,10 @@ def by_group(rows: list[Row]) -> dict[str, list[Row]]:
     return groups
 
 
+def peer_of(group: list[Row]) -> str:
+    return "the fastest library" if group[0]["group"] in ("field", "field_weak_peer") else group[0]["peer_name"]
+
+
 def figure(value: float) -> str:
     return f"{value:#.3g}".rstrip(".") if value < 999.5 else f"{value:,.0f}"
 
@@ -68,7 +75,7 @@ def summary(rows: list[Row]) -> str:
         goals = {name: goal for name, goal in zip(reached, GOALS[group], strict=True) if goal}
         verdict = "yes" if all(reached[name] >= goal for name, goal in goals.items()) else "**no**"
         wanted = ", ".join(f"{name} {goal:g}" for name, goal in goals.items())
-        peer = "a budget" if group in BUDGETED else members[0]["peer_name"]
+        peer = "a budget" if group in BUDGETED else peer_of(members)
         shown = ["", "", "within it"] if group in BUDGETED else [*map(figure, reached.values()), wanted]
         lines.append([f"`{group}`", peer, *shown, verdict])
     return table(["Group", "Peer", "Mean", "Least", "Goal", "Met"], lines)
@@ -105,7 +112,7 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     axes.set_xscale("log")
     axes.set_xticks([0.7, 1, 1.5, 2, 3], ["0.7", "1", "1.5", "2", "3"])
     axes.minorticks_off()
-    axes.set_yticks(range(len(groups)), [f"{group} / {members[0]['peer_name']}" for group, members in groups.items()])
+    axes.set_yticks(range(len(groups)), [f"{group} / {peer_of(members)}" for group, members in groups.items()])
     axes.invert_yaxis()
     axes.set_xlabel(f"Speed as a multiple of the peer's, on one {rows[0]['device']}")
     axes.legend([each, mean], ["a row", "geometric mean"], loc="upper right")

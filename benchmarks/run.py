@@ -6,9 +6,11 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import statistics
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,12 @@ TILES = HERE / "tiles.json"
 
 sys.path.insert(1, str(HERE.parent / "examples"))
 os.environ.setdefault("TILELANG_PRINT_ON_COMPILATION", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# This process forks the ones that compile and measure, so it must never start CUDA itself.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import attention_rows  # noqa: E402
+import field_rows  # noqa: E402
 import footprint_rows  # noqa: E402
 import host_rows  # noqa: E402
 import length_rows  # noqa: E402
@@ -32,12 +38,15 @@ from method import OURS, Case, Settings  # noqa: E402
 
 Row = dict[str, Any]
 
+FORK = multiprocessing.get_context("fork")
+
 
 def all_cases() -> dict[str, Case]:
     modules = (
         matmul_rows,
         attention_rows,
         memory_rows,
+        field_rows,
         upstream_rows,
         overhead_rows,
         length_rows,
@@ -93,9 +102,8 @@ class Worker:
         self.start()
 
     def start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, self.settings))
+        self.connection, theirs = FORK.Pipe()
+        self.process = FORK.Process(target=serve, args=(theirs, self.settings))
         self.process.start()
         theirs.close()
 
@@ -120,12 +128,20 @@ class Worker:
         return answer
 
 
+#: Closures cannot be sent to a process, so each inherits them all and is sent a position.
+builds: list[Callable[[], object]] = []
+
+
+def build(position: int) -> None:
+    builds[position]()
+
+
 def fill_cache(cases: list[Case], settings: Settings) -> None:
     """Failures are left for the rows themselves to meet and report."""
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        for case in cases:
-            for build in case.builds(settings):
-                pool.submit(build)
+    builds[:] = [build for case in cases for build in case.builds(settings)]
+    with concurrent.futures.ProcessPoolExecutor(os.cpu_count(), FORK) as pool:
+        for position in range(len(builds)):
+            pool.submit(build, position)
 
 
 def describe(row: Row) -> str:
@@ -146,10 +162,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--only", action="extend", nargs="+", metavar="NAME", help="a group, or the start of a row's group/case"
     )
+    parser.add_argument(
+        "--match", default="", metavar="PATTERN", help="only the rows in whose group/case this is found"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here")
     parser.add_argument("--list", action="store_true", help="name the rows and stop")
     parser.add_argument("--tune", action="store_true", help=f"try every tiling, and keep the winners in {TILES.name}")
-    parser.add_argument("--rivals", action="store_true", help="also time Triton and torch.compile")
+    parser.add_argument("--rivals", action="store_true", help="also time Triton, torch.compile and other tilings")
+    parser.add_argument("--quick", action="store_true", help="leave out the peers that need torch.compile")
     parser.add_argument("--upstream", metavar="DIR", help="a folder that holds upstream's tilelang package")
     parser.add_argument("--examples", metavar="DIR", help="the folder of upstream's examples")
     parser.add_argument("--timeout", type=float, default=90, help="seconds that a row may take (default: 90)")
@@ -160,7 +180,7 @@ def select(arguments: argparse.Namespace) -> list[Case]:
     def is_named(case: Case, name: str) -> bool:
         return case.key.startswith(name) if "/" in name else case.group == name
 
-    cases = list(all_cases().values())
+    cases = [case for key, case in all_cases().items() if re.search(arguments.match, key)]
     for name in arguments.only or []:
         if not any(is_named(case, name) for case in cases):
             sys.exit(f"No row is called {name!r}; --list names them.")
@@ -188,21 +208,21 @@ def main() -> int:
         return 0
     winners = json.loads(TILES.read_text())
     tiles = {} if arguments.tune else winners["tiles"]
-    settings = Settings(tiles, arguments.rivals, arguments.upstream, arguments.examples)
+    settings = Settings(tiles, arguments.rivals, arguments.quick, arguments.upstream, arguments.examples)
     cases = runnable(cases, settings)
 
     rows: list[Row] = []
+    fill_cache(cases, settings)
     with contextlib.closing(Worker(settings, arguments.timeout)) as worker:
-        fill_cache(cases, settings)
         for case in cases:
             row = worker.measure(case)
-            print(f"{case.key:46}{f'FAILED: {row}' if isinstance(row, str) else describe(row)}", flush=True)
+            print(f"{case.key:60}{f'FAILED: {row}' if isinstance(row, str) else describe(row)}", flush=True)
             if isinstance(row, str):
                 continue
             rows.append(row)
             if arguments.json:
                 arguments.json.write_text(json.dumps(rows, indent=1) + "\n")
-            if arguments.tune and "tiles" in row:
+            if arguments.tune and case.is_tuned:
                 winners["tiles"][case.key] = row["tiles"]
                 TILES.write_text(json.dumps(winners, indent=1) + "\n")
     summarize(rows)

@@ -47,7 +47,10 @@ def tuned_case(
             seconds.update({peer: seconds[peer] * load.work / load.peer_work for peer in load.peer})
         return Result(seconds, load.unit, load.work, tiles)
 
-    return Case(group, name, measure, builds=lambda settings: [functools.partial(build, t) for t in choices(settings)])
+    def builds(settings: Settings) -> list[Callable[[], Any]]:
+        return [functools.partial(build, tiles) for tiles in choices(settings)]
+
+    return Case(group, name, measure, is_tuned=True, builds=builds)
 
 
 def fastest(builds: Sequence[tuple[Tiles, Callable[[], Any]]], load: Workload) -> tuple[Tiles, Callable[[], object]]:

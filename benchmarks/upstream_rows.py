@@ -1,14 +1,17 @@
-"""Upstream's own examples, unedited and at their default sizes, on Tilewright and on upstream."""
+"""One program on Tilewright and on upstream: upstream's own examples, unedited, and the field at its best tilings."""
 
 import functools
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import example_server
+import field
+from field.contest import build
 from method import OURS, Case, Result, Settings, alternate
 
 PEER = "tilelang 0.1.15"
@@ -58,7 +61,6 @@ class Server:
 
     def __init__(self, name: str, settings: Settings) -> None:
         folders = [settings.upstream if name == PEER else None, os.environ.get("PYTHONPATH")]
-        self.examples = Path(settings.examples).resolve()
         self.process = subprocess.Popen(
             [sys.executable, example_server.__file__, "upstream" if name == PEER else "tilewright"],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))},
@@ -66,9 +68,6 @@ class Server:
             stdout=subprocess.PIPE,
             text=True,
         )
-
-    def load(self, example: Example) -> None:
-        self.time(load=[str(self.examples / example.path), example.then, example.position])
 
     def time(self, **request: object) -> float:
         print(json.dumps(request), file=self.process.stdin, flush=True)
@@ -81,12 +80,12 @@ class Server:
 servers: dict[str, Server] = {}
 
 
-def measure(example: Example, settings: Settings) -> Result:
+def measure(settings: Settings, **request: object) -> Result:
     if not servers:
         servers.update({name: Server(name, settings) for name in (OURS, PEER)})
     try:
         for server in servers.values():
-            server.load(example)
+            server.time(**request)
         return Result(alternate({name: server.time for name, server in servers.items()}, rounds=3, warmup=0), "us")
     except RuntimeError:
         while servers:  # A fault spoils a process's CUDA context.
@@ -94,21 +93,34 @@ def measure(example: Example, settings: Settings) -> Result:
         raise
 
 
-def fill_upstreams_cache(example: Example, settings: Settings) -> None:
+def fill_upstreams_cache(settings: Settings, **request: object) -> None:
     server = Server(PEER, settings)
     with server.process:
-        server.load(example)
+        server.time(**request)
+
+
+def example_case(example: Example) -> Case:
+    def load(settings: Settings) -> list[object]:
+        return [str(Path(settings.examples, example.path).resolve()), example.then, example.position]
+
+    return Case(
+        "upstream",
+        Path(example.path).stem.removeprefix("example_"),
+        lambda settings: measure(settings, load=load(settings)),
+        needs_upstream=True,
+        needs_examples=True,
+        builds=lambda settings: [functools.partial(fill_upstreams_cache, settings, load=load(settings))],
+    )
+
+
+def field_case(name: str) -> Case:
+    def builds(settings: Settings) -> list[Callable[[], object]]:
+        row = field.ROWS[name]
+        theirs = [functools.partial(fill_upstreams_cache, settings, build=[name, n]) for n in range(len(row.tilings))]
+        return theirs + [functools.partial(build, row, tiling) for tiling in row.tilings]
+
+    return Case("field_upstream", name, functools.partial(measure, field=name), needs_upstream=True, builds=builds)
 
 
 def cases() -> list[Case]:
-    return [
-        Case(
-            "upstream",
-            Path(example.path).stem.removeprefix("example_"),
-            functools.partial(measure, example),
-            needs_upstream=True,
-            needs_examples=True,
-            builds=lambda settings, example=example: [functools.partial(fill_upstreams_cache, example, settings)],
-        )
-        for example in EXAMPLES
-    ]
+    return [*map(example_case, EXAMPLES), *map(field_case, field.ROWS)]

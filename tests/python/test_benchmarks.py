@@ -14,9 +14,11 @@ BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 sys.path += [str(BENCHMARKS), str(BENCHMARKS.parent / "examples")]
 
 import attention_rows  # noqa: E402
+import field  # noqa: E402
 import matmul_rows  # noqa: E402
 import memory_rows  # noqa: E402
 import publish  # noqa: E402
+from field.contest import Contest, build  # noqa: E402
 from method import Settings  # noqa: E402
 
 WINNERS = json.loads((BENCHMARKS / "tiles.json").read_text())["tiles"]
@@ -55,6 +57,15 @@ def test_a_row_keeps_its_instructions_and_its_registers(case):
     assert [text for text in expected if not re.search(text if "\\" in text else re.escape(text), source)] == []
     assert "(C75" not in kernel.compile_log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.compile_log)) == {"0"}
+
+
+@pytest.mark.parametrize("name", field.ROWS)
+def test_a_row_of_the_field_is_right_when_tiny_and_lowers_at_full_size(name):
+    row = field.ROWS[name]
+    with tilewright.simulate(sm_count=3):
+        Contest(row, tiny=True).tiled(row.tilings[0])
+    with tilewright.Target(HOPPER):
+        assert all("__global__" in kernel.get_kernel_source() for kernel in build(row, row.tilings[0]))
 
 
 def test_the_published_tables_are_those_of_the_results():
