@@ -20,6 +20,7 @@ void bind_settings(nb::module_& m) {
   nb::class_<Options>(m, "Options")
       .def(nb::init<>())
       .def_rw("fast_math", &Options::fast_math)
+      .def_rw("fuse_products", &Options::fuse_products)
       .def_rw("automatic_barriers", &Options::automatic_barriers)
       .def_rw("bounds_checks", &Options::bounds_checks)
       .def_rw("warp_specialization", &Options::warp_specialization)

@@ -27,7 +27,7 @@ enum class Scalar : uint8_t {
   Float8E8M0,
   Float16,
   BFloat16,
-  TFloat32,  ///< Stored and computed as float32; only a matrix product reads fewer of its bits.
+  TFloat32,  ///< Stored as float32. A conversion to it rounds to 10 bits of fraction; its arithmetic gives float32.
   Float32,
   Float64,
   Pointer,  ///< A generic 64-bit address.

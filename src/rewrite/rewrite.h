@@ -13,6 +13,12 @@ void order_evaluation(Kernel& kernel, const Context& context);
 /// move and repeat code can see what it depends on.
 void spell_safe_values(Kernel& kernel, const Context& context);
 
+/// Index arithmetic that may leave int32 where its whole value matters is done in int64, also where it has a name.
+void widen_indices(Kernel& kernel, const Context& context);
+
+/// Unless the options let products fuse with sums, each is rounded on its own.
+void separate_products(Kernel& kernel, const Context& context);
+
 /// Of a fragment or a shared tile. Tables, and the time to make them, grow with it.
 inline constexpr int64_t kMostTileElements = int64_t{1} << 19;
 

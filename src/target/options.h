@@ -5,6 +5,7 @@ namespace tw {
 
 struct Options {
   bool fast_math = false;
+  bool fuse_products = true;  ///< Off under --fmad=false: `a * b + c` then rounds twice.
   bool automatic_barriers = true;
   bool bounds_checks = true;  ///< On single global elements; tile operations always keep theirs.
   bool warp_specialization = true;
