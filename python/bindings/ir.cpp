@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
@@ -155,11 +156,36 @@ void bind_tile_operations(nb::module_& m) {
   m.def("scan", [](SourceLoc loc, const Region& from, const Region& to, int axis, Combiner combiner, bool reverse) {
     return make_stmt(loc, Scan{from, to, axis, combiner, reverse});
   });
+  m.def("fill", [](SourceLoc loc, const Region& to, const Expr& value) { return make_stmt(loc, Fill{to, value}); });
+  m.def("transpose", [](SourceLoc loc, const Region& from, const Region& to) {
+    return make_stmt(loc, Transpose{from, to});
+  });
+  m.def("im2col", [](SourceLoc loc, const Region& from, const Region& to, const std::array<Expr, 6>& sizes) {
+    return make_stmt(loc, Im2col{from, to, sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]});
+  });
+  m.def(
+      "tile_atomic",
+      [](SourceLoc loc, std::string_view op, const Region& to, const std::variant<Region, Expr>& operand, int order,
+         bool per_thread, const TableHandle* layout) {
+        TileAtomic atomic{find_op(op).value(), to, {}, {}, static_cast<MemoryOrder>(order), per_thread};
+        std::visit(Overloaded{[&](const Region& source) { atomic.source = source; },
+                              [&](const Expr& value) { atomic.value = value; }},
+                   operand);
+        if (layout != nullptr) atomic.table = layout->table;
+        return make_stmt(loc, atomic);
+      },
+      "loc"_a, "op"_a, "target"_a, "operand"_a, "order"_a, "per_thread"_a, "layout"_a.none());
 }
 
 void bind_functions(nb::module_& m) {
+  nb::class_<HostLoop>(m, "HostLoop")
+      .def(nb::init<Expr, Expr, Expr>())
+      .def_ro("var", &HostLoop::var, nb::rv_policy::copy)
+      .def_ro("start", &HostLoop::start, nb::rv_policy::copy)
+      .def_ro("stop", &HostLoop::stop, nb::rv_policy::copy);
   nb::class_<Kernel>(m, "Kernel")
       .def(nb::init<>())
+      .def_rw("loops", &Kernel::loops)
       .def_rw("name", &Kernel::name)
       .def_rw("loc", &Kernel::loc)
       .def_rw("grid", &Kernel::grid)

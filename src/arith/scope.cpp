@@ -40,6 +40,7 @@ Scope Scope::of(const Function& function, const Kernel& kernel) {
   }
   for (const Requirement& requirement : function.requirements) scope.facts.assume(requirement.condition);
   for (const Expr& assumption : function.assumptions) scope.facts.assume(assumption);
+  for (const HostLoop& loop : kernel.loops) scope.facts.bind_range(loop.var, loop.start, loop.stop);
   for (size_t axis = 0; axis < kernel.grid.size(); ++axis)
     scope.facts.bind_range(kernel.block[axis], 0, kernel.grid[axis]);
   scope.facts.bind_range(kernel.thread, 0, kernel.thread_count());

@@ -232,6 +232,7 @@ Program emit(const Function& function, const Options& options) {
       if (param.scalar) writer.take_scalar(param.scalar);
     }
     for (const Expr& symbol : symbols_of(plan)) writer.take_scalar(symbol);
+    for (const HostLoop& loop : kernel.loops) writer.take_scalar(loop.var);
     kernels += writer.write();
   }
   const std::string heading =

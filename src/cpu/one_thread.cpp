@@ -1,5 +1,6 @@
 #include "cpu/passes.h"
 #include "ir/effects.h"
+#include "ir/tile_ops.h"
 
 namespace tw::cpu {
 namespace {
@@ -155,6 +156,8 @@ void refuse(SourceLoc loc, const std::string& what) {
                     "compile for `cuda`; with no GPU, run the kernel in the simulator by kernel.simulate(...)");
 }
 
-Stmt run_on_one_thread(const Kernel& kernel) { return OneThread(kernel).statement(kernel.body, kernel.thread_count()); }
+Stmt run_on_one_thread(const Kernel& kernel) {
+  return OneThread(kernel).statement(expand_elementwise(kernel.body), kernel.thread_count());
+}
 
 }  // namespace tw::cpu

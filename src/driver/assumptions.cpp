@@ -20,7 +20,8 @@ Candidates find_candidates(const Stmt& body) {
   const bool has_products = any_stmt(body, [](const Stmt& s) { return as<Gemm>(s) != nullptr; });
   walk(body, [&](const Stmt& s) {
     const For* loop = as<For>(s);
-    if (!as<Copy>(s) && !as<Parallel>(s) && (loop == nullptr || loop->kind != For::Kind::Vectorized)) return;
+    const bool is_shared_out = as<Parallel>(s) || (is_elementwise(s) && is_collective(s));
+    if (!as<Copy>(s) && !is_shared_out && (loop == nullptr || loop->kind != For::Kind::Vectorized)) return;
     const Effects effects = effects_of(s);
     const Copy* copy = as<Copy>(s);
     for (const Buffer& written : effects.writes) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/tile_ops.h"
+
 namespace tw {
 namespace {
 
@@ -43,6 +45,7 @@ Effects effects_of(const Stmt& s) {
     if (const Parallel* parallel = as<Parallel>(node))
       bound.insert(bound.end(), parallel->vars.begin(), parallel->vars.end());
     if (const Alloc* alloc = as<Alloc>(node)) effects.writes.insert(alloc->buffer);
+    if (const TileAtomic* atomic = as<TileAtomic>(node)) effects.synchronizes |= atomic->order != MemoryOrder::Relaxed;
   });
   for (const Expr& var : bound) effects.uses.erase(var);
   for (const Stmt& member : statements_of(s)) {
@@ -102,6 +105,7 @@ bool is_collective(const Stmt& s) {
   }
   if (const Reduce* reduce = as<Reduce>(s)) return reduce->from.buffer()->space != Space::Local;
   if (const Scan* scan = as<Scan>(s)) return scan->from.buffer()->space != Space::Local;
+  if (is_elementwise(s)) return !is_per_thread(s);
   return as<Parallel>(s) || as<Gemm>(s) || as_call(s, Op::SyncTeam);
 }
 

@@ -31,6 +31,8 @@ struct Placement {
   std::vector<int> arrivals;    ///< Of an array of mbarriers: each one's count. Lowering initialises them.
   Ordering ordering = Ordering::Automatic;
   int64_t offset = -1;  ///< Of a shared buffer in thread IR: bytes into the block's memory, which is 1024-aligned.
+  /// Of the shared buffer that holds all those of run-time size: how many of its bytes a launch uses. It lies last.
+  Expr used_bytes;
 };
 
 /// The arguments of cuTensorMapEncodeTiled, innermost dimension first. Elements outside the tensor read as zero.
@@ -44,13 +46,21 @@ struct TensorMap {
   int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
 };
 
+/// A loop around launches, which the host runs. Its bounds are over the function's symbols and the loops around it.
+struct HostLoop {
+  Expr var;
+  Expr start;
+  Expr stop;
+};
+
 inline constexpr int kMaxClusterSize = 16;
 
 struct Kernel {
   std::string name;
   SourceLoc loc;
-  std::array<Expr, 3> grid;   ///< Over the function's symbols. If any is not positive, nothing runs.
-  std::array<Expr, 3> block;  ///< The variables that hold the block's indices.
+  std::vector<HostLoop> loops;  ///< Outermost first. Neighbouring kernels share those whose variable is the same.
+  std::array<Expr, 3> grid;     ///< Over the function's symbols and `loops`. If any is not positive, nothing runs.
+  std::array<Expr, 3> block;    ///< The variables that hold the block's indices.
   std::array<int, 3> threads = {128, 1, 1};
   std::array<int, 3> cluster = {1, 1, 1};  ///< In blocks. Each extent divides the grid's.
   Expr thread;                             ///< The variable that holds the thread's flat index, x fastest.
@@ -63,8 +73,9 @@ struct Kernel {
   // Set by lowering. The machine code takes the three lists in this order, tensor maps by value.
   std::vector<Buffer> buffer_args;  ///< Tensors and scratch of the function.
   std::vector<TensorMap> tensor_maps;
-  Exprs scalar_args;  ///< Scalar parameters and symbols.
+  Exprs scalar_args;  ///< Scalar parameters, symbols and the variables of `loops`.
   int64_t shared_bytes = 0;
+  Expr used_shared_bytes;  ///< If set, a launch takes only so many of `shared_bytes`, and is refused if that is more.
   bool cooperative = false;
   bool dependent = false;  ///< May start before the kernel ahead of it in the stream has ended.
 

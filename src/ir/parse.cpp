@@ -122,6 +122,17 @@ class Parser {
     return b.var;
   }
 
+  /// The expression that follows `word`.
+  Expr after(std::string_view word) {
+    tokens_.expect(word);
+    return exprs_.expr();
+  }
+
+  void range(Expr& start, Expr& stop) {
+    start = after("in");
+    stop = after("..");
+  }
+
   /// `(i < 4, j < 8)`. The variables come into scope after the last extent.
   Domain domain() {
     std::vector<Binding> bindings;
@@ -230,11 +241,31 @@ class Parser {
       f.requirements.push_back({condition, position(start)});
     } else if (tokens_.accept("assume")) {
       f.assumptions.push_back(exprs_.expr());
-    } else if (tokens_.accept("kernel")) {
-      kernel(f.kernels.emplace_back(), start);
-    } else {
-      tokens_.fail_expecting("`kernel`, `scratch`, `require`, `assume` or `}`");
+    } else if (!launch(f, {})) {
+      tokens_.fail_expecting("`kernel`, `for`, `scratch`, `require`, `assume` or `}`");
     }
+  }
+
+  /// A kernel or a host loop, inside `loops`.
+  bool launch(Function& f, std::vector<HostLoop> loops) {
+    const SourceLoc start = tokens_.here();
+    if (tokens_.accept("kernel")) {
+      kernel(f.kernels.emplace_back(), start);
+      f.kernels.back().loops = std::move(loops);
+      return true;
+    }
+    if (!tokens_.accept("for")) return false;
+    const Binding b = binding();
+    HostLoop loop;
+    range(loop.start, loop.stop);
+    const size_t scope = exprs_.open_scope();
+    loop.var = bind(b);
+    loops.push_back(loop);
+    lines([&] {
+      if (!launch(f, loops)) tokens_.fail_expecting("`kernel`, `for` or `}`");
+    });
+    exprs_.close_scope(scope);
+    return true;
   }
 
   void kernel(Kernel& k, SourceLoc start) {
@@ -252,6 +283,7 @@ class Parser {
       return attribute("min_blocks", [&] { k.min_blocks_per_sm = integer(); }) ||
              attribute("panel", [&] { k.block_panel = integer(); }) ||
              attribute("shared_bytes", [&] { k.shared_bytes = tokens_.integer(0, kLargestOffset); }) ||
+             attribute("used_bytes", [&] { k.used_shared_bytes = exprs_.expr(); }) ||
              attribute("cluster", [&] { cluster(k); }) || flag("cooperative", k.cooperative) ||
              flag("dependent", k.dependent);
     });
@@ -330,6 +362,7 @@ class Parser {
     const auto one = [&] {
       return attribute("offset", [&] { p.offset = tokens_.integer(0, kLargestOffset); }) ||
              choice(syntax::kOrderings, p.ordering) || attribute("arrivals", [&] { p.arrivals = integers(); }) ||
+             attribute("used_bytes", [&] { p.used_bytes = exprs_.expr(); }) ||
              attribute("safe", [&] { p.safe_value = exprs_.expr(); }) ||
              attribute("map", [&] { p.map = index_map(); }) || attribute("table", [&] { p.table = table(); });
     };
@@ -385,6 +418,14 @@ class Parser {
     if (tokens_.accept("comment")) return Comment{tokens_.take(Token::Kind::String, "a string").text};
     if (tokens_.accept("copy")) return copy();
     if (tokens_.accept("gemm")) return gemm();
+    if (tokens_.accept("fill")) return fill();
+    if (tokens_.accept("im2col")) return im2col();
+    if (tokens_.accept("update")) return tile_atomic();
+    if (tokens_.accept("transpose")) {
+      Transpose op;
+      regions(op.from, op.to);
+      return op;
+    }
     if (tokens_.accept("reduce")) {
       auto op = along_axis<Reduce>();
       op.clear = !tokens_.accept("accumulate");
@@ -431,10 +472,7 @@ class Parser {
   Stmt for_loop(SourceLoc start) {
     const Binding b = binding();
     For op;
-    tokens_.expect("in");
-    op.start = exprs_.expr();
-    tokens_.expect("..");
-    op.stop = exprs_.expr();
+    range(op.start, op.stop);
     if (choice(syntax::kLoopKinds, op.kind) &&
         (tokens_.peek().kind == Token::Kind::Integer || tokens_.peek().is("-"))) {
       op.factor = integer();
@@ -499,6 +537,35 @@ class Parser {
              attribute("clear", [&] { op.clear = exprs_.expr(); }) || choice(syntax::kPolicies, op.policy) ||
              flag("async", op.asynchronous) || choice(syntax::kInstructions, op.instruction) ||
              attribute("warps", warps);
+    });
+    return op;
+  }
+
+  Fill fill() {
+    const Expr value = exprs_.expr();
+    tokens_.expect("->");
+    return {exprs_.region(), value};
+  }
+
+  Im2col im2col() {
+    Region from, to;
+    regions(from, to);
+    tokens_.expect("tile");
+    const Exprs tile = exprs_.bracketed();
+    if (tile.size() != 2) tokens_.fail("a tile of a matrix has two coordinates");
+    return {from, to, tile[0], tile[1], after("taps"), after("stride"), after("dilation"), after("padding")};
+  }
+
+  TileAtomic tile_atomic() {
+    const std::optional<Op> atomic = find_op(tokens_.take_name().text);
+    if (!atomic || !is_atomic(*atomic)) tokens_.fail("`update` takes the name of an atomic");
+    TileAtomic op{*atomic};
+    if (!attribute("from", [&] { op.source = exprs_.region(); })) op.value = after("with");
+    tokens_.expect("->");
+    op.to = exprs_.region();
+    attributes([&] {
+      return choice(syntax::kMemoryOrders, op.order) || flag("per_thread", op.per_thread) ||
+             attribute("table", [&] { op.table = table(); });
     });
     return op;
   }

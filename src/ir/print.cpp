@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "ir/launches.h"
 #include "ir/lexer.h"
 #include "ir/number.h"
 #include "ir/syntax.h"
@@ -182,7 +183,16 @@ class Printer {
     for (const Requirement& requirement : f.requirements)
       line(requirement.loc, "require " + expr(requirement.condition));
     for (const Expr& assumption : f.assumptions) line("assume " + expr(assumption));
-    for (const Kernel& k : f.kernels) kernel(k);
+    const auto host_loop = [&](const HostLoop& loop, Callback<void()> kernels) {
+      const std::string bounds = range(loop.start, loop.stop);
+      const size_t scope = names_.open_scope();
+      line(format("for {} in {} {", bind(loop.var), bounds));
+      ++depth_;
+      kernels();
+      names_.close_scope(scope);
+      close();
+    };
+    walk_launches(f, host_loop, [&](size_t index) { kernel(f.kernels[index]); });
     close();
   }
 
@@ -319,6 +329,11 @@ class Printer {
     return source + " -> " + region(to);
   }
 
+  std::string range(const Expr& start, const Expr& stop) {
+    const std::string first = expr(start);
+    return first + ".." + expr(stop);
+  }
+
   /// Binds each variable, once all the extents are printed.
   std::string domain(const Exprs& vars, const std::vector<std::string>& extents) {
     std::vector<std::string> axes;
@@ -340,6 +355,7 @@ class Printer {
     std::string text = unless(p.offset == -1, format("offset {}", p.offset));
     text += unless(p.ordering == Placement::Ordering::Automatic, word(syntax::kOrderings, p.ordering));
     text += unless(p.arrivals.empty(), format("arrivals [{}]", join(p.arrivals)));
+    if (p.used_bytes) text += " used_bytes " + expr(p.used_bytes);
     if (p.safe_value) text += " safe " + expr(p.safe_value);
     if (p.map) {
       const std::vector<std::string> extents = each(p.map->shape);
@@ -366,6 +382,7 @@ class Printer {
     head += format(" threads({} < {})", bind(k.thread),
                    k.threads[1] == 1 && k.threads[2] == 1 ? std::to_string(k.threads[0]) : join(k.threads));
     head += unless(k.cluster_size() == 1, format("cluster({})", join(k.cluster)));
+    if (k.used_shared_bytes) head += " used_bytes " + expr(k.used_shared_bytes);
     open(k.loc, head + unless(k.min_blocks_per_sm == 0, format("min_blocks {}", k.min_blocks_per_sm)) +
                     unless(k.block_panel == 0, format("panel {}", k.block_panel)) +
                     unless(k.shared_bytes == 0, format("shared_bytes {}", k.shared_bytes)) +
@@ -447,10 +464,9 @@ class Printer {
   }
 
   void print(SourceLoc loc, const For& op) {
-    std::string range = expr(op.start);
-    range += ".." + expr(op.stop);
+    const std::string bounds = range(op.start, op.stop);
     const size_t scope = names_.open_scope();
-    open(loc, format("for {} in {}", bind(op.var), range) +
+    open(loc, format("for {} in {}", bind(op.var), bounds) +
                   unless(op.kind == For::Kind::Serial && op.factor == 0, word(syntax::kLoopKinds, op.kind)) +
                   unless(op.factor == 0, std::to_string(op.factor)));
     body(op.body, scope);
@@ -504,6 +520,29 @@ class Printer {
   void print(SourceLoc loc, const Scan& op) {
     line(loc, format("scan {} {} axis {}", word(syntax::kCombiners, op.combiner), regions(op.from, op.to), op.axis) +
                   flag(op.reverse, "reverse"));
+  }
+
+  void print(SourceLoc loc, const Fill& op) {
+    const std::string value = expr(op.value);
+    line(loc, format("fill {} -> {}", value, region(op.to)));
+  }
+
+  void print(SourceLoc loc, const Transpose& op) { line(loc, "transpose " + regions(op.from, op.to)); }
+
+  void print(SourceLoc loc, const Im2col& op) {
+    std::string text = "im2col " + regions(op.from, op.to);
+    text += format(" tile [{}]", list({op.row_tile, op.column_tile}));
+    text += " taps " + expr(op.taps);
+    text += " stride " + expr(op.stride);
+    text += " dilation " + expr(op.dilation);
+    line(loc, text + " padding " + expr(op.padding));
+  }
+
+  void print(SourceLoc loc, const TileAtomic& op) {
+    const std::string operand = op.source ? "from " + region(*op.source) : "with " + expr(op.value);
+    line(loc, format("update {} {} -> {}", info(op.op).name, operand, region(op.to)) +
+                  unless(op.order == MemoryOrder::Relaxed, word(syntax::kMemoryOrders, op.order)) +
+                  flag(op.per_thread, "per_thread") + table_text(op.table));
   }
 
   PrintOptions options_;

@@ -1,5 +1,7 @@
 #include "ir/stmt.h"
 
+#include <algorithm>
+
 #include "ir/tile_ops.h"
 
 namespace tw {
@@ -77,6 +79,11 @@ void check_matrix(const Region& region) {
         {}, format("T.gemm needs matrices, but has ({}) of `{}`", join(region.extents), region.buffer()->name),
         "index the leading dimensions, as in S[k, :, :]");
   }
+}
+
+bool has_no_elements(const Region& region) {
+  return std::any_of(region.extents.begin(), region.extents.end(),
+                     [](const Expr& extent) { return as_int(extent).value_or(1) <= 0; });
 }
 
 /// Checks and completes a statement's fields. The result, if not null, stands in for the statement.
@@ -225,6 +232,53 @@ struct Checker {
     check_paired("a scan", scan.from, varying_extents(scan.from), scan.to);
     return {};
   }
+
+  Stmt operator()(Fill& fill) const {
+    settle(fill.to, Access::Write);
+    fill.value = cast(fill.to.buffer()->type, fill.value);
+    return has_no_elements(fill.to) && fill.value->purity == Purity::Pure ? nothing() : Stmt();
+  }
+
+  Stmt operator()(Transpose& transpose) const {
+    settle(transpose.from, Access::Read);
+    settle(transpose.to, Access::Write);
+    const Buffer& source = transpose.from.buffer();
+    if (source->rank() < 2 || transpose.to.buffer()->rank() < 2)
+      throw KernelError({}, "T.transpose needs two dimensions on each side");
+    if (source->space == Space::Global && storage_of(source) == storage_of(transpose.to.buffer()))
+      throw KernelError({}, format("T.transpose cannot work in place on `{}`", source->name), "go through a tile");
+    Region swapped = transpose.from;
+    std::swap(swapped.extents.end()[-2], swapped.extents.back());
+    check_paired("T.transpose", transpose.from, varying_extents(swapped), transpose.to);
+    return has_no_elements(transpose.to) ? nothing() : Stmt();
+  }
+
+  Stmt operator()(Im2col& gather) const {
+    settle(gather.from, Access::Read);
+    settle(gather.to, Access::Write);
+    if (gather.from.extents.size() != 4 || varying_extents(gather.to).size() != 2) {
+      throw KernelError({}, format("T.im2col needs a four-dimensional image and a matrix, but got `{}` and `{}`",
+                                   gather.from.buffer()->name, gather.to.buffer()->name));
+    }
+    for (const Expr& e :
+         {gather.row_tile, gather.column_tile, gather.taps, gather.stride, gather.dilation, gather.padding})
+      check_integer(e, "an argument of T.im2col");
+    return {};
+  }
+
+  Stmt operator()(TileAtomic& atomic) const {
+    settle(atomic.to, Access::ReadWrite);
+    TW_CHECK(is_atomic(atomic.op) && atomic.source.has_value() != static_cast<bool>(atomic.value));
+    if (atomic.source) {
+      settle(*atomic.source, Access::Read);
+      check_paired("an atomic", *atomic.source, varying_extents(*atomic.source), atomic.to);
+    } else {
+      atomic.value = cast(atomic.to.buffer()->type, atomic.value);
+    }
+    // Refuses the types and spaces that it would for one element.
+    call(atomic.op, {atomic.to.origin, make_const(0, atomic.to.buffer()->type), static_cast<int>(atomic.order)});
+    return {};
+  }
 };
 
 }  // namespace
@@ -273,6 +327,8 @@ bool is_empty(const Stmt& s) {
   const Seq* members = as<Seq>(s);
   return members != nullptr && members->stmts.empty();
 }
+
+bool is_elementwise(const Stmt& s) { return as<Fill>(s) || as<Transpose>(s) || as<Im2col>(s) || as<TileAtomic>(s); }
 
 Stmts statements_of(const Stmt& s) {
   const Seq* members = as<Seq>(s);

@@ -92,8 +92,7 @@ struct Region {
   const Exprs& start() const { return origin->args; }
 };
 
-/// Independent iterations, each run once as far as shared and global memory can tell. Fills, transposes and tile-wide
-/// atomics are traced as these.
+/// Independent iterations, each run once as far as shared and global memory can tell.
 struct Parallel {
   Exprs vars;
   Exprs extents;
@@ -160,8 +159,46 @@ struct Scan {
   bool reverse = false;
 };
 
-using StmtOp =
-    std::variant<Seq, Let, Alloc, Store, Eval, If, For, While, Jump, Comment, Parallel, Copy, Gemm, Reduce, Scan>;
+// Elementwise operations: each means one loop over `to`, which `expand-tile-ops` puts in its place. Unlike the tile
+// operations above, they may stand inside a Parallel loop.
+
+struct Fill {
+  Region to;
+  Expr value;
+};
+
+/// A copy that swaps the last two dimensions. With a local side, each thread makes all of it for itself.
+struct Transpose {
+  Region from;
+  Region to;
+};
+
+/// Gathers one tile of the matrix that turns a convolution over an NHWC image into a product. The matrix has a row for
+/// each pixel of the result, and a column for each channel of each tap.
+struct Im2col {
+  Region from;
+  Region to;
+  Expr row_tile;  ///< Which tile, counted in extents of `to`.
+  Expr column_tile;
+  Expr taps;  ///< Along each side of the square filter.
+  Expr stride;
+  Expr dilation;
+  Expr padding;
+};
+
+/// Applies the atomic `op` to each element of `to`, with its counterpart in `source`, or else with `value`.
+struct TileAtomic {
+  Op op = Op::AtomicAdd;
+  Region to;
+  std::optional<Region> source;
+  Expr value;
+  MemoryOrder order = MemoryOrder::Relaxed;
+  bool per_thread = false;  ///< Each thread that gets here makes all the updates. Otherwise the team makes each once.
+  TableRef table;           ///< Who updates which element.
+};
+
+using StmtOp = std::variant<Seq, Let, Alloc, Store, Eval, If, For, While, Jump, Comment, Parallel, Copy, Gemm, Reduce,
+                            Scan, Fill, Transpose, Im2col, TileAtomic>;
 
 struct StmtNode {
   SourceLoc loc;
@@ -190,6 +227,8 @@ const Kind* as(const Stmt& s) {
 /// The call, if `s` evaluates one of `op`; else null.
 Expr as_call(const Stmt& s, Op op);
 bool is_empty(const Stmt& s);
+/// Is `s` a Fill, a Transpose, an Im2col or a TileAtomic?
+bool is_elementwise(const Stmt& s);
 /// The members of a Seq, or else `s` alone.
 Stmts statements_of(const Stmt& s);
 

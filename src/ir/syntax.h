@@ -19,6 +19,8 @@ inline constexpr std::array<std::string_view, 3> kCopyModes = {"plain", "async",
 inline constexpr std::array<std::string_view, 3> kPolicies = {"square", "full_row", "full_col"};
 inline constexpr std::array<std::string_view, 3> kInstructions = {"undecided", "mma", "wgmma"};
 inline constexpr std::array<std::string_view, 3> kOrderings = {"automatic", "always", "scheduled"};
+inline constexpr std::array<std::string_view, 5> kMemoryOrders = {"relaxed", "acquire", "release", "acquire_release",
+                                                                  "sequential"};
 inline constexpr std::array<std::string_view, 10> kCombiners = {"sum",     "max",    "min",     "abs_sum", "abs_max",
                                                                 "bit_and", "bit_or", "bit_xor", "nan_max", "nan_min"};
 

@@ -1,8 +1,11 @@
 #include "ir/tile_ops.h"
 
+#include <algorithm>
+#include <array>
 #include <limits>
 
 #include "ir/number.h"
+#include "ir/visit.h"
 
 namespace tw {
 namespace {
@@ -60,6 +63,61 @@ Expr extreme(Type type, bool highest) {
   return make_int(highest ? largest : -largest - 1, type);
 }
 
+/// The coordinates of a row-major position in three dimensions, of which the first is unbounded.
+std::array<Expr, 3> coordinates(const Expr& position, const Expr& rows, const Expr& columns) {
+  return {position / columns / rows, position / columns % rows, position % columns};
+}
+
+// What each elementwise operation does at one position of its result.
+
+Stmt step_at(SourceLoc loc, const Fill& fill, const Exprs& position) {
+  return store(loc, fill.to.buffer(), element_at(fill.to, position), fill.value);
+}
+
+Stmt step_at(SourceLoc loc, const Transpose& transpose, const Exprs& position) {
+  Exprs swapped = position;
+  if (!is_int(transpose.from.extents.end()[-2], 1) && !is_int(transpose.from.extents.back(), 1))
+    std::swap(swapped.end()[-2], swapped.back());
+  return store(loc, transpose.to.buffer(), element_at(transpose.to, position), element(transpose.from, swapped));
+}
+
+Stmt step_at(SourceLoc loc, const Im2col& gather, const Exprs& position) {
+  const Exprs tile = varying_extents(gather.to), &start = gather.from.start();
+  const Expr &height = gather.from.extents[1], &width = gather.from.extents[2], &channels = gather.from.extents[3];
+  const auto outputs = [&](const Expr& size) {
+    return (size + (gather.padding * 2 - (gather.taps - 1) * gather.dilation - 1)) / gather.stride + 1;
+  };
+  const auto [n, out_y, out_x] = coordinates(gather.row_tile * tile[0] + position[0], outputs(height), outputs(width));
+  const auto [tap_y, tap_x, channel] = coordinates(gather.column_tile * tile[1] + position[1], gather.taps, channels);
+  const Expr y = out_y * gather.stride + tap_y * gather.dilation - gather.padding;
+  const Expr x = out_x * gather.stride + tap_x * gather.dilation - gather.padding;
+  const Expr inside = (le(0, y) && lt(y, height)) && (le(0, x) && lt(x, width));
+  const Expr pixel = load(gather.from.buffer(), {start[0] + n, start[1] + y, start[2] + x, start[3] + channel});
+  return store(loc, gather.to.buffer(), element_at(gather.to, position),
+               select(inside, pixel, make_const(0, pixel->type)));
+}
+
+Stmt step_at(SourceLoc loc, const TileAtomic& atomic, const Exprs& position) {
+  const Buffer& target = atomic.to.buffer();
+  const Expr operand = atomic.source ? cast(target->type, element(*atomic.source, position)) : atomic.value;
+  return eval(
+      loc, atomic.op,
+      {address(target, element_at(atomic.to, position), Access::ReadWrite), operand, static_cast<int>(atomic.order)});
+}
+
+template <class Operation>
+Stmt elementwise_loop(const Stmt& s, const Operation& operation, const TableRef& table = nullptr) {
+  const Exprs extents = varying_extents(operation.to), vars = index_vars(extents);
+  Stmt body = step_at(s->loc, operation, vars);
+  if (!is_per_thread(s)) {
+    return make_stmt(s->loc,
+                     vars.empty() ? Parallel{{make_var("i")}, {1}, body, table} : Parallel{vars, extents, body, table});
+  }
+  for (size_t d = vars.size(); d-- > 0;)
+    body = loop(s->loc, vars[d], extents[d], body, as_int(extents[d]) ? For::Kind::Unrolled : For::Kind::Serial);
+  return body;
+}
+
 }  // namespace
 
 Exprs varying_extents(const Region& region) {
@@ -93,6 +151,21 @@ bool is_whole(const Region& region) {
     if (!is_int(region.start()[d], 0) || !spans) return false;
   }
   return true;
+}
+
+std::vector<const Region*> regions_of(const Stmt& s) {
+  std::vector<const Region*> regions;
+  std::visit(
+      [&](const auto& op) {
+        if constexpr (requires { op.acc; }) regions = {&op.a, &op.b, &op.acc};
+        if constexpr (requires { op.from; }) regions.push_back(&op.from);
+        if constexpr (requires { op.source; }) {
+          if (op.source) regions.push_back(&*op.source);
+        }
+        if constexpr (requires { op.to; }) regions.push_back(&op.to);
+      },
+      s->op);
+  return regions;
 }
 
 Exprs index_vars(const Exprs& extents) {
@@ -184,6 +257,22 @@ Stmt as_loops(SourceLoc loc, const Scan& scan) {
                          loop(loc, step, lines.length, advance)});
   return is_local(scan.to) ? loop_nest(loc, lines.vars, lines.extents, body)
                            : over(loc, lines.vars, lines.extents, body, false);
+}
+
+Stmt expand_elementwise(const Stmt& s) {
+  return rewrite(s, [](const Stmt& node) {
+    if (const Fill* fill = as<Fill>(node)) return elementwise_loop(node, *fill);
+    if (const Transpose* transpose = as<Transpose>(node)) return elementwise_loop(node, *transpose);
+    if (const Im2col* gather = as<Im2col>(node)) return elementwise_loop(node, *gather);
+    if (const TileAtomic* atomic = as<TileAtomic>(node)) return elementwise_loop(node, *atomic, atomic->table);
+    return node;
+  });
+}
+
+bool is_per_thread(const Stmt& s) {
+  if (const TileAtomic* atomic = as<TileAtomic>(s)) return atomic->per_thread;
+  const std::vector<const Region*> regions = regions_of(s);
+  return std::any_of(regions.begin(), regions.end(), [](const Region* region) { return is_local(*region); });
 }
 
 }  // namespace tw

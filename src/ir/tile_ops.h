@@ -13,6 +13,8 @@ Exprs element_at(const Region& region, const Exprs& position);
 Exprs matrix_element(const Region& region, const Expr& row, const Expr& column);
 /// Is the region all of its buffer?
 bool is_whole(const Region& region);
+/// The regions of a tile operation, its result last; none for any other statement. They live as long as `s`.
+std::vector<const Region*> regions_of(const Stmt& s);
 
 /// A variable for each extent, named i, j, k and so on.
 Exprs index_vars(const Exprs& extents);
@@ -36,5 +38,9 @@ Stmt as_loops(SourceLoc loc, const Copy& copy);
 /// A loop over the results (Parallel, unless they are local) around a serial one along the axis.
 Stmt as_loops(SourceLoc loc, const Reduce& reduce);
 Stmt as_loops(SourceLoc loc, const Scan& scan);
+/// `s` with a loop in place of each elementwise operation in it.
+Stmt expand_elementwise(const Stmt& s);
+/// Does each thread run all of the elementwise operation `s`, rather than its share?
+bool is_per_thread(const Stmt& s);
 
 }  // namespace tw

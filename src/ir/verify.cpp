@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "ir/effects.h"
+#include "ir/tile_ops.h"
 
 namespace tw {
 namespace {
@@ -14,8 +15,7 @@ bool is_tile_only(const Expr& e) {
 bool is_tile_only(const Stmt& s) {
   const For* loop = as<For>(s);
   if (loop != nullptr) return loop->kind == For::Kind::Vectorized || loop->kind == For::Kind::Pipelined;
-  return as<Parallel>(s) != nullptr || as<Copy>(s) != nullptr || as<Gemm>(s) != nullptr || as<Reduce>(s) != nullptr ||
-         as<Scan>(s) != nullptr;
+  return as<Parallel>(s) != nullptr || !regions_of(s).empty();
 }
 
 class Verifier {
@@ -105,7 +105,13 @@ class Verifier {
   void kernel(const Kernel& k) {
     loc_ = k.loc;
     const size_t scope = bound_.size();
+    for (const HostLoop& loop : k.loops) {
+      check(loop.start);
+      check(loop.stop);
+      bind(loop.var);
+    }
     for (const Expr& extent : k.grid) check(extent);
+    if (k.used_shared_bytes) check(k.used_shared_bytes);
     for (const Buffer& buffer : k.buffer_args) check(buffer);
     for (const Expr& scalar : k.scalar_args) check(scalar);
     for (const TensorMap& map : k.tensor_maps) {
@@ -147,7 +153,7 @@ class Verifier {
     loc_ = s->loc;
     if (level_ == Level::Thread && is_tile_only(s))
       fail("a tile operation, or a loop of tile IR, is left in thread IR");
-    if (context.parallel != nullptr && is_collective(s)) {
+    if (context.parallel != nullptr && is_collective(s) && !is_elementwise(s)) {
       throw KernelError(loc_, "this needs all its threads together, so it cannot be inside a T.Parallel loop",
                         "move it out of the loop, or make the loop serial")
           .note(context.parallel->loc, "the loop starts here");

@@ -41,12 +41,20 @@ void for_parts(Kind& s, const OnExpr& on_expr, const OnBody& on_body) {
     on_region(s.b);
     on_region(s.acc);
     on_expr(s.clear);
+  } else if constexpr (std::is_same_v<Plain, Fill>) {
+    on_expr(s.value);
+    on_region(s.to);
+  } else if constexpr (std::is_same_v<Plain, TileAtomic>) {
+    s.source ? on_region(*s.source) : on_expr(s.value);
+    on_region(s.to);
   } else if constexpr (requires { s.from; }) {
     on_region(s.from);
     on_region(s.to);
     if constexpr (std::is_same_v<Plain, Copy>) {
       if (s.barrier) on_expr(s.barrier);
       if (s.block) on_expr(s.block);
+    } else if constexpr (std::is_same_v<Plain, Im2col>) {
+      for (auto* e : {&s.row_tile, &s.column_tile, &s.taps, &s.stride, &s.dilation, &s.padding}) on_expr(*e);
     }
   }
 }

@@ -69,6 +69,9 @@ void finish(Kernel& kernel, const Context& context) {
   for (const Expr& symbol : symbols_of(function)) {
     if (vars.contains(symbol)) kernel.scalar_args.push_back(symbol);
   }
+  for (const HostLoop& loop : kernel.loops) {
+    if (vars.contains(loop.var)) kernel.scalar_args.push_back(loop.var);
+  }
   kernel.cooperative = contains_op(kernel.body, {Op::SyncGrid});
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/effects.h"
+#include "ir/tile_ops.h"
 #include "rewrite/rewrite.h"
 
 namespace tw {
@@ -106,9 +107,9 @@ bool is_shifted(const Region& from, const Region& to, const Facts& facts) {
 
 bool goes_to_another_block(const Stmt& s) { return as<Copy>(s) != nullptr && as<Copy>(s)->block; }
 
-/// Of a tile operation that writes `result`.
 template <class Operation>
-Stmt with_operands_first(const Stmt& s, const Buffer& result, const Facts& facts) {
+Stmt with_operands_first(const Stmt& s, const Facts& facts) {
+  const Buffer& result = storage_of(regions_of(s).back()->buffer());
   Steps steps(s->loc);
   const auto settled = [&](const Expr& scalar) {
     const bool is_at_stake =
@@ -128,9 +129,13 @@ Stmt with_operands_first(const Stmt& s, const Buffer& result, const Facts& facts
     for (Region* operand : {&operation.a, &operation.b}) {
       if (is_overwritten(*operand)) *operand = steps.snapshot(*operand);
     }
-  } else if (!goes_to_another_block(s) && is_overwritten(operation.from) &&
-             is_shifted(operation.from, operation.to, facts)) {
-    operation.from = steps.snapshot(operation.from);
+  } else if constexpr (std::is_same_v<Operation, TileAtomic>) {
+    if (operation.source && is_overwritten(*operation.source) && is_shifted(*operation.source, operation.to, facts))
+      operation.source = steps.snapshot(*operation.source);
+  } else if constexpr (!std::is_same_v<Operation, Fill>) {
+    if (!goes_to_another_block(s) && is_overwritten(operation.from) &&
+        (is_elementwise(s) || is_shifted(operation.from, operation.to, facts)))
+      operation.from = steps.snapshot(operation.from);
   }
   return steps.then(make_stmt(s->loc, operation));
 }
@@ -140,12 +145,14 @@ Stmt with_operands_first(const Stmt& s, const Buffer& result, const Facts& facts
 void order_evaluation(Kernel& kernel, const Context& context) {
   const Stmt body = rewrite(kernel.body, &with_effects_first);
   kernel.body = rewrite(body, context.scope(kernel), [](const Stmt& s, const Scope& scope) -> Stmt {
-    if (const Copy* op = as<Copy>(s)) return with_operands_first<Copy>(s, storage_of(op->to.buffer()), scope.facts);
-    if (const Scan* op = as<Scan>(s)) return with_operands_first<Scan>(s, storage_of(op->to.buffer()), scope.facts);
-    if (const Gemm* op = as<Gemm>(s)) return with_operands_first<Gemm>(s, storage_of(op->acc.buffer()), scope.facts);
-    if (const Reduce* op = as<Reduce>(s))
-      return with_operands_first<Reduce>(s, storage_of(op->to.buffer()), scope.facts);
-    return {};
+    return std::visit(
+        [&]<class Kind>(const Kind& op) -> Stmt {
+          if constexpr (
+              requires { op.to; } || requires { op.acc; })
+            return with_operands_first<Kind>(s, scope.facts);
+          return {};
+        },
+        s->op);
   });
 }
 

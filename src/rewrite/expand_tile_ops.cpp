@@ -137,7 +137,7 @@ Stmt with_literal_extents(const Stmt& s, const Parallel& loop, const Facts& fact
 
 void expand_tile_ops(Kernel& kernel, const Context& context) {
   Stmts statements;
-  Stmt body = rewrite(kernel.body, [&](const Stmt& s) {
+  Stmt body = rewrite(expand_elementwise(kernel.body), [&](const Stmt& s) {
     if (const Copy* copy = as<Copy>(s))
       return crosses_chip_boundary(*copy) || copy->block ? s : as_loops(s->loc, *copy);
     if (const Scan* scan = as<Scan>(s)) return as_loops(s->loc, *scan);

@@ -20,7 +20,8 @@ bool disturbs(const Effects& writer, const Effects& reader, const Context& conte
 /// A Parallel loop that is all of another's body, but for Lets that it may repeat, joins it. Any other one inside runs
 /// in its iteration.
 Stmt merge_nest(const Stmt& s, const Parallel& outer, const Context& context) {
-  Stmts body = statements_of(outer.body);
+  Stmts body = statements_of(expand_elementwise(outer.body));
+  if (body.empty()) return nothing();
   const Parallel* inner = as<Parallel>(body.back());
   const Effects before = effects_of(seq({body.begin(), body.end() - 1}));
   VarSet varying = before.binds;

@@ -21,24 +21,21 @@ Stmt direct_copy(SourceLoc loc, const Copy& in, const Copy& out, const Options& 
   return make_stmt(loc, Parallel{vars, extents, store(loc, out.to.buffer(), element_at(out.to, vars), value)});
 }
 
-/// The element of shared memory that `s` adds, if `s` is a loop that atomically adds all of a tile to global memory.
-Expr added_element(const Stmt& s) {
-  const Parallel* loop = as<Parallel>(s);
-  const Expr add = loop != nullptr && !loop->table ? as_call(loop->body, Op::AtomicAdd) : Expr();
-  if (!add || add->args[0]->op != Op::Address || add->args[0]->buffer->space != Space::Global) return {};
-  const Expr& element = add->args[1];
-  if (element->op != Op::Load || element->buffer->space != Space::Shared) return {};
-  const Region tile = whole(element->buffer);
-  return equal(loop->extents, varying_extents(tile)) && equal(element->args, element_at(tile, loop->vars)) ? element
-                                                                                                           : Expr();
+/// The shared tile that `s` atomically adds, whole, to global memory; else null.
+Buffer added_tile(const Stmt& s) {
+  const TileAtomic* add = as<TileAtomic>(s);
+  if (add == nullptr || add->op != Op::AtomicAdd || !add->source || add->table) return {};
+  const Buffer &tile = add->source->buffer(), &tensor = add->to.buffer();
+  const bool leaves = tile->space == Space::Shared && tensor->space == Space::Global && tile->type == tensor->type;
+  return leaves && is_whole(*add->source) ? tile : Buffer();
 }
 
 /// What `in` and then `out` do to global memory, if `out` adds the tile that `in` fills; else null.
 Stmt direct_add(const Copy& in, const Stmt& out) {
-  const Expr element = added_element(out);
-  if (!element || element->buffer != in.to.buffer()) return {};
-  const Expr source = cast(element->type, load(in.from.buffer(), element_at(in.from, as<Parallel>(out)->vars)));
-  return rewrite_exprs(out, [&](const Expr& e) { return e == element ? source : e; });
+  if (added_tile(out) != in.to.buffer()) return {};
+  TileAtomic add = *as<TileAtomic>(out);
+  add.source = in.from;
+  return make_stmt(out->loc, add);
 }
 
 /// Replaces each pair of copies through `tile` among `stmts`.
@@ -78,7 +75,7 @@ void forward_outputs(Kernel& kernel, const Context& context) {
     if (goes(&copy, Space::Shared, Space::Global)) tiles.insert(storage_of(copy.from.buffer()));
   });
   walk(kernel.body, [&](const Stmt& s) {
-    if (const Expr element = added_element(s)) tiles.insert(storage_of(element->buffer));
+    if (const Buffer tile = added_tile(s)) tiles.insert(storage_of(tile));
   });
   for (const Buffer& tile : tiles) {
     const Stmt bypassed = rewrite_each<Seq>(

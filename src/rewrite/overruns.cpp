@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ir/effects.h"
+#include "ir/tile_ops.h"
 #include "rewrite/rewrite.h"
 
 namespace tw {
@@ -30,13 +31,7 @@ std::string overrun(const Buffer& buffer, size_t d, int64_t index) {
 
 /// The extents of the region of `s` that starts at `origin`; none if there is no such region.
 Exprs extents_from(const Stmt& s, const Expr& origin) {
-  std::vector<const Region*> regions;
-  std::visit(
-      [&](const auto& op) {
-        if constexpr (requires { op.from; }) regions = {&op.from, &op.to};
-        if constexpr (requires { op.acc; }) regions = {&op.a, &op.b, &op.acc};
-      },
-      s->op);
+  const std::vector<const Region*> regions = regions_of(s);
   const auto found = std::find_if(regions.begin(), regions.end(), [&](const Region* r) { return r->origin == origin; });
   return found == regions.end() ? Exprs() : (*found)->extents;
 }

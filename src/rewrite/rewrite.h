@@ -47,9 +47,9 @@ void spread_scans(Kernel& kernel, const Context& context);
 void lift_launch_waits(Kernel& kernel, const Context& context);
 void restore_launch_wait(Kernel& kernel, const Context& context);
 
-/// Afterwards the only Copy is between global and shared memory or between blocks, and there is no Scan. A Reduce
-/// clears, and takes all of a fragment to all of a new one that nothing else writes. A Parallel loop that touches a
-/// fragment has literal extents, and at most kMostTileElements iterations.
+/// Afterwards the only Copy is between global and shared memory or between blocks, and there is no Scan and no
+/// elementwise operation. A Reduce clears, and takes all of a fragment to all of a new one that nothing else writes. A
+/// Parallel loop that touches a fragment has literal extents, and at most kMostTileElements iterations.
 void expand_tile_ops(Kernel& kernel, const Context& context);
 
 /// A fragment or local buffer that may be read before it is written starts as zero, with a warning.

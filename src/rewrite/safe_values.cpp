@@ -41,6 +41,8 @@ class Speller {
 
   Stmt visit(const Stmt& s) const {
     if (values_.empty()) return s;
+    if (is_elementwise(s) && regions_of(s).size() == 2 && value_for(regions_of(s).front()->origin))
+      return visit(expand_elementwise(s));
     if (const Copy* copy = as<Copy>(s); copy != nullptr && value_for(copy->from.origin)) {
       if (copy->mode != Copy::Mode::Bulk) return visit(as_loops(s->loc, *copy));
       throw KernelError(s->loc,

@@ -35,14 +35,14 @@ class CpuExecutable final : public Executable {
   }
 
   void run(const Frame& frame, void* /*stream*/) const override {
-    for (size_t index = 0; index < entries_.size(); ++index) {
-      if (const auto grid = plan().grid(index, frame)) launch(index, *grid, frame);
-    }
+    plan().for_each_launch(frame, [&](size_t index, const Frame& now) {
+      if (const auto grid = plan().grid(index, now)) launch(index, *grid, now);
+    });
   }
 
  private:
   void launch(size_t index, const std::array<int64_t, 3>& grid, const Frame& frame) const {
-    const Kernel& kernel = plan().function().kernels[index];
+    const int64_t bytes = plan().shared_bytes(index, frame);
     const Plan::Launch& slots = plan().launches()[index];
     std::vector<void*> args;
     for (int slot : slots.buffer_slots) args.push_back(frame.slots[slot].pointer());
@@ -51,7 +51,7 @@ class CpuExecutable final : public Executable {
     std::atomic<const char*> failure = nullptr;
     parallel_ranges(grid[0] * grid[1] * grid[2], [&](int64_t first, int64_t last) {
       if (failure != nullptr) return;
-      void* tiles = workspace(kernel.shared_bytes);
+      void* tiles = workspace(bytes);
       const char* message =
           tiles != nullptr ? entries_[index](args.data(), grid.data(), first, last, tiles) : "no memory for its tiles";
       if (message != nullptr) failure = message;

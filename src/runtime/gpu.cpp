@@ -104,12 +104,15 @@ class GpuExecutable final : public Executable {
   void run(const Frame& frame, void* stream) const override {
     const ContextScope scope(driver_, context_);
     // A call is refused whole, before its first kernel starts.
-    for (size_t index = 1; index < kernels_.size(); ++index) {
-      if (checked_grid(index, frame)) encode_maps(index, frame);
-    }
-    for (size_t index = 0; index < kernels_.size(); ++index) {
-      if (const auto grid = checked_grid(index, frame)) launch(index, *grid, frame, stream);
-    }
+    bool is_first = true;
+    plan().for_each_launch(frame, [&](size_t index, const Frame& now) {
+      if (std::exchange(is_first, false) || !checked_grid(index, now)) return;
+      encode_maps(index, now);
+      plan().shared_bytes(index, now);
+    });
+    plan().for_each_launch(frame, [&](size_t index, const Frame& now) {
+      if (const auto grid = checked_grid(index, now)) launch(index, *grid, now, stream);
+    });
   }
 
  private:
@@ -152,7 +155,7 @@ class GpuExecutable final : public Executable {
     for (int slot : slots.scalar_slots) params.push_back(const_cast<int64_t*>(&frame.slots[slot].value));
 
     const std::vector<LaunchAttribute>& attributes = kernels_[index].attributes;
-    LaunchConfig config{.shared_bytes = static_cast<unsigned>(kernel.shared_bytes),
+    LaunchConfig config{.shared_bytes = static_cast<unsigned>(plan().shared_bytes(index, frame)),
                         .stream = stream,
                         .attributes = attributes.data(),
                         .attribute_count = static_cast<unsigned>(attributes.size())};

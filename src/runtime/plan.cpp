@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/launches.h"
 #include "ir/number.h"
-#include "ir/visit.h"
 #include "target/target.h"
 
 namespace tw::runtime {
@@ -85,15 +85,18 @@ Plan::Plan(Function lowered, std::vector<int> outputs) : function_(std::move(low
   for (const Buffer& buffer : function_.scratch) scratch_.push_back(operand(buffer, next++, Access::ReadWrite));
   slot_count_ = next;
 
+  launch_slots_ = scalar_slots_;
   for (const Kernel& kernel : function_.kernels) {
+    for (const HostLoop& loop : kernel.loops) next += launch_slots_.emplace(loop.var, next).second ? 1 : 0;
     Launch& launch = launches_.emplace_back();
-    launch.grid = make_formulas({kernel.grid.begin(), kernel.grid.end()}, scalar_slots_);
+    launch.grid = make_formulas({kernel.grid.begin(), kernel.grid.end()}, launch_slots_);
+    if (kernel.used_shared_bytes) launch.used_shared_bytes.emplace(kernel.used_shared_bytes, launch_slots_);
     for (const Buffer& buffer : kernel.buffer_args) launch.buffer_slots.push_back(buffer_slots.at(storage_of(buffer)));
     for (const TensorMap& map : kernel.tensor_maps) {
       launch.maps.push_back({buffer_slots.at(storage_of(map.tensor)), make_formulas(map.extents, scalar_slots_),
                              make_formulas(map.byte_strides, scalar_slots_)});
     }
-    for (const Expr& scalar : kernel.scalar_args) launch.scalar_slots.push_back(scalar_slots_.at(scalar));
+    for (const Expr& scalar : kernel.scalar_args) launch.scalar_slots.push_back(launch_slots_.at(scalar));
   }
   for (const Requirement& requirement : function_.requirements) {
     requirements_.emplace_back(requirement.condition, scalar_slots_);
@@ -135,7 +138,7 @@ bool Plan::is_aligned(const Frame& frame) const {
   for (size_t kernel = 0; kernel < launches_.size(); ++kernel) {
     for (const Map& map : launches_[kernel].maps) {
       for (const Formula& extent : map.extents) {
-        if (extent.value(frame) <= 0 && grid(kernel, frame)) return false;
+        if (extent.value(frame) <= 0 && (!function_.kernels[kernel].loops.empty() || grid(kernel, frame))) return false;
       }
     }
   }
@@ -178,6 +181,31 @@ std::optional<std::array<int64_t, 3>> Plan::grid(size_t kernel, const Frame& fra
     if (blocks[axis] <= 0) return std::nullopt;
   }
   return blocks;
+}
+
+int64_t Plan::shared_bytes(size_t kernel, const Frame& frame) const {
+  const int64_t most = function_.kernels[kernel].shared_bytes;
+  const std::optional<Formula>& used = launches_[kernel].used_shared_bytes;
+  const int64_t bytes = used ? used->value(frame) : most;
+  if (bytes <= most) return bytes;
+  throw CallError(format("kernel {} needs {} bytes of shared memory for these sizes, but a block has {}",
+                         function_.kernels[kernel].name, bytes, most));
+}
+
+void Plan::for_each_launch(const Frame& frame, Callback<void(size_t, const Frame&)> launch) const {
+  const size_t loops = launch_slots_.size() - scalar_slots_.size();
+  if (loops == 0) {
+    for (size_t kernel = 0; kernel < launches_.size(); ++kernel) launch(kernel, frame);
+    return;
+  }
+  Frame looping = frame;
+  looping.slots.resize(slot_count_ + loops);
+  run_launches(
+      function_, [&](const Expr& bound) { return Formula(bound, launch_slots_).value(looping); },
+      [&](const Expr& var, int64_t value) {
+        looping.slots[launch_slots_.at(var)] = {value, true};
+      },
+      [&](size_t kernel) { launch(kernel, looping); });
 }
 
 }  // namespace tw::runtime

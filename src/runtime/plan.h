@@ -4,6 +4,7 @@
 #include <array>
 
 #include "ir/function.h"
+#include "ir/visit.h"
 #include "runtime/argument.h"
 #include "runtime/frame.h"
 
@@ -18,7 +19,7 @@ struct Assumed {
 };
 
 /// A frame has a slot for each parameter, then each symbol, then each scratch buffer. So the first two parts are alike
-/// in every variant of a program.
+/// in every variant of a program. The variables of host loops come after, and only within `for_each_launch`.
 class Plan {
  public:
   struct Operand {
@@ -38,6 +39,7 @@ class Plan {
     std::vector<int> buffer_slots;
     std::vector<Map> maps;
     std::vector<int> scalar_slots;
+    std::optional<Formula> used_shared_bytes;
   };
   /// The extents and strides of an output, in elements of `storage_type`.
   struct Storage {
@@ -65,6 +67,10 @@ class Plan {
   void check_requirements(const Frame& frame) const;
   /// Empty if there is nothing to run.
   std::optional<std::array<int64_t, 3>> grid(size_t kernel, const Frame& frame) const;
+  /// What a launch takes. Throws CallError if its buffers of run-time size do not fit.
+  int64_t shared_bytes(size_t kernel, const Frame& frame) const;
+  /// Runs the host loops. `launch` is given each kernel's position, and the frame as it is then.
+  void for_each_launch(const Frame& frame, Callback<void(size_t, const Frame&)> launch) const;
 
  private:
   bool is_aligned(const Frame& frame) const;
@@ -73,6 +79,7 @@ class Plan {
   Function function_;
   std::vector<int> inputs_, outputs_;
   SlotNumbers scalar_slots_;
+  SlotNumbers launch_slots_;  ///< Those, and the host loops' variables.
   size_t slot_count_ = 0;
   std::vector<Operand> params_, scratch_;
   std::vector<Launch> launches_;

@@ -9,6 +9,9 @@ class SimulatedExecutable final : public Executable {
       : Executable(std::move(plan), Device{}, options.sm_count), target_(target), options_(std::move(options)) {}
 
   void run(const Frame& frame, void* /*stream*/) const override {
+    plan().for_each_launch(frame, [&](size_t index, const Frame& now) {
+      if (plan().grid(index, now)) plan().shared_bytes(index, now);
+    });
     sim::Arguments arguments;
     for (const auto* operands : {&plan().params(), &plan().scratch()}) {
       for (const Plan::Operand& operand : *operands) {

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "ir/evaluate.h"
+#include "ir/launches.h"
 #include "ir/number.h"
 #include "sim/cluster.h"
 #include "sim/formats.h"
@@ -124,7 +125,11 @@ int64_t launch_value(const Expr& e, const Arguments& arguments, const Options& o
 void run(const Function& lowered, const Target& target, const Arguments& arguments, const Options& options) {
   TW_CHECK(target.kind() == Target::Kind::Cuda && options.sm_count > 0);
   for (const Kernel& kernel : lowered.kernels) check_runnable(kernel, target);
-  for (const Kernel& kernel : lowered.kernels) run_kernel(kernel, target, arguments, options);
+  Arguments now = arguments;
+  run_launches(
+      lowered, [&](const Expr& bound) { return launch_value(bound, now, options); },
+      [&](const Expr& var, int64_t value) { now.scalars[var] = value; },
+      [&](size_t index) { run_kernel(lowered.kernels[index], target, now, options); });
 }
 
 }  // namespace tw::sim

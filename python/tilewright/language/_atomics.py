@@ -10,8 +10,7 @@ from tilewright.language._control import loop_table
 from tilewright.language._copies import paired_regions
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, Region, as_element, as_region
-from tilewright.tracing.expressions import Expr, Var, call, convert, wrap
-from tilewright.tracing.loops import for_each
+from tilewright.tracing.expressions import Expr, call, convert, wrap
 from tilewright.tracing.state import Operation
 
 __all__ = [
@@ -49,25 +48,19 @@ def _update(
     if annotated in range(len(_ORDERS)):  # An annotation may number the orders as C++ does.
         annotated = list(_ORDERS)[int(annotated)]
     order, loc = _order(op, memory_order or annotated), state.here()
-
-    def update(element: Element, operand: Any) -> Expr:
-        return call(op, element.address(), convert(operand, element.dtype), order)
-
     is_tile = isinstance(value, (Buffer, Region))
     if not is_tile and not isinstance(dst, (Buffer, Region)):
-        result = update(as_element(dst, f"the destination of T.{op}"), value)
+        element = as_element(dst, f"the destination of T.{op}")
+        result = call(op, element.address(), convert(value, element.dtype), order)
         return result if return_prev else Operation(ir.evaluate(loc, result.node))
     if return_prev:
         raise UnsupportedError(f"T.{op} on a whole tile cannot return the previous values", "update single elements")
     source, target = paired_regions(value, dst, f"T.{op}") if is_tile else (None, as_region(dst, f"T.{op}"))
-    scalar = None if is_tile else state.once(convert(value, target.dtype))
-
-    def at(position: list[Var]) -> ir.Stmt:
-        return ir.evaluate(loc, update(target.at(position), scalar if source is None else source.at(position)).node)
-
+    operand = convert(value, target.dtype).node if source is None else source.node
     # Each element counts once, even from a local array, unless every thread names a destination of its own.
     per_thread = source is not None and source.buffer.space is ir.Space.Local and _follows_thread(target.first)
-    return Operation(for_each(loc, target.varying, at, per_thread, loop_table(target.varying, None, annotations)))
+    table = loop_table(target.varying, None, annotations)
+    return Operation(ir.tile_atomic(loc, op, target.node, operand, order, per_thread, table))
 
 
 def atomic_add(

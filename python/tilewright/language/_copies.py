@@ -24,9 +24,8 @@ from tilewright.tracing.buffers import (
     is_one,
     provably,
     show_shape,
-    unflatten,
 )
-from tilewright.tracing.expressions import Expr, Var, call, convert, select
+from tilewright.tracing.expressions import Expr, Var, convert, nodes_of
 from tilewright.tracing.loops import for_each
 from tilewright.tracing.state import Operation, effect, guarded
 
@@ -174,10 +173,7 @@ def bulk_load(source: Region, target: Region, barrier: Address, multicast: int =
 def fill(buffer: Any, value: Any, annotations: Any = None) -> Operation:
     """Sets every element of a buffer or a slice."""
     target = as_region(buffer, "what T.fill or T.clear sets")
-    element = state.once(convert(value, target.dtype))
-    if element.node.reads(target.buffer.node):
-        element = state.current().snapshot("value", element)
-    return Operation(assign_each(target, lambda position: element))
+    return Operation(ir.fill(state.here(), target.node, convert(value, target.dtype).node))
 
 
 def clear(buffer: Any, annotations: Any = None) -> Operation:
@@ -196,14 +192,7 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> Operation:
             f"into `{dst}`, of shape {show_shape(target.shape)}",
             "give the destination the source's shape with the last two extents swapped",
         )
-    if source.buffer.storage is target.buffer.storage:
-        raise KernelValueError(f"T.transpose cannot work in place on `{source.buffer}`", "use a second buffer")
-
-    def element(position: list[Var]) -> Expr:
-        both_vary = not any(map(is_one, target.shape[-2:]))
-        return source.at([*position[:-2], *reversed(position[-2:])] if both_vary else position)
-
-    return Operation(assign_each(target, element, source.buffer.space is ir.Space.Local))
+    return Operation(ir.transpose(state.here(), source.node, target.node))
 
 
 def im2col(
@@ -220,21 +209,8 @@ def im2col(
 ) -> Operation:
     """Gathers one tile of the matrix that turns a convolution over the NHWC image into a product."""
     image, target = as_region(img, "the image of T.im2col"), as_region(col, "the tile of T.im2col")
-    if len(image.shape) != 4 or len(target.varying) != 2:
-        raise KernelValueError(f"T.im2col needs a four-dimensional image and a matrix, but got `{img}` and `{col}`")
-    batch, height, width, channels = image.shape
-    rows, columns = target.varying
-    out_height, out_width = ((size + 2 * pad - (kernel - 1) * dilation - 1) // stride + 1 for size in (height, width))
-
-    def element(position: list[Var]) -> Expr:
-        n, out_y, out_x = unflatten(nhw_step * rows + position[0], (batch, out_height, out_width))
-        tap_y, tap_x, channel = unflatten(c_step * columns + position[1], (kernel, kernel, channels))
-        y, x = out_y * stride + tap_y * dilation - pad, out_x * stride + tap_x * dilation - pad
-        inside = call("and", call("and", y >= 0, y < height), call("and", x >= 0, x < width))
-        indices = [span.min + index for span, index in zip(image.region, (n, y, x, channel), strict=True)]
-        return select(inside, Element(image.buffer, indices), convert(0, image.dtype))
-
-    return Operation(assign_each(target, element))
+    sizes = nodes_of((nhw_step, c_step, kernel, stride, dilation, pad))
+    return Operation(ir.im2col(state.here(), image.node, target.node, sizes))
 
 
 c2d_im2col = im2col
