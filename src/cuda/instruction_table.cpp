@@ -115,7 +115,9 @@ Instruction describe(const Expr& call, const Target& target) {
   };
   const Operand barrier{"barrier", Shared}, groups{"kGroups", Constant}, count{"kCount", Constant};
   switch (call->op) {
-    case Op::NamedSync: return row("bar.sync $id, $threads;", {{"id", Word}, {"threads", Word}});
+    case Op::NamedSync:
+      if (is_zero(call->args[1])) return {"sync_all", "bar.sync $id;", {{"id", Word}}};
+      return row("bar.sync $id, $threads;", {{"id", Word}, {"threads", Word}});
     case Op::NamedArrive: return row("bar.arrive $id, $threads;", {{"id", Word}, {"threads", Word}});
     case Op::FenceMemory: return row("fence.sc.gpu;");
 

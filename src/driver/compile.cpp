@@ -168,6 +168,7 @@ Compiled compile(const Function& function, const Target& target, const Options& 
   Report unused;
   const Context context{function, target, options, unused};
   for (Kernel& kernel : ordered.kernels) {
+    run({"settle-sync-threads", settle_sync_threads}, kernel, context);
     run({"order-evaluation", order_evaluation}, kernel, context);
     run({"spell-safe-values", spell_safe_values}, kernel, context);
   }

@@ -111,7 +111,9 @@ void describe_call(SourceLoc loc, const Expr& e, const Kernel& kernel, Report& r
                                  e->args[1]->op == Op::Descriptor ? "shared memory" : "registers"));
     case Op::ShuffleXor: return report.chose(loc, "instruction", "lanes of a warp trade values by shuffles");
     case Op::SyncBlock: return barrier("a barrier of the whole block");
-    case Op::NamedSync: return barrier(format("a barrier of {} threads", e->args[1]));
+    case Op::NamedSync:
+      return barrier(is_zero(e->args[1]) ? "a barrier of the whole block"
+                                         : format("a barrier of {} threads", e->args[1]));
     default: return;
   }
 }

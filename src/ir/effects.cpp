@@ -106,7 +106,7 @@ bool is_collective(const Stmt& s) {
   if (const Reduce* reduce = as<Reduce>(s)) return reduce->from.buffer()->space != Space::Local;
   if (const Scan* scan = as<Scan>(s)) return scan->from.buffer()->space != Space::Local;
   if (is_elementwise(s)) return !is_per_thread(s);
-  return as<Parallel>(s) || as<Gemm>(s) || as_call(s, Op::SyncTeam);
+  return as<Parallel>(s) || as<Gemm>(s) || as_call(s, Op::SyncTeam) || as_call(s, Op::SyncThreads);
 }
 
 }  // namespace tw

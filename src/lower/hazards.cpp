@@ -28,7 +28,7 @@ void pass_barrier(const Step& step, Pending& pending) {
     synchronize(step.threads, step.alive, pending);
   } else if (warp && as_int(warp->args[0]) && static_cast<uint32_t>(warp->args[0]->integer) == ~uint32_t{0}) {
     synchronize_warps(step.threads, pending);
-  } else if (as<Eval>(s) != nullptr && contains_op(s, {Op::SyncBlock, Op::SyncGrid})) {
+  } else if ((named && is_zero(named->args[1])) || (as<Eval>(s) && contains_op(s, {Op::SyncBlock, Op::SyncGrid}))) {
     pending.accesses.clear();
   }
 }

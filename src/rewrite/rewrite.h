@@ -5,6 +5,10 @@
 
 namespace tw {
 
+/// Afterwards there is no SyncThreads. Each is a barrier of its team; but with automatic barriers off, those of teams
+/// that run different code are one barrier of the block: NamedSync 0 with a count of 0, for all that have not exited.
+void settle_sync_threads(Kernel& kernel, const Context& context);
+
 /// Afterwards no index, and no operand of an atomic, has an effect. A tile operation's scalars read no fragment, and it
 /// reads nothing on the chip that it has written itself.
 void order_evaluation(Kernel& kernel, const Context& context);

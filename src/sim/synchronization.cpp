@@ -94,7 +94,8 @@ Lanes Block::meet(Warp& warp, const Instruction& in, Lanes lanes) {
     const auto threads = named ? static_cast<int64_t>(uniform(warp, in, in.operands[1], lanes)) : 0;
     const Party party{&in, warp.thread(first_of(lanes))};
     if (id < 0 || id >= kNamedBarriers ||
-        (named && (threads <= 0 || threads > kMaxThreadsPerBlock || threads % kLanes != 0))) {
+        (named && (threads < (in.op == Op::NamedSync && id == 0 ? 0 : 1) || threads > kMaxThreadsPerBlock ||
+                   threads % kLanes != 0))) {
       throw fault("illegal", party, format("names barrier {} for {} threads", id, threads),
                   "Barriers are numbered from 0 to 15, and count whole warps.");
     }

@@ -19,7 +19,7 @@ from tilewright.language._launch import (
     in_ranks,
     rank_mask,
     remote_rank,
-    shuffle_elect,
+    team_leader,
 )
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Region
@@ -100,7 +100,7 @@ def _push(source: Region, target: Region, block: Any, barrier: Any, is_laid_out:
         steps = [effect("sync_team"), *steps, effect("sync_team")]
     if barrier is not None:
         arrive = effect("remote_arrive", barrier_address(barrier), rank)
-        steps += [effect("sync_team"), guarded(shuffle_elect(0), arrive)]
+        steps += [effect("sync_team"), guarded(team_leader(), arrive)]
     return Operation(*steps)
 
 
@@ -114,9 +114,7 @@ def _multicast(source: Region, target: Region, mask: int) -> ir.Stmt:
     issue = guarded(block_rank_in_cluster() == first, effect("mbar_wait", free, parity), load)
     ready = [announce, effect("mbar_arrive", full), effect("remote_arrive", free, first)]
     flip = ir.store(state.here(), parity.buffer.node, [], (parity ^ 1).node)
-    return ir.seq(
-        [effect("sync_team"), guarded(shuffle_elect(0), *ready, issue), effect("mbar_wait", full, parity), flip]
-    )
+    return ir.seq([effect("sync_team"), guarded(team_leader(), *ready, issue), effect("mbar_wait", full, parity), flip])
 
 
 def copy_cluster(

@@ -11,7 +11,7 @@ from tilewright._core import ir
 from tilewright.errors import KernelValueError
 from tilewright.language._asynchrony import barrier_address
 from tilewright.language._control import loop_table
-from tilewright.language._launch import block_rank_in_cluster, in_ranks, rank_mask, shuffle_elect
+from tilewright.language._launch import block_rank_in_cluster, in_ranks, rank_mask, shuffle_elect, team_leader
 from tilewright.tracing import state
 from tilewright.tracing.buffers import (
     Address,
@@ -158,7 +158,7 @@ def tma_copy(
                 loc, in_ranks(mask).node, guarded(is_first, bulk_load(source, target, address, mask)[1]), load
             )
         steps = [announce, load]
-    return Operation(guarded(shuffle_elect(leader_scope_threads or 0), *steps))
+    return Operation(guarded(shuffle_elect(leader_scope_threads) if leader_scope_threads else team_leader(), *steps))
 
 
 def bulk_load(source: Region, target: Region, barrier: Address, multicast: int = 0) -> tuple[ir.Stmt, ir.Stmt]:

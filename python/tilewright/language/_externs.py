@@ -101,7 +101,7 @@ def _bits_as(source: str, target: str) -> Callable[..., Expr]:
 
 #: CUDA's functions that are ordinary operations here, so that every target and the simulator know them.
 _INTRINSICS: dict[str, Callable[..., Any]] = {
-    "__syncthreads": _warps.sync_threads,
+    "__syncthreads": lambda: state.operation("sync_block"),
     "__syncwarp": _warps.sync_warp,
     "__threadfence": lambda: state.operation("fence_memory"),
     "__activemask": _warps.activemask,

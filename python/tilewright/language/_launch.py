@@ -213,10 +213,15 @@ def get_warp_group_idx(warp_size: Any = None, warps_per_group: Any = None) -> Ex
 
 
 def shuffle_elect(thread_extent: int) -> Expr:
-    """True in the first of every `thread_extent` threads; for 0, in the first of those that run this code."""
+    """True in the first of every `thread_extent` threads, rounded up to whole warps; for 0, in the block's first."""
     count = require_int(thread_extent, "T.shuffle_elect's extent")
     thread = flat_thread("T.shuffle_elect")
-    return call("team_leader") if count == 0 else call("==", thread % count, 0)
+    return call("==", thread % (count + -count % WARP_SIZE) if count else thread, 0)
+
+
+def team_leader() -> Expr:
+    """True in the first of the threads that run this code."""
+    return call("team_leader")
 
 
 class ws(Frame):

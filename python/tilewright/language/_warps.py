@@ -70,9 +70,12 @@ def _barrier(number: Any) -> Any:
 
 
 def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> Operation:
-    """Waits for the threads that run this code; or, at a numbered barrier, for `arrive_count` of the block's."""
+    """Waits for the threads that run this code; or, at a numbered barrier, for `arrive_count` of the block's.
+
+    With automatic barriers off, the calls in different roles are one barrier of the whole block.
+    """
     if barrier_id is None and arrive_count is None:
-        return operation("sync_team")
+        return operation("sync_threads")
     if barrier_id is None:
         raise KernelValueError("T.sync_threads needs a `barrier_id` to go with `arrive_count`")
     count = state.launch("T.sync_threads").thread_count if arrive_count is None else arrive_count
