@@ -42,6 +42,7 @@ constexpr auto kPlanning = std::to_array<Pass>({
     {"choose-products", choose_products},  // first of our layouts: the others follow from the products'
     {"infer-fragment-layouts", infer_fragment_layouts},
     {"choose-shared-layouts", choose_shared_layouts},
+    {"order-global-memory", order_global_memory},  // once it is known who runs which iteration
 });
 
 // When, and how. These run again, with more restraint, if the kernel does not fit.

@@ -31,6 +31,7 @@ class Chooser {
  public:
   Chooser(Hazards& hazards, const Kernel& kernel, const Context& context)
       : hazards_(hazards),
+        is_automatic_(context.options.automatic_barriers),
         report_(context.report),
         block_threads_(kernel.thread_count()),
         may_add_spare_(!has_own_waits(kernel, context.options)) {}
@@ -75,7 +76,7 @@ class Chooser {
       const std::vector<Hazard> found = hazards_.pass(step, after);
       if (!found.empty()) {
         const Step& first = first_of_roles(body, i);
-        if (stays_in_arms(step, found)) {
+        if (stays_in_arms(step, found) || stays_in_teams(step, found)) {
           for (const Body& arm : step.bodies) protect(arm, pending);
         } else if (&first != &step && add_barrier(first, found)) {
           return protect(body, entry);
@@ -133,6 +134,15 @@ class Chooser {
            });
   }
 
+  /// In a kernel that is synchronised by hand, a barrier of more threads than those concerned could stop it for ever.
+  bool stays_in_teams(const Step& step, const std::vector<Hazard>& found) const {
+    return std::all_of(found.begin(), found.end(), [&](const Hazard& hazard) {
+      const Step& later = *hazard.later->step;
+      return (!is_automatic_ || hazard.later->role.any()) && later.team != step.team &&
+             includes(later.team, hazard.earlier->step->threads);
+    });
+  }
+
   /// Roles that follow each other run side by side, and a barrier between them could leave one waiting for ever.
   const Step& first_of_roles(const Body& body, size_t position) const {
     const Step* first = &body.steps[position];
@@ -184,6 +194,8 @@ class Chooser {
       return hazard.earlier == hazard.later && (store == nullptr || as_int(store->value) ||
                                                 store->value->op == Op::Float || !hazards_.is_certain(hazard));
     });
+    // Accesses to global memory in such a loop are the author's to order.
+    std::erase_if(found, [](const Hazard& hazard) { return hazard.later->storage()->space == Space::Global; });
     const std::string why = "threads may run this loop different numbers of times, so no barrier can stand in it";
     for (const Hazard& hazard : found) {
       // Two writes may be of the same value.
@@ -203,6 +215,7 @@ class Chooser {
   }
 
   Hazards& hazards_;
+  bool is_automatic_;
   Report& report_;
   size_t block_threads_;
   bool may_add_spare_;
@@ -289,7 +302,7 @@ class Writer {
 
 /// Makes a statement of its own of each load that a barrier may have to part from the rest of its statement: in
 /// `S[c] = S[c] + v`, and in the test of a `while`.
-Stmt separate_loads(const Body& root, Hazards&& hazards) {
+Stmt separate_loads(const Body& root, Hazards& hazards) {
   return rebuild(root, [&](const Step& step, const Stmt& s) {
     Stmts loads;
     const auto loaded = [&](const Expr& e) {
@@ -303,36 +316,98 @@ Stmt separate_loads(const Body& root, Hazards&& hazards) {
       return seq({seq(loads), make_stmt(s->loc, Store{target, value})});
     }
     const While* repeat = as<While>(s);
-    const auto reads_shared = [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; };
-    if (repeat == nullptr || !any_node(repeat->condition, reads_shared)) return s;
-    if (step.bodies[0].lockstep != Lockstep::Together) return s;
+    if (repeat == nullptr || !hazards.has_own_accesses(step) || step.bodies[0].lockstep != Lockstep::Together) return s;
     const Stmt leave = when(s->loc, negation(repeat->condition), make_stmt(s->loc, Jump{Jump::Kind::Break}));
     return make_stmt(s->loc, While{make_bool(true), seq({leave, repeat->body})});
   });
 }
 
+/// A kernel and its outline, kept in step.
+class Outlined {
+ public:
+  Outlined(Kernel& kernel, const Context& context)
+      : kernel_(kernel), context_(context), root_(outline(kernel, context)) {}
+
+  const Body& root() const { return root_; }
+
+  void adopt(const Stmt& body) {
+    if (body == kernel_.body) return;
+    kernel_.body = body;
+    root_ = outline(kernel_, context_);
+  }
+
+  /// The body, with the barriers that the accesses which `collect` gives need.
+  Stmt with_barriers(Callback<std::vector<SharedAccess>(const Body&)> collect) {
+    std::optional<Hazards> hazards(std::in_place, kernel_, context_, root_, collect(root_));
+    if (const Stmt separated = separate_loads(root_, *hazards); separated != kernel_.body) {
+      adopt(separated);
+      hazards.emplace(kernel_, context_, root_, collect(root_));
+    }
+    Chooser chooser(*hazards, kernel_, context_);
+    chooser.choose(root_);
+    chooser.report_reasons();
+    return Writer(hazards->barriers).write(root_);
+  }
+
+ private:
+  Kernel& kernel_;
+  const Context& context_;
+  Body root_;
+};
+
+/// The tensors that the kernel may write at one time and touch at another.
+BufferSet revisited_tensors(const Kernel& kernel, const Context& context) {
+  struct Use {
+    int statements = 0;  ///< One in a loop counts twice.
+    bool is_written = false;
+  };
+  std::map<Buffer, Use, ByAge> tensors;
+  const auto visit = [&](const auto& self, const Stmt& s, int times) -> void {
+    const bool is_leaf = is_collective(s);
+    if (as<While>(s)) times = 2;
+    BufferSet mentioned;
+    const auto note = [&](const Expr& e) {
+      if (!is_access(e) || e->buffer->space != Space::Global) return;
+      Use& use = tensors[storage_of(e->buffer)];
+      use.is_written |= e->op == Op::Address && writes(e->access);
+      if (mentioned.insert(storage_of(e->buffer)).second || !is_leaf) use.statements += times;
+    };
+    if (is_leaf) return walk_exprs(s, note);
+    for_own_exprs(s, [&](const Expr& e) { walk(e, note); });
+    for_bodies(s, [&](const Stmt& body) { self(self, body, as<For>(s) ? 2 : times); });
+  };
+  visit(visit, kernel.body, 1);
+  BufferSet revisited;
+  for (const auto& [tensor, use] : tensors) {
+    if (!use.is_written) continue;
+    for (const auto& [other, other_use] : tensors) {
+      if (other == tensor ? use.statements > 1 : context.may_overlap(tensor, other)) revisited.insert({tensor, other});
+    }
+  }
+  return revisited;
+}
+
 }  // namespace
+
+void order_global_memory(Kernel& kernel, const Context& context) {
+  const BufferSet tensors = kernel.thread_count() > 1 ? revisited_tensors(kernel, context) : BufferSet();
+  if (tensors.empty()) return;
+  kernel.body =
+      Outlined(kernel, context).with_barriers([&](const Body& root) { return global_accesses(kernel, root, tensors); });
+}
 
 void place_barriers(Kernel& kernel, const Context& context) {
   if (!any_expr(kernel.body, [](const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; })) return;
-  Body root = outline(kernel, context);
-  const auto adopt = [&](const Stmt& body) {
-    if (body == kernel.body) return;
-    kernel.body = body;
-    root = outline(kernel, context);
-  };
-  adopt(separate_loads(root, Hazards(kernel, context, root)));
-  Hazards hazards(kernel, context, root);
-  Chooser chooser(hazards, kernel, context);
-  chooser.choose(root);
-  chooser.report_reasons();
-  const Stmt with_barriers = Writer(hazards.barriers).write(root);
-  if (!hazards.uses_async_proxy()) {
-    kernel.body = with_barriers;
-    return;
-  }
-  adopt(with_barriers);
-  kernel.body = with_proxy_fences(kernel, root);
+  Outlined outlined(kernel, context);
+  bool uses_async_proxy = false;
+  const Stmt ordered = outlined.with_barriers([&](const Body& root) {
+    std::vector<SharedAccess> accesses = shared_accesses(kernel, root);
+    uses_async_proxy =
+        std::any_of(accesses.begin(), accesses.end(), [](const SharedAccess& one) { return one.by_async_proxy; });
+    return accesses;
+  });
+  if (uses_async_proxy) outlined.adopt(ordered);
+  kernel.body = uses_async_proxy ? with_proxy_fences(kernel, outlined.root()) : ordered;
 }
 
 }  // namespace tw

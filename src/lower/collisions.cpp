@@ -21,11 +21,16 @@ Range bit_range(const SharedAccess& access) {
   return {range.min * buffer->type.bits(), (range.max + 1) * buffer->type.bits() - 1};
 }
 
-bool overlap(const Range& a, const Range& b) { return a.min <= b.max && b.min <= a.max; }
+bool meet(const Range& a, const Range& b) { return a.min <= b.max && b.min <= a.max; }
 
 bool boxes_overlap(const SharedAccess& a, const SharedAccess& b) {
-  if (a.element->buffer != b.element->buffer) return overlap(bit_range(a), bit_range(b));
-  return std::equal(a.box.begin(), a.box.end(), b.box.begin(), overlap);
+  if (a.element->buffer == b.element->buffer) return std::equal(a.box.begin(), a.box.end(), b.box.begin(), meet);
+  return a.storage()->space == Space::Global || meet(bit_range(a), bit_range(b));
+}
+
+/// Does each thread make it for itself, in shared memory? Then the elements are few enough to list.
+bool has_footprint(const SharedAccess& access) {
+  return access.width > 0 && access.storage()->space == Space::Shared && !as<Parallel>(access.step->stmt);
 }
 
 /// Every combination of a thread with values of whatever else some expressions depend on.
@@ -88,12 +93,16 @@ class Trials {
 
 }  // namespace
 
+bool Collisions::overlap(const Buffer& a, const Buffer& b) const {
+  return a->space == Space::Global ? context_.may_overlap(a, b) : share_bytes(kernel_, a, b);
+}
+
 Collision Collisions::between(const SharedAccess& a, const SharedAccess& b) {
   using Kind = SharedAccess::Kind;
   if (a.kind == Kind::Signal || b.kind == Kind::Signal || (a.kind == b.kind && a.kind != Kind::Write))
     return Collision::None;
   const bool same_storage = a.storage() == b.storage();
-  if (same_storage ? !boxes_overlap(a, b) : !share_bytes(kernel_, a.storage(), b.storage())) return Collision::None;
+  if (same_storage ? !boxes_overlap(a, b) : !overlap(a.storage(), b.storage())) return Collision::None;
   const auto [entry, is_new] = known_.try_emplace({&a, &b});
   if (is_new) entry->second = find(a, b);
   return entry->second;
@@ -107,7 +116,8 @@ Collision Collisions::find(const SharedAccess& a, const SharedAccess& b) {
   const Threads involved = a.step->threads | b.step->threads;
   if (involved.count() <= 1) return Collision::None;
   const Collision worst = is_within_a_warp(involved) ? Collision::WithinWarps : Collision::AcrossWarps;
-  if (a.storage() != b.storage() || a.width == 0 || b.width == 0) return worst;
+  if (a.storage() != b.storage()) return worst;
+  if (!has_footprint(a) || !has_footprint(b)) return std::min(worst, owners_.between(a, b));
   if (a.element->buffer->type.bits() != b.element->buffer->type.bits()) return worst;
   const auto &first = footprint(a).threads, &second = footprint(b).threads;
   if (first.empty() || second.empty()) return worst;
@@ -127,7 +137,7 @@ const Collisions::Footprint& Collisions::footprint(const SharedAccess& access) {
   Footprint& footprint = entry->second;
   const Buffer& buffer = access.element->buffer;
   // Neighbouring elements of less than a byte are not written apart.
-  if (!is_new || access.width == 0 || buffer->type.bits() < 8) return footprint;
+  if (!is_new || !has_footprint(access) || buffer->type.bits() < 8) return footprint;
 
   const Facts& facts = access.step->scope.facts;
   Trials trials(kernel_.thread, access.step->threads, facts);

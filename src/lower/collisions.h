@@ -1,17 +1,17 @@
-// Which threads may meet at the same bytes in two accesses to shared memory.
+// Which threads may meet at the same bytes in two accesses.
 #pragma once
 
-#include "lower/shared_accesses.h"
+#include "lower/owners.h"
 
 namespace tw {
 
-/// How far apart two different threads can be that touch one byte, at least one of them changing it.
-enum class Collision : uint8_t { None, WithinWarps, AcrossWarps };
-
 class Collisions {
  public:
-  /// Shared memory must be planned.
-  explicit Collisions(const Kernel& kernel) : kernel_(kernel) {}
+  Collisions(const Kernel& kernel, const Context& context, const Body& root)
+      : kernel_(kernel), context_(context), owners_(kernel, root) {}
+
+  /// Might two different buffers have bytes in common? Shared ones must be planned.
+  bool overlap(const Buffer& a, const Buffer& b) const;
 
   /// Errs towards a collision. It allows for the two being made in different iterations of any loop.
   Collision between(const SharedAccess& a, const SharedAccess& b);
@@ -29,6 +29,8 @@ class Collisions {
   const Footprint& footprint(const SharedAccess& access);
 
   const Kernel& kernel_;
+  const Context& context_;
+  Owners owners_;
   std::map<const SharedAccess*, Footprint> footprints_;
   std::map<std::pair<const SharedAccess*, const SharedAccess*>, Collision> known_;
 };

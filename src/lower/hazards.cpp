@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/effects.h"
+
 namespace tw {
 namespace {
 
@@ -56,6 +58,23 @@ void pass_wait(const Step& step, Pending& pending) {
   });
 }
 
+bool tells_threads_apart(const Kernel& kernel, const Body& root) {
+  bool found = false;
+  const auto tells = [&](const Expr& e) {
+    return e == kernel.thread || e->op == Op::TeamLeader || e->op == Op::Extern;
+  };
+  walk(root, [&](const Step& step) {
+    if (!is_collective(step.stmt))
+      for_own_exprs(step.stmt, [&](const Expr& e) { found = found || any_node(e, tells); });
+  });
+  return found;
+}
+
+/// Both need the whole team, so a barrier of that team before the second can leave nobody waiting.
+bool are_tile_operations_of_one_team(const Step& a, const Step& b) {
+  return is_collective(a.stmt) && is_collective(b.stmt) && a.threads == b.threads && b.team == b.threads;
+}
+
 }  // namespace
 
 void Pending::merge(const Pending& other) {
@@ -63,23 +82,32 @@ void Pending::merge(const Pending& other) {
     Order& merged = accesses.try_emplace(access, order).first->second;
     merged.followers &= order.followers;
     merged.warps_synced &= order.warps_synced;
+    merged.signalled &= order.signalled;
+    merged.vouched &= order.vouched;
   }
   in_flight.insert(other.in_flight.begin(), other.in_flight.end());
 }
 
-Hazards::Hazards(const Kernel& kernel, const Context& context, const Body& root)
+Hazards::Hazards(const Kernel& kernel, const Context& context, const Body& root, std::vector<SharedAccess> accesses)
     : kernel_(kernel),
       automatic_(context.options.automatic_barriers),
-      accesses_(shared_accesses(kernel, root)),
-      collisions_(kernel) {
+      sees_threads_(tells_threads_apart(kernel, root)),
+      accesses_(std::move(accesses)),
+      collisions_(kernel, context, root) {
   std::erase_if(accesses_, [](const SharedAccess& access) { return access.kind == SharedAccess::Kind::Signal; });
   find_horizons();
 }
 
-bool Hazards::is_ours_to_order(const Buffer& storage) const {
+bool Hazards::is_ours_to_order(const SharedAccess& a, const SharedAccess& b) const {
   using Ordering = Placement::Ordering;
-  const Ordering ordering = kernel_.placement(storage).ordering;
-  return ordering == Ordering::Always || (ordering == Ordering::Automatic && automatic_);
+  const bool is_shared = a.storage()->space == Space::Shared;
+  if (is_shared && a.storage() != b.storage()) return true;
+  if (const Ordering ordering = kernel_.placement(a.storage()).ordering; ordering != Ordering::Automatic)
+    return ordering == Ordering::Always;
+  if (!automatic_) return are_tile_operations_of_one_team(*a.step, *b.step);
+  if (is_shared || is_collective(a.step->stmt) || is_collective(b.step->stmt)) return true;
+  // Where every thread makes both of two stores, each ends with the second.
+  return !sees_threads_ && (a.kind != SharedAccess::Kind::Write || b.kind != SharedAccess::Kind::Write);
 }
 
 /// Without them, what is pending in a long kernel with few barriers would grow all the way.
@@ -91,17 +119,19 @@ void Hazards::find_horizons() {
     void extend(const Lasts& other) { *this = {std::max(access, other.access), std::max(write, other.write)}; }
   };
   struct Bytes {
-    int64_t first;
-    int64_t end;
+    int64_t first = 0;  ///< Of a shared buffer, as is `end`.
+    int64_t end = 0;
     Lasts own = {};
     Lasts rivals = {};
   };
+  const bool is_shared = !accesses_.empty() && accesses_.front().storage()->space == Space::Shared;
   std::vector<Bytes> buffers;
   std::map<Buffer, size_t, ByAge> numbers;
   for (const SharedAccess& access : accesses_) {
     const auto [entry, is_new] = numbers.try_emplace(access.storage(), buffers.size());
     const int64_t offset = kernel_.placement(access.storage()).offset;
-    if (is_new) buffers.push_back({offset, offset + storage_bytes(kernel_, access.storage())});
+    if (is_new)
+      buffers.push_back(is_shared ? Bytes{offset, offset + storage_bytes(kernel_, access.storage())} : Bytes{});
     const auto loop = std::find_if(access.route.begin(), access.route.end(),
                                    [](const auto& around) { return around.first->is_loop(); });
     const int last = (loop != access.route.end() ? loop->first : access.step)->last;
@@ -109,9 +139,12 @@ void Hazards::find_horizons() {
   }
   for (const auto& [storage, number] : numbers) {
     Bytes& bytes = buffers[number];
-    if (is_ours_to_order(storage)) bytes.rivals = bytes.own;
-    for (const Bytes& other : buffers) {
-      if (&other != &bytes && bytes.first < other.end && other.first < bytes.end) bytes.rivals.extend(other.own);
+    if (kernel_.placement(storage).ordering != Placement::Ordering::Scheduled) bytes.rivals = bytes.own;
+    for (const auto& [rival, index] : numbers) {
+      const Bytes& other = buffers[index];
+      if (index != number &&
+          (is_shared ? bytes.first < other.end && other.first < bytes.end : collisions_.overlap(storage, rival)))
+        bytes.rivals.extend(other.own);
     }
   }
   for (const SharedAccess& access : accesses_) {
@@ -132,9 +165,18 @@ std::vector<Hazard> Hazards::repeat(const Step& loop, Pending& pending) {
   return found_;
 }
 
-Pending Hazards::carried(const Step& loop) {
+Pending Hazards::carried(const Step& loop) { return carried_round(loop); }
+
+/// Remembered, so that a loop is usually gone through once for each time that the one around it is.
+const Pending& Hazards::carried_round(const Step& loop) {
+  const Barriers inside(barriers.upper_bound(loop.index), barriers.upper_bound(loop.last));
+  if (const auto known = carried_.find(loop.index); known != carried_.end() && known->second.first == inside)
+    return known->second.second;
+  const size_t earlier = found_.size();
   Pending pending;
-  return flow_loop(loop, pending);
+  const Pending carried = run_loop(loop, pending, {});
+  found_.resize(earlier);
+  return (carried_[loop.index] = {inside, carried}).second;
 }
 
 Pending Hazards::tested(const Step& branch) {
@@ -152,10 +194,6 @@ bool Hazards::races_with_itself(const Step& step) {
 }
 
 bool Hazards::has_accesses(const Step& step) const { return !accesses_of(step.index, step.last).empty(); }
-
-bool Hazards::uses_async_proxy() const {
-  return std::any_of(accesses_.begin(), accesses_.end(), [](const SharedAccess& one) { return one.by_async_proxy; });
-}
 
 void Hazards::flow(const Body& body, Pending& pending) {
   for (const Step& step : body.steps) flow(step, pending);
@@ -189,10 +227,36 @@ void Hazards::flow(const Step& step, Pending& pending) {
   } else {
     pass_barrier(step, pending);
     pass_wait(step, pending);
+    if (!automatic_) pass_handshake(step, pending);
   }
 }
 
-Pending Hazards::flow_loop(const Step& loop, Pending& pending) {
+void Hazards::pass_handshake(const Step& step, Pending& pending) {
+  const Eval* statement = as<Eval>(step.stmt);
+  if (statement == nullptr || pending.accesses.empty()) return;
+  const Expr& call = statement->value;
+  uint64_t mbarrier = 0;
+  if (call->op == Op::MbarArrive || call->op == Op::MbarWait) {
+    const auto is_same = [&](const Expr& other) {
+      return other->buffer == call->args[0]->buffer && equal(other->args, call->args[0]->args);
+    };
+    const auto number = std::find_if(mbarriers_.begin(), mbarriers_.end(), is_same) - mbarriers_.begin();
+    if (number == std::ssize(mbarriers_)) mbarriers_.push_back(call->args[0]);
+    if (number < std::numeric_limits<uint64_t>::digits) mbarrier = uint64_t{1} << number;
+  }
+  const bool meets = call->op == Op::NamedSync && !uses(step.scope.facts.expand(call->args[0]), kernel_.thread) &&
+                     step.scope.facts.range(call->args[1]).min >= static_cast<int64_t>(step.threads.count());
+  for (auto& [access, order] : pending.accesses) {
+    if (!includes(step.threads, access->step->threads)) continue;
+    if (call->op == Op::MbarArrive) order.signalled |= mbarrier;
+    order.vouched |= meets || (call->op == Op::MbarWait && (order.signalled & mbarrier) != 0);
+  }
+}
+
+void Hazards::flow_loop(const Step& loop, Pending& pending) { run_loop(loop, pending, carried_round(loop)); }
+
+/// Gives what is pending at the loop's start, which holds `carried` at least.
+Pending Hazards::run_loop(const Step& loop, Pending& pending, const Pending& carried) {
   const For* serial = as<For>(loop.stmt);
   const Facts& facts = loop.scope.facts;
   const bool runs = serial != nullptr && facts.proves(lt(serial->start, serial->stop));
@@ -202,6 +266,7 @@ Pending Hazards::flow_loop(const Step& loop, Pending& pending) {
   if (serial != nullptr) make_accesses(loop, pending);
 
   Pending at_start = pending, at_end;
+  at_start.merge(carried);
   for (bool grew = true; grew;) {
     at_end = at_start;
     if (serial == nullptr) {
@@ -238,6 +303,9 @@ void Hazards::check(int first, int last, const Pending& pending) {
   for (const SharedAccess& later : accesses_of(first, last)) {
     for (const auto& [earlier, order] : pending.accesses) {
       if (includes(order.followers, later.step->threads)) continue;
+      if (order.vouched && earlier->storage() == later.storage() &&
+          kernel_.placement(later.storage()).ordering == Placement::Ordering::Automatic)
+        continue;
       const Collision tolerated = order.warps_synced ? Collision::WithinWarps : Collision::None;
       const Collision possible = collision(*earlier, later);
       if (possible > tolerated) found_.push_back({earlier, &later, possible});
@@ -246,8 +314,7 @@ void Hazards::check(int first, int last, const Pending& pending) {
 }
 
 Collision Hazards::collision(const SharedAccess& a, const SharedAccess& b) {
-  const bool is_ours = a.storage() != b.storage() || is_ours_to_order(a.storage());
-  return is_ours && !a.in_other_role(b) ? collisions_.between(a, b) : Collision::None;
+  return !a.in_other_role(b) && is_ours_to_order(a, b) ? collisions_.between(a, b) : Collision::None;
 }
 
 std::span<const SharedAccess> Hazards::accesses_of(int first, int last) const {

@@ -1,4 +1,4 @@
-// Follows the accesses to shared memory that no barrier has ordered yet.
+// Follows the accesses to shared or to global memory that no barrier has ordered yet.
 #pragma once
 
 #include <span>
@@ -12,6 +12,9 @@ struct Pending {
   struct Order {
     Threads followers;          ///< Those that a barrier has put after the access.
     bool warps_synced = false;  ///< Within each warp, all lanes are after it.
+    // Without automatic barriers, what the author does by hand is taken on trust, for the author's own buffers.
+    uint64_t signalled = 0;  ///< The mbarriers, a bit for each, at which all its threads have since arrived.
+    bool vouched = false;    ///< All its threads have since met: at one of those, or at a barrier of more threads.
     bool operator==(const Order&) const = default;
   };
   std::map<const SharedAccess*, Order> accesses;
@@ -34,7 +37,8 @@ using Barriers = std::map<int, Collision>;
 
 class Hazards {
  public:
-  Hazards(const Kernel& kernel, const Context& context, const Body& root);
+  /// The `accesses` are all to one space.
+  Hazards(const Kernel& kernel, const Context& context, const Body& root, std::vector<SharedAccess> accesses);
 
   Barriers barriers;
 
@@ -50,7 +54,7 @@ class Hazards {
   /// Does a store of `step` collide with what the same statement loads?
   bool races_with_itself(const Step& step);
   bool has_accesses(const Step& step) const;
-  bool uses_async_proxy() const;
+  bool has_own_accesses(const Step& step) const { return !accesses_of(step.index, step.index).empty(); }
   bool is_certain(const Hazard& hazard) { return collisions_.is_exact(*hazard.earlier, *hazard.later); }
 
  private:
@@ -62,8 +66,11 @@ class Hazards {
 
   void flow(const Body& body, Pending& pending);
   void flow(const Step& step, Pending& pending);
-  Pending flow_loop(const Step& loop, Pending& pending);
-  bool is_ours_to_order(const Buffer& storage) const;
+  void flow_loop(const Step& loop, Pending& pending);
+  const Pending& carried_round(const Step& loop);
+  Pending run_loop(const Step& loop, Pending& pending, const Pending& carried);
+  void pass_handshake(const Step& step, Pending& pending);
+  bool is_ours_to_order(const SharedAccess& a, const SharedAccess& b) const;
   void find_horizons();
   void make_accesses(const Step& step, Pending& pending);
   void check(int first, int last, const Pending& pending);
@@ -72,12 +79,16 @@ class Hazards {
 
   const Kernel& kernel_;
   bool automatic_;
+  bool sees_threads_;  ///< Outside tile operations, the program tells its threads apart.
   std::vector<SharedAccess> accesses_;
   std::vector<int> horizons_;  ///< Of each access: past this step, nothing can collide with it.
   Collisions collisions_;
   std::vector<Hazard> found_;
   Jumps jumps_;
   bool in_unordered_ = false;
+  Exprs mbarriers_;  ///< In the order of Order::signalled.
+  /// For each loop, by index: what it carries round, and the barriers that it had then.
+  std::map<int, std::pair<Barriers, Pending>> carried_;
 };
 
 }  // namespace tw

@@ -5,6 +5,10 @@
 
 namespace tw {
 
+/// Afterwards a barrier separates any two conflicting accesses to global memory that the compiler gives to different
+/// threads of a block. This runs before the scheduler, which then keeps that order as it does the author's.
+void order_global_memory(Kernel& kernel, const Context& context);
+
 /// Every array of mbarriers is initialised by one thread at the top of the kernel, before a barrier of the block.
 void initialize_mbarriers(Kernel& kernel, const Context& context);
 

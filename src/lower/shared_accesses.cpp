@@ -1,6 +1,9 @@
 #include "lower/shared_accesses.h"
 
 #include <algorithm>
+#include <span>
+
+#include "ir/effects.h"
 
 namespace tw {
 namespace {
@@ -11,6 +14,7 @@ using Kind = SharedAccess::Kind;
 bool is_shared(const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; }
 
 std::vector<Range> whole_box(const Buffer& buffer) {
+  if (buffer->space == Space::Global) return std::vector<Range>(buffer->rank());
   std::vector<Range> box;
   for (const int64_t extent : static_shape(buffer)) box.push_back({0, extent - 1});
   return box;
@@ -22,6 +26,10 @@ std::vector<Range> box_of(const Expr& element, const Exprs& extents, const Facts
   for (size_t d = 0; d < limits.size(); ++d) {
     const Expr start = cast(kInt64, element->args[d]);
     const Range range{facts.range(start).min, facts.range(start + extents[d] - 1).max};
+    if (element->buffer->space == Space::Global) {
+      box.push_back(range);
+      continue;
+    }
     // An inner index that leaves its dimension runs on into the next row.
     if (d > 0 && !range.inside(0, limits[d].max)) return limits;
     box.push_back({std::clamp<int64_t>(range.min, 0, limits[d].max), std::clamp<int64_t>(range.max, 0, limits[d].max)});
@@ -31,7 +39,9 @@ std::vector<Range> box_of(const Expr& element, const Exprs& extents, const Facts
 
 class Collector {
  public:
-  explicit Collector(const Kernel& kernel) : kernel_(kernel), stray_(stray_buffers(kernel.body)) {}
+  /// Collects the accesses to `tensors`, or without them those to shared memory.
+  Collector(const Kernel& kernel, const BufferSet* tensors)
+      : kernel_(kernel), tensors_(tensors), stray_(tensors != nullptr ? BufferSet() : stray_buffers(kernel.body)) {}
 
   std::vector<SharedAccess> found;
 
@@ -40,8 +50,8 @@ class Collector {
       around_.step = &step;
       if (!step.bodies.empty()) {
         visit_own(step.stmt, step.scope.facts);
-      } else if (any_expr(step.stmt, [](const Expr& e) { return is_shared(e) || e->op == Op::Extern; })) {
-        walk(step.stmt, step.scope, [&](const Stmt& s, const Scope& scope) { visit_own(s, scope.facts); });
+      } else {
+        visit_leaf(step);
       }
       const SharedAccess outside = step.bodies.empty() ? SharedAccess() : around_;
       for (int which = 0; which < std::ssize(step.bodies); ++which) {
@@ -53,6 +63,29 @@ class Collector {
   }
 
  private:
+  bool is_wanted(const Expr& e) const {
+    return tensors_ != nullptr ? is_access(e) && tensors_->contains(storage_of(e->buffer)) : is_shared(e);
+  }
+
+  void visit_leaf(const Step& step) {
+    const auto is_in_loop = [](const auto& around) { return around.first->is_loop(); };
+    walk_each<Alloc>(step.stmt, [&](const Stmt& s, const Alloc& alloc) {
+      if (alloc.pointer && (s != step.stmt || std::any_of(around_.route.begin(), around_.route.end(), is_in_loop)))
+        moving_.insert(alloc.buffer);
+    });
+    if (!any_expr(step.stmt, [&](const Expr& e) { return is_wanted(e) || e->op == Op::Extern; })) return;
+    const size_t earlier = found.size();
+    walk(step.stmt, step.scope, [&](const Stmt& s, const Scope& scope) { visit_own(s, scope.facts); });
+    // The address decides which elements these are, and by its alignment who takes which.
+    const auto moves = [&](const Expr& e) { return is_access(e) && moving_.contains(storage_of(e->buffer)); };
+    if (moving_.empty() || !is_collective(step.stmt) || !any_expr(step.stmt, moves)) return;
+    for (SharedAccess& access : std::span(found).subspan(earlier)) {
+      access.width = 0;
+      access.extents.clear();
+      if (moves(access.element)) access.box = whole_box(access.element->buffer);
+    }
+  }
+
   void enter(const Step& step, int which) {
     around_.route.emplace_back(&step, which);
     if (step.is_role) around_.role = step.bodies[which].threads;
@@ -67,17 +100,22 @@ class Collector {
 
   void visit_own(const Stmt& s, const Facts& facts) {
     const Parallel* parallel = as<Parallel>(around_.step->stmt);
-    if (const Store* store = as<Store>(s); store != nullptr && is_shared(store->target)) {
+    if (const Store* store = as<Store>(s); store != nullptr && is_wanted(store->target)) {
       visit(store->value, facts);
       SharedAccess& access = add_element(store->target, store->value->type.bits(), facts);
       if (parallel != nullptr && parallel->asynchronous) access.engine = Engine::CpAsync;
     } else if (const Copy* copy = as<Copy>(s)) {
       const bool bulk = copy->mode == Copy::Mode::Bulk;
-      const Engine filler = copy->mode == Copy::Mode::Async ? Engine::CpAsync : Engine::Thread;
-      add_region(copy->from, bulk ? Engine::BulkStore : Engine::Thread, bulk, facts);
-      add_region(copy->to, bulk ? Engine::BulkLoad : filler, bulk, facts);
+      if (bulk && tensors_ != nullptr) return;
+      const Engine mover = copy->mode == Copy::Mode::Async ? Engine::CpAsync : Engine::Thread;
+      const bool is_dealt = is_collective(s) && !copy->block;
+      for (const Region* region : {&copy->from, &copy->to}) {
+        const Engine engine = !bulk ? mover : region == &copy->from ? Engine::BulkStore : Engine::BulkLoad;
+        SharedAccess* access = add_region(*region, engine, bulk, facts);
+        if (access != nullptr && is_dealt) access->extents = region->extents;
+      }
       if (copy->block) visit(copy->block, facts);
-      if (copy->barrier) add(copy->barrier, facts).kind = Kind::Signal;
+      if (copy->barrier && tensors_ == nullptr) add(copy->barrier, facts).kind = Kind::Signal;
     } else if (const Gemm* gemm = as<Gemm>(s)) {
       const Engine engine = gemm->asynchronous ? Engine::Product : Engine::Thread;
       const bool wgmma = gemm->instruction == Gemm::Instruction::Wgmma;
@@ -92,7 +130,7 @@ class Collector {
 
   void visit(const Expr& e, const Facts& facts) {
     if (e->op == Op::WgmmaWait) return;
-    if (is_shared(e)) {
+    if (is_wanted(e)) {
       e->op == Op::Load ? add_element(e, e->type.bits(), facts) : add(e, facts);
       return;
     }
@@ -100,7 +138,7 @@ class Collector {
       for (const Buffer& buffer : stray_) add(whole(buffer).origin, facts);
     }
     for (const Expr& arg : e->args) {
-      if (arg->op == Op::Address && is_shared(arg)) {
+      if (arg->op == Op::Address && is_wanted(arg)) {
         add_operand(e, arg, facts);
       } else {
         visit(arg, facts);
@@ -129,6 +167,7 @@ class Collector {
     for (const Expr& index : element->args) visit(index, facts);
     SharedAccess& access = found.emplace_back(around_);
     access.element = element;
+    access.facts = facts;
     access.kind = element->op == Op::Load || element->access == Access::Read ? Kind::Read : Kind::Write;
     if (!kernel_.placement(element->buffer).arrivals.empty()) access.kind = Kind::Signal;
     access.box = whole_box(element->buffer);
@@ -141,28 +180,41 @@ class Collector {
     if (!extents.empty()) extents.back() = width;
     SharedAccess& access = add(element, facts);
     access.box = box_of(element, extents, facts);
-    if (!as<Parallel>(around_.step->stmt)) access.width = width;
+    access.width = width;
     return access;
   }
 
-  void add_region(const Region& region, Engine engine, bool by_async_proxy, const Facts& facts) {
+  /// Null if the region is of no concern.
+  SharedAccess* add_region(const Region& region, Engine engine, bool by_async_proxy, const Facts& facts) {
     for (const Expr& extent : region.extents) visit(extent, facts);
-    if (!is_shared(region.origin)) return visit(region.origin, facts);
+    if (!is_wanted(region.origin)) {
+      visit(region.origin, facts);
+      return nullptr;
+    }
     SharedAccess& access = add(region.origin, facts);
     access.box = box_of(region.origin, region.extents, facts);
     access.engine = engine;
     access.by_async_proxy = by_async_proxy;
+    return &access;
   }
 
   const Kernel& kernel_;
+  const BufferSet* tensors_;
   BufferSet stray_;
+  BufferSet moving_;     ///< Tensors that a loop makes from an address.
   SharedAccess around_;  ///< The fields that follow from the place in the program.
 };
 
 }  // namespace
 
 std::vector<SharedAccess> shared_accesses(const Kernel& kernel, const Body& root) {
-  Collector collector(kernel);
+  Collector collector(kernel, nullptr);
+  collector.visit(root);
+  return std::move(collector.found);
+}
+
+std::vector<SharedAccess> global_accesses(const Kernel& kernel, const Body& root, const BufferSet& tensors) {
+  Collector collector(kernel, &tensors);
   collector.visit(root);
   return std::move(collector.found);
 }

@@ -1,9 +1,13 @@
-// Every access that a kernel makes to shared memory: by which threads, to which elements, and when it completes.
+// Every access that a kernel makes to shared or to global memory: by which threads, to which elements, and when it
+// completes.
 #pragma once
 
 #include "lower/outline.h"
 
 namespace tw {
+
+/// How far apart two different threads can be that touch one byte, at least one of them changing it.
+enum class Collision : uint8_t { None, WithinWarps, AcrossWarps };
 
 struct SharedAccess {
   enum class Kind : uint8_t { Read, Write, Atomic, Signal };  ///< A Signal uses an mbarrier.
@@ -16,8 +20,10 @@ struct SharedAccess {
   Engine engine = Engine::Thread;
   bool by_async_proxy = false;  ///< TMA or wgmma, even if it is awaited at once.
   std::vector<Range> box;       ///< Holds every index, in each dimension of the element's buffer.
-  /// Each thread touches just so many elements from `element` on. 0 for tile operations and opaque code.
+  /// Each thread or iteration touches just so many elements from `element` on. 0 for regions and opaque code.
   int width = 0;
+  Exprs extents;                                   ///< Of a region that the team's threads copy.
+  Facts facts;                                     ///< What is known where `element` stands.
   Exprs guards;                                    ///< Conditions that hold around it.
   std::vector<std::pair<const Step*, int>> route;  ///< The steps around it, outermost first, and the body of each.
   Threads role;                                    ///< The threads of the innermost role around it, if any.
@@ -31,6 +37,9 @@ struct SharedAccess {
 
 /// In program order.
 std::vector<SharedAccess> shared_accesses(const Kernel& kernel, const Body& root);
+
+/// Likewise, to the given tensors. Those of TMA are left out, as only the waits that are written for it order them.
+std::vector<SharedAccess> global_accesses(const Kernel& kernel, const Body& root, const BufferSet& tensors);
 
 /// Shared buffers whose address is kept in a variable or in memory, so that any opaque call may reach them.
 BufferSet stray_buffers(const Stmt& s);
