@@ -6,6 +6,8 @@ import enum
 
 
 class PassConfigKey(str, enum.Enum):
+    ARITH_Z3_RLIMIT = "arith.z3_rlimit"
+    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
     TIR_DISABLE_CSE = "tirx.disable_cse_tir"
     TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
@@ -18,6 +20,9 @@ class PassConfigKey(str, enum.Enum):
     TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_CPU_PARALLEL = "tl.cpu_parallel"
+    TL_CPU_PARALLEL_MIN_TRIP = "tl.cpu_parallel_min_trip"
+    TL_CUDA_COMPILER = "tl.cuda_compiler"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright import simulation, target
+from tilewright.env import env
 
 __all__ = [
+    "ascend_backend_compiled",
+    "default_target_is_cutedsl",
     "main",
+    "requires_ascend",
     "requires_cdna",
     "requires_cuda",
     "requires_cuda_compute_version",
@@ -22,6 +27,7 @@ __all__ = [
     "requires_cuda_compute_version_le",
     "requires_cuda_compute_version_lt",
     "requires_cuda_or_cdna",
+    "requires_cutedsl",
     "requires_gfx950",
     "requires_llvm",
     "requires_metal",
@@ -29,22 +35,29 @@ __all__ = [
     "requires_rocm",
     "set_random_seed",
     "torch_assert_close",
+    "without_kernel_cache",
 ]
+
+_SUPPORT = ("compile-and-run", "compile-only", "optional")
 
 
 class Requirement:
-    """Decorates a test, which is skipped unless the condition holds."""
+    """Decorates a test, which is skipped unless it can run; with support_required="compile-only", compile."""
 
-    def __init__(self, needed: str, is_met: Callable[[], bool]) -> None:
-        self._needed, self._is_met = needed, is_met
+    def __init__(self, needed: str, is_met: Callable[[], bool], always_compiles: bool = False) -> None:
+        self._needed, self._is_met, self._always_compiles = needed, is_met, always_compiles
 
-    def marks(self) -> list[Any]:
+    def marks(self, support_required: str = "compile-and-run") -> list[Any]:
         import pytest
 
-        return [pytest.mark.skipif(not self._is_met(), reason=f"needs {self._needed}")]
+        if support_required not in _SUPPORT:
+            raise ValueError(f"support_required is one of {', '.join(_SUPPORT)}, not {support_required!r}")
+        is_waived = support_required == "optional" or (support_required == "compile-only" and self._always_compiles)
+        return [pytest.mark.skipif(not (is_waived or self._is_met()), reason=f"needs {self._needed}")]
 
-    def __call__(self, test: Any) -> Any:
-        return self.marks()[0](test)
+    def __call__(self, test: Any = None, *, support_required: str = "compile-and-run") -> Any:
+        mark = self.marks(support_required)[0]
+        return mark if test is None else mark(test)
 
 
 def _capability() -> tuple[int, int] | None:
@@ -52,10 +65,34 @@ def _capability() -> tuple[int, int] | None:
     return None if arch is None else divmod(target.machine(arch).sm, 10)
 
 
-requires_cuda = requires_cuda_or_cdna = Requirement("an NVIDIA GPU", lambda: _capability() is not None)
-requires_rocm = requires_cdna = requires_gfx950 = Requirement("AMD's GPUs, which are not supported", lambda: False)
-requires_metal = Requirement("Metal, which is not supported", lambda: False)
-requires_llvm = Requirement("the LLVM target, which is not supported", lambda: False)
+def _unsupported(backend: str) -> Requirement:
+    return Requirement(f"{backend}, which is not supported", lambda: False)
+
+
+requires_cuda = requires_cuda_or_cdna = Requirement("an NVIDIA GPU", lambda: _capability() is not None, True)
+requires_rocm = requires_cdna = requires_gfx950 = _unsupported("ROCm")
+requires_metal, requires_llvm, requires_ascend, requires_cutedsl = map(
+    _unsupported, ("Metal", "the LLVM target", "Ascend", "CuTe DSL")
+)
+
+
+def ascend_backend_compiled() -> bool:
+    return False
+
+
+def default_target_is_cutedsl() -> bool:
+    return target.Target(env.TILELANG_DEFAULT_TARGET).kind.name == "cutedsl"
+
+
+@contextlib.contextmanager
+def without_kernel_cache() -> Iterator[None]:
+    """Whatever is compiled inside is compiled afresh."""
+    restore = env.enable_cache if env.is_cache_enabled() else lambda: None
+    env.disable_cache()
+    try:
+        yield
+    finally:
+        restore()
 
 
 def requires_cuda_compute_version(major_version: int, minor_version: int = 0, mode: str = "ge") -> Requirement:

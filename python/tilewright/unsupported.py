@@ -19,12 +19,16 @@ from tilewright.errors import UnsupportedError
 _TVM_FOLDER = os.path.join(os.path.dirname(__file__), "tvm")
 
 
+class MissingNameError(UnsupportedError, AttributeError):
+    """Also an AttributeError, so that programs can probe with `hasattr`."""
+
+
 class _Missing(types.ModuleType):
     """Stands for a module, function or class. It can be named, even in an annotation, but not used."""
 
     def __getattr__(self, name: str) -> _Missing:
         if name.startswith("_"):
-            raise AttributeError(f"`{self.__name__}.{name}` is not supported by Tilewright")
+            raise MissingNameError(f"`{self.__name__}.{name}` is not supported by Tilewright")
         return _Missing(f"{self.__name__}.{name}")
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
@@ -46,11 +50,11 @@ class _Alias(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and PathFinder.find_spec(name, self.__path__) is not None:
             return importlib.import_module(f"{self.__name__}.{name}")
-        raise AttributeError(f"`{self.__name__}.{name}` does not exist, or is not supported by Tilewright")
+        raise MissingNameError(f"`{self.__name__}.{name}` does not exist, or is not supported by Tilewright")
 
     def __setattr__(self, name: str, value: object) -> None:
         # Programs probe the language with hasattr, which an import elsewhere must not sway.
-        if not (isinstance(value, _Missing) and (self.__name__ == "tilelang.language" or name in vars(self))):
+        if not (isinstance(value, _Missing) and (self.__name__.endswith(".language") or name in vars(self))):
             super().__setattr__(name, value)
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-from tilewright import simulation
-from tilewright import target as targets
+from tilewright._core import ir
+from tilewright.tracing import PrimFunc
+from tilewright.tracing.buffers import as_place
 
 
 def cdiv(a: Any, b: Any) -> Any:
@@ -17,35 +21,57 @@ def next_power_of_2(x: int) -> int:
     return 1 << max(int(x) - 1, 0).bit_length()
 
 
-def get_target_compute_version(target: targets.TargetLike = None) -> str:
-    """Such as "9.0": of the target's architecture, else of the GPU."""
-    arch = targets.named_arch(targets.requested(target))
-    major, minor = divmod(targets.machine(targets.default_arch() if arch in (None, "c") else str(arch)).sm, 10)
-    return f"{major}.{minor}"
-
-
-def parse_compute_version(compute_version: str) -> tuple[int, int]:
-    major, minor = compute_version.split(".")[:2]
-    return int(major), int(minor)
-
-
-def get_num_sms(device_id: int = 0) -> int:
-    """Of a GPU. Where there is none, that of the simulated one."""
-    if simulation.active_arch() or targets.current_gpu() is None:
-        return simulation.settings().sm_count
-    return targets.gpu_at(device_id).sm_count
-
-
-def get_current_device() -> Any:
-    """Where tensors for a kernel belong, in a form that torch takes: a GPU's index, or "cpu"."""
-    import torch
-
-    return torch.cuda.current_device() if torch.cuda.is_available() and not simulation.active_arch() else "cpu"
-
-
 def apply_simplify(program: Any, inline_let: bool = False) -> Any:
     """Every program is simplified as it is compiled, so there is nothing to do beforehand."""
     return program
 
 
 simplify_prim_func = apply_simplify
+
+
+def get_prim_func_name(func: PrimFunc | None, default: str | None = None) -> str | None:
+    return default if func is None else func.name
+
+
+def deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> Callable[..., Any]:
+    """Makes a decorator, whose function warns at each call."""
+    fate = f", and will be removed in {phaseout_version}" if phaseout_version else ""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def warn_and_call(*args: Any, **kwargs: Any) -> Any:
+            warnings.warn(f"{method_name} is deprecated{fate}: use {new_method_name}", DeprecationWarning, stacklevel=2)
+            return function(*args, **kwargs)
+
+        return warn_and_call
+
+    return decorate
+
+
+def _is_in(space: ir.Space) -> Callable[[Any], bool]:
+    return lambda buffer: as_place(buffer, "what is asked about").buffer.space is space
+
+
+is_global, is_local, is_fragment = map(_is_in, (ir.Space.Global, ir.Space.Local, ir.Space.Fragment))
+is_shared = is_shared_dynamic = _is_in(ir.Space.Shared)
+
+
+def retrieve_shape(obj: Any) -> list[Any]:
+    """Of a buffer or a slice."""
+    return list(obj.shape)
+
+
+def retrieve_stride(obj: Any) -> list[Any]:
+    """Of the buffer that `obj` is, or lies in."""
+    return list(as_place(obj, "what is asked about").buffer.strides)
+
+
+def is_float8_dtype(dtype: Any) -> bool:
+    """Is torch's `dtype` one of the e4m3 and e5m2 formats?"""
+    return str(dtype).startswith(("torch.float8_e4m3", "torch.float8_e5m2"))
+
+
+def fp8_remove_negative_zeros_(tensor: Any) -> None:
+    import torch
+
+    tensor.view(torch.uint8)[tensor == 0] = 0

@@ -13,7 +13,7 @@ import tilewright
 from tilewright.compilation import callbacks
 from tilewright.compilation.build import Variant
 from tilewright.errors import KernelError
-from tilewright.utils import get_num_sms
+from tilewright.devices import get_num_sms
 
 HOPPER = Device("sm_90a")
 TILE, BLOCKS, STEPS = 64, 6, 4

@@ -8,7 +8,7 @@ from tilewright.language._allocation import alloc_var
 from tilewright.language._arithmetic import ceildiv
 from tilewright.tracing.buffers import Cell
 from tilewright.tracing.expressions import call
-from tilewright.utils import get_num_sms
+from tilewright.devices import get_num_sms
 
 __all__ = ["PersistentTileScheduler"]
 

@@ -10,7 +10,7 @@ AnyDType = Any
 get_tvm_dtype = dtype
 
 _NUMBERS = [name for name in SCALAR_BITS if "int" in name or "float" in name]
-NAMES = (*SCALAR_BITS, *ALIASES, *(f"{name}x{lanes}" for name in _NUMBERS for lanes in (2, 4, 8, 16, 32)))
+NAMES = (*SCALAR_BITS, *ALIASES, *(f"{name}x{lanes}" for name in _NUMBERS for lanes in (2, 4, 8, 16, 32, 64)))
 globals().update({name: dtype(name) for name in NAMES})
 
 __all__ = ["AnyDType", "dtype", "get_tvm_dtype", *NAMES]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.compilation import KernelParam
-from tilewright.utils import get_current_device
+from tilewright.devices import get_current_device
 
 _GIVE_INPUTS = "give a profiler input_tensors, or the autotuner supply_prog or `with set_autotune_inputs(...)`"
 

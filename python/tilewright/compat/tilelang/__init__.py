@@ -17,7 +17,7 @@ from tilewright.language import dtypes
 from tilewright.layout import Fragment, Layout
 from tilewright.profiler import Profiler, TensorSupplyType
 from tilewright.tracing import dtype as DataType
-from tilewright.utils import cdiv, next_power_of_2
+from tilewright.utils import cdiv, deprecated, next_power_of_2
 
 __version__ = f"0.1.15+tilewright.{__tilewright__.__version__}"
 
@@ -33,6 +33,7 @@ __all__ = [
     "autotune",
     "cdiv",
     "compile",
+    "deprecated",
     "disable_cache",
     "dtypes",
     "enable_cache",

@@ -1,1 +1,3 @@
+from tilelang.cuda.target import *
+from tilelang.rocm.target import *
 from tilewright.target import determine_target

@@ -1,1 +1,2 @@
 from tilewright.language import *
+from tilewright.language import __all__
