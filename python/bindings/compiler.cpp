@@ -27,6 +27,8 @@ void bind_settings(nb::module_& m) {
       .def_rw("tma", &Options::tma)
       .def_rw("wgmma", &Options::wgmma)
       .def_rw("async_copy", &Options::async_copy)
+      .def_rw("complete_async_copies", &Options::complete_async_copies)
+      .def_rw("reuse_shared_memory", &Options::reuse_shared_memory)
       .def_rw("line_directives", &Options::line_directives)
       .def_rw("source_is_edited", &Options::source_is_edited)
       .def_rw("bounded_waits", &Options::bounded_waits)

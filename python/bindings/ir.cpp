@@ -202,6 +202,11 @@ void bind_functions(nb::module_& m) {
       .def("set_map", [](Kernel& k, const Buffer& b, const IndexMap& map) { k.placements[storage_of(b)].map = map; })
       .def("set_safe_value",
            [](Kernel& k, const Buffer& b, const Expr& value) { k.placements[storage_of(b)].safe_value = value; })
+      .def("add_tensor_map",
+           [](Kernel& k, const Expr& var, const Buffer& tensor, Type type, const Exprs& extents,
+              const Exprs& byte_strides, const std::vector<int>& box, int swizzle_bytes) {
+             k.tensor_maps.push_back({var, storage_of(tensor), type, extents, byte_strides, box, swizzle_bytes});
+           })
       .def("set_arrivals", [](Kernel& k, const Buffer& b, const std::vector<int>& arrivals) {
         k.placements[storage_of(b)].arrivals = arrivals;
       });
@@ -219,7 +224,10 @@ void bind_functions(nb::module_& m) {
       .def_ro("name", &Function::name)
       .def("renamed",
            [](Function function, const std::string& name) {
-             for (Kernel& kernel : function.kernels) kernel.name.replace(0, function.name.size(), name);
+             for (Kernel& kernel : function.kernels) {
+               if (kernel.name.starts_with(function.name + "_kernel"))
+                 kernel.name.replace(0, function.name.size(), name);
+             }
              function.name = name;
              return function;
            })

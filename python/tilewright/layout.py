@@ -18,8 +18,12 @@ from tilewright.tracing.frames import index_names
 __all__ = [
     "Fragment",
     "Layout",
+    "PartialFragment",
     "make_full_bank_swizzled_layout",
     "make_fully_replicated_layout_fragment",
+    "make_fully_replicated_partial_fragment",
+    "make_gemm_fragment_8x8",
+    "make_gemm_fragment_8x8_transposed",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
     "make_quarter_bank_swizzled_layout",
@@ -74,6 +78,22 @@ class Layout:
 
     def get_output_shape(self) -> list[Index]:
         return [simplified(as_index(wrap(self._index_map([result]).size))) for result in self._results]
+
+    def get_forward_vars(self) -> list[Var]:
+        return list(self._vars)
+
+    def get_forward_index(self) -> list[Index]:
+        """In terms of `get_forward_vars`."""
+        return list(self._results)
+
+    index = forward_index = property(get_forward_index)
+    input_size = property(get_input_shape)
+
+    def get_linearized_forward_index(self) -> Index:
+        return as_index(wrap(self._index_map().offset))
+
+    def map_linearized_forward_index(self, indices: Sequence[Any]) -> Index:
+        return self._apply(self.get_linearized_forward_index(), indices)
 
     def map_forward_index(self, indices: Sequence[Any]) -> list[Index]:
         return [self._apply(result, indices) for result in self._results]
@@ -221,6 +241,8 @@ class Fragment(Layout):
     def get_output_shape(self) -> list[Index]:
         return super().get_output_shape() if self._results else [self._table.columns]
 
+    forward_thread = property(lambda self: self.thread)
+
     def get_thread_size(self) -> int:
         return len(self._table.cells) // self._table.columns
 
@@ -232,6 +254,15 @@ class Fragment(Layout):
 
     def __repr__(self) -> str:
         return f"Fragment({show_shape(self._shape)}, {show_shape(self._vars)} -> thread {self.thread})"
+
+
+class PartialFragment(Fragment):
+    """A layout of a reducer's partial results, in which every `combine` replicas add up. It is a hint."""
+
+    def __init__(self, *args: Any, combine: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if combine is not None and (combine < 1 or self.replicate_size % combine):
+            raise KernelValueError(f"`combine` must evenly divide the {self.replicate_size} replicas, but is {combine}")
 
 
 def _buffer_of(tile: Any) -> Buffer:
@@ -288,6 +319,19 @@ def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment
     return Fragment(_buffer_of(buffer).shape, forward_thread_fn=lambda *indices: 0).replicate(threads)
 
 
-def make_linear_layout(buffer: Any) -> Layout:
+def make_fully_replicated_partial_fragment(shape: Any, thread_extent: int) -> PartialFragment:
+    return PartialFragment(shape, forward_thread_fn=lambda *indices: indices[-1], replicate=thread_extent)
+
+
+def make_gemm_fragment_8x8() -> Fragment:
+    """One of ldmatrix's matrices: four lanes to a row, and two neighbours to a lane."""
+    return Fragment((8, 8), lambda row, column: (row * 4 + column // 2, column % 2))
+
+
+def make_gemm_fragment_8x8_transposed() -> Fragment:
+    return Fragment((8, 8), lambda row, column: (column * 4 + row // 2, row % 2))
+
+
+def make_linear_layout(buffer: Any = None, *, buffer_or_load_or_region: Any = None) -> Layout:
     """Row-major order."""
-    return Layout(_buffer_of(buffer).shape, lambda *indices: indices)
+    return Layout(_buffer_of(buffer_or_load_or_region if buffer is None else buffer).shape, lambda *indices: indices)

@@ -23,6 +23,7 @@ bool only_waits(Op op) {
     case Op::TmaWaitWritten:
     case Op::AwaitEarlierKernel:
     case Op::AdmitNextKernel:
+    case Op::Prefetch:
     case Op::BeginBlock:
     case Op::Record:
     case Op::GrowRegisters:

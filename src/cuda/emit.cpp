@@ -95,7 +95,7 @@ class KernelPrinter {
     }
     for (const TensorMap& map : kernel_.tensor_maps) {
       const std::string name = names_.claim(map.var->text);
-      exprs_.bind(map.var, prefix(kPointer, "&", {name, kPointer}));
+      exprs_.bind(map, name);
       list.push_back("const __grid_constant__ tw::TensorMap " + name);
     }
     for (const Expr& scalar : kernel_.scalar_args)

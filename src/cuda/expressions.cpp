@@ -161,7 +161,17 @@ Code ExprPrinter::external(const Expr& e) {
     return is_narrow_float(is_access(value) ? value->buffer->type : value->type);
   };
   if (is_toolkits(e) || std::any_of(e->args.begin(), e->args.end(), is_toolkits)) library_.use_toolkit_types();
-  return invoke(e->type, e->text, print_all(e->args));
+  Codes operands = print_all(e->args);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (e->args[i]->op == Op::Var && tensor_maps_.contains(e->args[i]))
+      operands[i] = prefix(kPointer, "*", pointer_to("const CUtensorMap", operands[i]));
+  }
+  return invoke(e->type, e->text, operands);
+}
+
+void ExprPrinter::bind(const TensorMap& map, const std::string& name) {
+  bind(map.var, prefix(kPointer, "&", {name, kPointer}));
+  tensor_maps_.insert(map.var);
 }
 
 Code ExprPrinter::call_printf(const Expr& e) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "cuda/numbers.h"
+#include "ir/function.h"
 #include "ir/stmt.h"
 
 namespace tw::cuda {
@@ -16,6 +17,8 @@ class ExprPrinter {
   void bind(const Expr& var, Code code) { vars_[var] = std::move(code); }
   /// From now on `storage` and its views go by `name`: an array or a pointer, or a scalar if local and of rank 0.
   void bind(const Buffer& storage, std::string name) { buffers_[storage] = std::move(name); }
+  /// From now on `map` prints as the address of the parameter `name`, which extern functions get by reference.
+  void bind(const TensorMap& map, const std::string& name);
 
   std::string type_name(Type type) { return numbers_.type_name(type); }
 
@@ -46,6 +49,7 @@ class ExprPrinter {
   Numbers numbers_;
   std::map<Expr, Code, ByAge> vars_;
   std::map<Buffer, std::string, ByAge> buffers_;
+  std::set<Expr, ByAge> tensor_maps_;
 };
 
 /// Is `buffer` printed as a plain variable?

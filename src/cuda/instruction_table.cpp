@@ -170,6 +170,10 @@ Instruction describe(const Expr& call, const Target& target) {
     case Op::TmaCommit: return row("cp.async.bulk.commit_group;");
     case Op::TmaWait: return row("cp.async.bulk.wait_group.read $kGroups;", {groups});
     case Op::TmaWaitWritten: return row("cp.async.bulk.wait_group $kGroups; fence.proxy.async.global;", {groups});
+    case Op::Prefetch: {
+      const int level = literal(call, 1);
+      return {format("prefetch_l{}", level), format("prefetch.global.L{} [$at];", level), {{"at", Global}}, false};
+    }
     case Op::TmaPrefetchMap: return row("prefetch.tensormap [$map];", {{"map", Pointer}});
 
     case Op::GrowRegisters: return row("setmaxnreg.inc.sync.aligned.u32 $kCount;", {count});

@@ -50,6 +50,7 @@ constexpr TypeName kTypeNames[] = {
     {"fp8_e5_t", "unsigned char", true, "__nv_fp8_e5m2", "cuda_fp8.h"},
     {"fp8_e8_t", "unsigned char", true},
     {"fp4_e2_t", "unsigned char", true},
+    {"CUtensorMap", "struct CUtensorMap_st"},
 };
 
 // NVRTC declares these by itself, but nvcc does not.
@@ -57,6 +58,12 @@ constexpr std::pair<std::string_view, std::string_view> kSystemCalls[] = {
     {"printf", R"(extern "C" __host__ __device__ int printf(const char*, ...);)"},
     {"__assertfail",
      R"(extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);)"},
+};
+
+// TileLang's headers define these, and imported source is written to follow those.
+constexpr std::pair<std::string_view, std::string_view> kMacros[] = {
+    {"TL_DEVICE", "__device__ __forceinline__"},
+    {"TL_DEVICE_NOINLINE", "__device__ __noinline__"},
 };
 
 struct Mentions {
@@ -132,6 +139,10 @@ std::string Library::preamble(std::string_view code) const {
 
   for (const auto& [name, declaration] : kSystemCalls) {
     if (mentions.others.contains(name)) types += format("#ifndef __CUDACC_RTC__\n{}\n#endif\n", declaration);
+  }
+
+  for (const auto& [name, meaning] : kMacros) {
+    if (mentions.others.contains(name)) types += format("#ifndef {}\n#define {} {}\n#endif\n", name, name, meaning);
   }
 
   std::string text;

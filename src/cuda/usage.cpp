@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/effects.h"
+#include "target/tma.h"
 
 namespace tw::cuda {
 namespace {
@@ -20,7 +21,8 @@ bool changes_around_tma(const Kernel& kernel, const Buffer& tensor, bool is_writ
     const auto stores = [&](const Expr& e) {
       return (e->op == Op::TmaStore || e->op == Op::TmaAdd) && e->args[1] == map.var;
     };
-    return storage_of(map.tensor) == tensor && (is_written_by_threads || any_expr(kernel.body, stores));
+    return storage_of(map.tensor) == tensor &&
+           (is_written_by_threads || any_expr(kernel.body, stores) || is_passed_to_extern(map, kernel));
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "arith/facts.h"
 #include "ir/effects.h"
+#include "target/tma.h"
 
 namespace tw {
 namespace {
@@ -41,7 +42,13 @@ Candidates find_candidates(const Stmt& body) {
 void make_assumptions(Function& function, const Target& target, const Options& options) {
   Stmts bodies;
   for (const Kernel& kernel : function.kernels) bodies.push_back(kernel.body);
-  const Effects effects = effects_of(seq(bodies));
+  Effects effects = effects_of(seq(bodies));
+  for (const Kernel& kernel : function.kernels) {
+    for (const TensorMap& map : kernel.tensor_maps) {
+      effects.reads.insert(map.tensor);
+      if (is_passed_to_extern(map, kernel)) effects.writes.insert(map.tensor);
+    }
+  }
   const Candidates candidates = find_candidates(seq(bodies));
   function.assumes_aligned = options.assume_aligned;
 

@@ -27,7 +27,8 @@ struct Pass {
 constexpr auto kPlanning = std::to_array<Pass>({
     {"check-overruns", check_overruns},
     {"check-lost-updates", check_lost_updates},
-    {"check-limits", check_limits},        // after the overruns, which can make a fragment grow
+    {"check-limits", check_limits},  // after the overruns, which can make a fragment grow
+    {"complete-async-copies", complete_async_copies},
     {"forward-outputs", forward_outputs},  // while the copies are still whole
     {"lift-launch-waits", lift_launch_waits},
     {"spread-scans", spread_scans},

@@ -158,7 +158,8 @@ class Collector {
       if (has_trait(call->op, Trait::Mbarrier)) access.kind = Kind::Signal;
       if (call->op == Op::LoadMatrix || call->op == Op::Descriptor) access.kind = Kind::Read;
       if (call->op == Op::Descriptor) access.engine = Engine::Product;
-      access.by_async_proxy = call->op == Op::Descriptor;
+      if (call->op == Op::TmaLoad) access.engine = Engine::BulkLoad;
+      access.by_async_proxy = call->op == Op::Descriptor || call->op == Op::TmaLoad;
     }
   }
 

@@ -44,7 +44,8 @@ int64_t alignment_of(const Kernel& kernel, const Tenant& tenant, const Accesses&
   constexpr int64_t kMbarrier = 8, kBankRow = 128, kSwizzlePattern = 1024;
   const Placement& placement = kernel.placement(tenant.buffer);
   if (!placement.arrivals.empty()) return kMbarrier;
-  if (placement.map) return kSwizzlePattern;
+  // So far, any tensor map is the author's own, and may swizzle whichever tile it fills.
+  if (placement.map || (!kernel.tensor_maps.empty() && tenant.bytes >= kBankRow)) return kSwizzlePattern;
   const bool by_proxy = std::any_of(accesses.begin(), accesses.end(), [](auto* one) { return one->by_async_proxy; });
   return by_proxy || tenant.bytes >= kSwizzlePattern ? kBankRow : kVectorBytes;
 }
@@ -129,6 +130,7 @@ Tenants find_tenants(const Kernel& kernel, const Context& context) {
     const Placement::Ordering ordering = kernel.placement(buffer).ordering;
     const bool scheduled = ordering == Placement::Ordering::Scheduled;
     tenant.may_spill = ordering == Placement::Ordering::Always && !tenant.exclusive;
+    tenant.exclusive |= !context.options.reuse_shared_memory && ordering != Placement::Ordering::Always;
     for (const SharedAccess* access : accesses) {
       // A producer starts at once, and has finished when its last stage has been read.
       if (scheduled && is_produced(*access, accesses)) {

@@ -43,6 +43,9 @@ void check_overruns(Kernel& kernel, const Context& context);
 /// Warns of a parallel loop whose iterations plainly update one element of shared or global memory.
 void check_lost_updates(Kernel& kernel, const Context& context);
 
+/// If the options leave them to the compiler and the kernel awaits none, its asynchronous copies become plain ones.
+void complete_async_copies(Kernel& kernel, const Context& context);
+
 /// A scan with few lines becomes a Parallel loop in which several lanes of a warp share each.
 void spread_scans(Kernel& kernel, const Context& context);
 

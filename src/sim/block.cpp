@@ -314,6 +314,7 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
     case Op::BeginBlock:
     case Op::Record:
     case Op::PinRegisters:
+    case Op::Prefetch:
     case Op::TmaPrefetchMap: break;  // These only steer the device compiler and a cache.
     case Op::Print: print(warp, in, lanes); break;
     case Op::Assert:

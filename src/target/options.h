@@ -12,6 +12,8 @@ struct Options {
   bool tma = true;
   bool wgmma = true;
   bool async_copy = true;
+  bool complete_async_copies = false;  ///< The author left it to the compiler to await them.
+  bool reuse_shared_memory = true;
   bool line_directives = false;
   bool source_is_edited = false;  ///< By a callback, whose code may read the hardware's indices and use any barrier.
   bool bounded_waits = false;     ///< A wait for an mbarrier that lasts for seconds fails, and names it.

@@ -235,4 +235,10 @@ BulkPlan plan_bulk_copy(const Copy& copy, const Facts& facts, const Kernel& kern
   }
 }
 
+bool is_passed_to_extern(const TensorMap& map, const Kernel& kernel) {
+  return any_expr(kernel.body, [&](const Expr& e) {
+    return e->op == Op::Extern && std::find(e->args.begin(), e->args.end(), map.var) != e->args.end();
+  });
+}
+
 }  // namespace tw

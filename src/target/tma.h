@@ -21,6 +21,9 @@ struct BulkPlan {
 /// Plans `copy`, between global and shared memory in either direction, where `facts` hold.
 BulkPlan plan_bulk_copy(const Copy& copy, const Facts& facts, const Kernel& kernel, const Context& context);
 
+/// Does extern code get `map`, and with it a way to write the tensor?
+bool is_passed_to_extern(const TensorMap& map, const Kernel& kernel);
+
 /// The shared address of a box that has no swizzle is a multiple of this.
 inline constexpr int kBulkAlignment = 128;
 

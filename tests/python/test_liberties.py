@@ -12,8 +12,8 @@ import tilelang.language as T
 import tilewright
 from tilewright.compilation import callbacks
 from tilewright.compilation.build import Variant
-from tilewright.errors import KernelError
 from tilewright.devices import get_num_sms
+from tilewright.errors import KernelError
 
 HOPPER = Device("sm_90a")
 TILE, BLOCKS, STEPS = 64, 6, 4

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.compilation import callbacks
 from tilewright.env import env
-from tilewright.errors import KernelWarning
+from tilewright.errors import KernelWarning, UnsupportedError
 from tilewright.pass_configs import PassConfigKey as Key
 from tilewright.toolchain import flags as nvcc_flags
 from tilewright.tracing import PrimFunc
@@ -23,6 +23,8 @@ _OPTIONS = {
     Key.TL_DISABLE_TMA_LOWER: ("tma", False),
     Key.TL_DISABLE_WGMMA: ("wgmma", False),
     Key.TL_ENABLE_ASYNC_COPY: ("async_copy", True),
+    Key.TL_ENABLE_AUTO_WARP_SPECIALIZATION: ("complete_async_copies", True),
+    Key.TL_DISABLE_SHARED_MEMORY_REUSE: ("reuse_shared_memory", False),
     Key.TL_EMIT_LINE_DIRECTIVES: ("line_directives", True),
 }
 _LAYOUT_FORMATS = ("txt", "svg", "png", "pdf")
@@ -38,6 +40,10 @@ class Settings:
     def of(func: PrimFunc, pass_configs: Mapping[Any, Any] | None, flags: str | Iterable[str] | None) -> Settings:
         """The caller's configs win over the program's own, and the flags of both count."""
         configs = {**_known(func.pass_configs), **_known(pass_configs or {})}
+        if configs.get(Key.TL_DISABLE_FAST_MATH):
+            configs.pop(Key.TL_ENABLE_FAST_MATH, None)
+        if configs.get(Key.TIR_ADD_LOWER_PASS):
+            raise UnsupportedError("TIR_ADD_LOWER_PASS is not supported", "rewrite the program before compiling it")
         options = {name: bool(configs[key]) == on for key, (name, on) in _OPTIONS.items() if key in configs}
         given = (flags, func.compile_flags, configs.get(Key.TL_DEVICE_COMPILE_FLAGS))
         translated = list(nvcc_flags.translate(word for part in given for word in nvcc_flags.split(part)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright.cuda import intrinsics
 from tilewright.language import (
     _allocation,
     _annotations,
@@ -12,23 +13,26 @@ from tilewright.language import (
     _clusters,
     _control,
     _copies,
+    _cuda_kernels,
     _debugging,
     _externs,
     _functions,
+    _instructions,
     _launch,
     _products,
     _random,
     _reducers,
     _reductions,
     _schedulers,
+    _statements,
     _tensors,
     _warps,
     _words,
     dtypes,
     fp8,
 )
-from tilewright.layout import Fragment, Layout
-from tilewright.tracing import PrimFunc, Var, dtype
+from tilewright.layout import Fragment, Layout, PartialFragment
+from tilewright.tracing import PrimFunc, Var
 from tilewright.tracing.buffers import Cell as Ref
 from tilewright.tracing.expressions import Expr as PrimExpr
 from tilewright.tracing.programs import macro, prim_func
@@ -42,9 +46,11 @@ _PARTS = (
     _clusters,
     _control,
     _copies,
+    _cuda_kernels,
     _debugging,
     _externs,
     _functions,
+    _instructions,
     _launch,
     _asynchrony,
     _products,
@@ -52,24 +58,24 @@ _PARTS = (
     _reducers,
     _reductions,
     _schedulers,
+    _statements,
     _tensors,
     _warps,
     _words,
+    dtypes,
+    intrinsics,
 )
-_GATHERED = {
-    **{name: getattr(part, name) for part in _PARTS for name in part.__all__},
-    **{name: getattr(dtypes, name) for name in dtypes.NAMES},
-}
+_GATHERED = {name: getattr(part, name) for part in _PARTS for name in part.__all__}
 globals().update(_GATHERED)
 
 __all__ = [
     "Fragment",
     "Layout",
+    "PartialFragment",
     "PrimExpr",
     "PrimFunc",
     "Ref",
     "Var",
-    "dtype",
     "dtypes",
     "fp8",
     "macro",

@@ -2,6 +2,7 @@
 # ruff: noqa: F403
 from typing import Any
 
+from tilewright.cuda.intrinsics import *
 from tilewright.language import dtypes as dtypes
 from tilewright.language import fp8 as fp8
 from tilewright.language._allocation import *
@@ -13,20 +14,24 @@ from tilewright.language._classes import *
 from tilewright.language._clusters import *
 from tilewright.language._control import *
 from tilewright.language._copies import *
+from tilewright.language._cuda_kernels import *
 from tilewright.language._debugging import *
 from tilewright.language._externs import *
 from tilewright.language._functions import *
+from tilewright.language._instructions import *
 from tilewright.language._launch import *
 from tilewright.language._products import *
 from tilewright.language._random import *
 from tilewright.language._reducers import *
 from tilewright.language._reductions import *
 from tilewright.language._schedulers import *
+from tilewright.language._statements import *
 from tilewright.language._tensors import *
 from tilewright.language._warps import *
 from tilewright.language._words import *
 from tilewright.layout import Fragment as Fragment
 from tilewright.layout import Layout as Layout
+from tilewright.layout import PartialFragment as PartialFragment
 from tilewright.tracing import PrimFunc as PrimFunc
 from tilewright.tracing import Var as Var
 from tilewright.tracing import dtype as dtype

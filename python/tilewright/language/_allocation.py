@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError, UnsupportedError
+from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Barriers, Buffer, Cell, Element, as_shape, is_one, show_shape, simplified
 from tilewright.tracing.dtypes import UINT64
@@ -64,7 +65,7 @@ def lasting_cell(name: str, dtype: Any) -> Element:
 def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", annotations: Any = None) -> Buffer:
     """A buffer in the memory that `scope` names. It is uninitialised, unless `annotations` has "tl.local_var_init"."""
     buffer = Buffer(shape, dtype, _space_named(scope))
-    init = (annotations or {}).get("tl.local_var_init")
+    init = options_of("T.alloc_buffer", annotations, **{"tl.local_var_init": None})["tl.local_var_init"]
     if init is not None:
         if buffer.space is not ir.Space.Local or not is_one(buffer.size):
             raise UnsupportedError('"tl.local_var_init" sets only a local buffer of one element', "use T.fill")

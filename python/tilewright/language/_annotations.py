@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError
-from tilewright.layout import Fragment, Layout
+from tilewright.layout import Fragment, Layout, PartialFragment
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, flatten, provably, show_shape, unflatten
 from tilewright.tracing.expressions import Literal, as_condition, convert, require_int
@@ -16,6 +17,7 @@ from tilewright.tracing.parameters import TensorParameter
 from tilewright.tracing.prim_func import COMPILE_FLAGS, PASS_CONFIGS
 
 __all__ = [
+    "WSID",
     "annotate_compile_flags",
     "annotate_consumer_reg_alloc",
     "annotate_l2_hit_ratio",
@@ -25,13 +27,18 @@ __all__ = [
     "annotate_producer_reg_dealloc",
     "annotate_restrict_buffers",
     "annotate_safe_value",
+    "annotate_ws_pipeline_depth",
     "assume",
     "disable_warp_group_reg_alloc",
     "func_attr",
     "import_source",
     "no_set_max_nreg",
     "use_swizzle",
+    "ws_op",
 ]
+
+#: The key of the annotation by which a schedule names an operation.
+WSID = "tl.ws_op_id"
 
 
 def _as_buffer(value: Any, what: str) -> Buffer:
@@ -48,6 +55,10 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
 
 def _pin(buffer: Buffer, layout: Any) -> None:
     trace = state.current("T.annotate_layout")
+    if buffer.space is ir.Space.Local and isinstance(layout, Fragment):
+        return  # Each thread has all of a local array, whichever of its elements it is said to use.
+    if buffer.space is ir.Space.Fragment and isinstance(layout, PartialFragment):
+        return  # Where a reducer's partial results lie is the compiler's affair.
     if (buffer.space is ir.Space.Fragment) != isinstance(layout, Fragment):
         raise KernelTypeError(
             f"`{buffer}` is in the scope {buffer.scope()}, so it cannot have the layout `{layout}`",
@@ -128,9 +139,9 @@ def annotate_restrict_buffers(*buffers: Buffer) -> None:
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
     """Suggests walking the grid `panel_size` rows, or columns, at a time."""
-    if order not in ("row", "column", "col"):
+    if order not in ("row", "column", "col", "mlx"):
         raise KernelValueError(f"{order!r} is no order for T.use_swizzle", 'use "row" or "column"')
-    panel = require_int(panel_size, "`panel_size`") * (1 if order == "row" else -1) if enable else 0
+    panel = require_int(panel_size, "`panel_size`") * (-1 if order.startswith("col") else 1) if enable else 0
     state.current("T.use_swizzle").annotate(lambda kernel: setattr(kernel, "block_panel", panel))
 
 
@@ -178,8 +189,13 @@ def func_attr(attrs: Mapping[str, Any]) -> None:
 
 
 def _hint(*args: Any, **kwargs: Any) -> None:
-    """A hint on registers or caches, whose use the compiler decides for itself."""
+    """A hint on registers, caches or stages, whose use the compiler decides for itself."""
 
 
 no_set_max_nreg = disable_warp_group_reg_alloc = annotate_l2_hit_ratio = _hint
-annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = _hint
+annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = annotate_ws_pipeline_depth = _hint
+
+
+def ws_op(op_id: str) -> AbstractContextManager[None]:
+    """Names the statements inside it for a schedule. The compiler makes its own."""
+    return nullcontext()

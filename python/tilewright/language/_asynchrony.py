@@ -25,6 +25,8 @@ __all__ = [
     "mbarrier_wait_parity",
     "pdl_sync",
     "pdl_trigger",
+    "ptx_arrive_barrier",
+    "ptx_arrive_barrier_expect_tx",
     "ptx_arrive_cluster_barrier",
     "ptx_commit_group",
     "ptx_cp_async",
@@ -59,7 +61,7 @@ def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> Operation:
     return operation("mbar_wait", barrier_address(mbarrier), convert(parity, INT32))
 
 
-barrier_arrive = ptx_arrive_cluster_barrier = mbarrier_arrive
+barrier_arrive = ptx_arrive_barrier = ptx_arrive_cluster_barrier = mbarrier_arrive
 barrier_wait = mbarrier_wait_parity
 
 
@@ -70,6 +72,9 @@ def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> Operation:
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> Operation:
     return operation("mbar_arrive_expect", barrier_address(mbarrier), convert(tx, INT32))
+
+
+ptx_arrive_barrier_expect_tx = mbarrier_arrive_expect_tx
 
 
 def cp_async_barrier_noinc(barrier: Any) -> Operation:

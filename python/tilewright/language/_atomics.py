@@ -8,6 +8,7 @@ from tilewright._core import ir
 from tilewright.errors import KernelValueError, UnsupportedError
 from tilewright.language._control import loop_table
 from tilewright.language._copies import paired_regions
+from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, Region, as_element, as_region
 from tilewright.tracing.expressions import Expr, call, convert, wrap
@@ -44,7 +45,7 @@ def _follows_thread(element: Element) -> bool:
 def _update(
     op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool, annotations: Any = None
 ) -> Expr | Operation:
-    annotated: Any = (annotations or {}).get("memory_order")
+    annotated, layout = options_of(f"T.{op}", annotations, memory_order=None, parallel_loop_layout=None).values()
     if annotated in range(len(_ORDERS)):  # An annotation may number the orders as C++ does.
         annotated = list(_ORDERS)[int(annotated)]
     order, loc = _order(op, memory_order or annotated), state.here()
@@ -59,7 +60,7 @@ def _update(
     operand = convert(value, target.dtype).node if source is None else source.node
     # Each element counts once, even from a local array, unless every thread names a destination of its own.
     per_thread = source is not None and source.buffer.space is ir.Space.Local and _follows_thread(target.first)
-    table = loop_table(target.varying, None, annotations)
+    table = loop_table(target.varying, layout)
     return Operation(ir.tile_atomic(loc, op, target.node, operand, order, per_thread, table))
 
 

@@ -21,6 +21,7 @@ from tilewright.language._launch import (
     remote_rank,
     team_leader,
 )
+from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Region
 from tilewright.tracing.dtypes import INT32
@@ -131,16 +132,19 @@ def copy_cluster(
 ) -> Operation:
     """Copies a shared tile to the block of rank `dst_block`, and then arrives once at its `remote_barrier`. Or else
     gives all blocks of `cluster_mask` the global tile that the first of them names, and each other block its own."""
+    given = {"dst_block": dst_block, "cluster_mask": cluster_mask, "barrier": remote_barrier}
+    options = options_of("T.copy_cluster", annotations, **given, parallel_loop_layout=loop_layout, disable_tma=False)
+    dst_block, cluster_mask, remote_barrier, loop_layout, disable_tma = options.values()
     if dst_block is not None and cluster_mask:
         raise KernelValueError("T.copy_cluster takes `dst_block` or `cluster_mask`, but not both")
     source, target = paired_regions(src, dst, "T.copy_cluster")
-    table = loop_table(target.varying, loop_layout, annotations)
+    table = loop_table(target.varying, loop_layout)
     if dst_block is not None:
         return _push(source, target, dst_block, remote_barrier, table is not None)
     if remote_barrier is not None:
         raise KernelValueError("T.copy_cluster needs `dst_block` to go with `remote_barrier`")
     if not cluster_mask:
-        return copy(src, dst, loop_layout=loop_layout, annotations=annotations)
+        return copy(src, dst, loop_layout=loop_layout, disable_tma=disable_tma)
     mask = rank_mask(cluster_mask, "T.copy_cluster")
     # A multicast is TMA's, and all threads await it, so only the other blocks have a loop to lay out.
     if table is None:

@@ -9,6 +9,7 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelTypeError, KernelValueError, UnsupportedError
 from tilewright.language._launch import get_block_binding, get_block_extent, get_thread_binding, get_thread_extent
+from tilewright.language._options import options_of
 from tilewright.layout import Fragment
 from tilewright.tracing import state
 from tilewright.tracing.buffers import as_shape, provably, show_shape, simplified, unflatten
@@ -29,7 +30,6 @@ __all__ = [
     "Vectorized",
     "evaluate",
     "grid",
-    "loop_break",
     "parallel",
     "serial",
     "thread_binding",
@@ -41,7 +41,8 @@ __all__ = [
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Loop:
     """A loop that each thread runs in order, as `range` does in a kernel."""
-    return SerialLoop(start, stop, step)
+    stages = options_of("T.serial", annotations, num_stages=0)["num_stages"]
+    return Pipelined(start, stop, stages) if stages and step is None else SerialLoop(start, stop, step)
 
 
 def unroll(
@@ -54,6 +55,8 @@ def unroll(
     annotations: Any = None,
 ) -> Loop:
     """T.serial, unrolled wholly or by `unroll_factor`."""
+    options = options_of("T.unroll", annotations, pragma_unroll_explicit=explicit, pragma_unroll_factor=unroll_factor)
+    explicit, unroll_factor = options.values()
     if explicit and unroll_factor is not None:
         raise KernelValueError("T.unroll's `explicit` and `unroll_factor` are mutually exclusive")
     factor = 0 if unroll_factor is None else require_int(unroll_factor, "`unroll_factor`")
@@ -62,6 +65,7 @@ def unroll(
 
 def vectorized(start: Any, stop: Any = None, *, annotations: Any = None) -> Loop:
     """Independent iterations in one thread, merged into wide accesses."""
+    options_of("T.vectorized", annotations)
     return SerialLoop(start, stop, None, ir.LoopKind.Vectorized)
 
 
@@ -74,20 +78,21 @@ def Pipelined(
     num_stages: int = 0,
     order: Any = None,
     stage: Any = None,
-    sync: Any = None,
-    group: Any = None,
     annotations: Any = None,
+    group: Any = None,
+    sync: Any = None,
 ) -> Loop:
     """T.serial, with copies that may run up to `num_stages` iterations ahead. The schedule arguments are hints."""
-    stages = require_int(num_stages, "`num_stages`")
+    # Before TileLang 0.1.15, the list `sync` stood where `annotations` does.
+    options = options_of("T.Pipelined", None if isinstance(annotations, list) else annotations, num_stages=num_stages)
+    stages = require_int(options["num_stages"], "`num_stages`")
     if stages <= 0 and order and stage:
         stages = max(stage) + 1
     return SerialLoop(start, stop, None, ir.LoopKind.Pipelined, stages) if stages > 0 else SerialLoop(start, stop)
 
 
-def loop_table(extents: Sequence[Index], layout: Any, annotations: Any) -> ir.Table | None:
+def loop_table(extents: Sequence[Index], layout: Any) -> ir.Table | None:
     """The table of a loop whose author said which thread runs which iteration."""
-    layout = (annotations or {}).get("parallel_loop_layout", layout)
     if layout is None:
         return None
     if not isinstance(layout, Fragment):
@@ -108,7 +113,8 @@ def Parallel(
     annotations: Any = None,
 ) -> Loop:
     """Independent iterations, shared among the block's threads."""
-    return ParallelLoop(extents, loop_table(as_shape(extents), loop_layout, annotations))
+    annotated = options_of("T.Parallel", annotations, parallel_loop_layout=None)["parallel_loop_layout"]
+    return ParallelLoop(extents, loop_table(as_shape(extents), annotated if loop_layout is None else loop_layout))
 
 
 class parallel(Loop):
@@ -147,6 +153,7 @@ class Persistent(Loop):
         *,
         annotations: Any = None,
     ) -> None:
+        options_of("T.Persistent", annotations)
         self._domain = as_shape(domain)
         self._wave_size, self._index, self._group_size = wave_size, index, group_size
 
@@ -170,6 +177,7 @@ class thread_binding(Loop):
     """The hardware index that `thread` names, such as "threadIdx.x", whose range T.Kernel has set."""
 
     def __init__(self, start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> None:
+        options_of("T.thread_binding", annotations)
         if isinstance(stop, str):
             stop, thread = None, stop
         self._start: Any = 0 if stop is None else start
@@ -222,13 +230,6 @@ class Then(Frame):
 class Else(Frame):
     def open(self, trace: Trace, names: Sequence[str]) -> None:
         _enclosing_branch(trace, "T.Else").otherwise()
-
-
-def loop_break() -> Operation:
-    """Leaves the innermost device loop."""
-    if not any(block.kind is BlockKind.LOOP for block in state.current("T.loop_break").blocks):
-        raise KernelError("T.loop_break is outside every sequential loop", "to end a thread, use T.thread_return()")
-    return Operation(ir.jump(state.here(), ir.JumpKind.Break))
 
 
 def thread_return() -> Operation:

@@ -12,6 +12,7 @@ from tilewright.errors import KernelValueError
 from tilewright.language._asynchrony import barrier_address
 from tilewright.language._control import loop_table
 from tilewright.language._launch import block_rank_in_cluster, in_ranks, rank_mask, shuffle_elect, team_leader
+from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import (
     Address,
@@ -31,6 +32,8 @@ from tilewright.tracing.state import Operation, effect, guarded
 
 __all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "tma_copy", "transpose"]
 
+#: The annotations that leave a copy for its author to await. The last also leaves its group open.
+_AWAITED = dict.fromkeys(("is_async_copy", "force_cp_async", "no_implicit_async_commit_wait"), False)
 _NEARNESS_TO_REGISTERS = {ir.Space.Global: 0, ir.Space.Shared: 1, ir.Space.Fragment: 2, ir.Space.Local: 2}
 
 
@@ -102,12 +105,15 @@ def copy(
     """Copies a tile, converting its elements. Either side may be a buffer, a slice, or an element to start at."""
     source, target = paired_regions(src, dst, "T.copy")
     loc = state.here()
+    options = options_of("T.copy", annotations, disable_tma=disable_tma, parallel_loop_layout=loop_layout, **_AWAITED)
+    if any(options[key] for key in _AWAITED):
+        return _start_copy(source, target, options)
     if all(isinstance(as_place(side, "T.copy"), Element) for side in (src, dst)):
         return Operation(ir.store(loc, target.buffer.node, target.first.index_nodes, source.first.node))
-    table = loop_table(target.varying, loop_layout, annotations)
+    table = loop_table(target.varying, options["parallel_loop_layout"])
     if table is not None:
         return Operation(assign_each(target, source.at, source.buffer.space is ir.Space.Local, table=table))
-    allow_bulk = not (annotations or {}).get("disable_tma", disable_tma)
+    allow_bulk = not options["disable_tma"]
     return Operation(ir.copy(loc, source.node, target.node, ir.CopyMode.Plain, allow_bulk=allow_bulk))
 
 
@@ -116,11 +122,16 @@ def async_copy(
 ) -> Operation:
     """Starts a copy from global to shared memory, as one group for T.ptx_wait_group to await."""
     source, target = paired_regions(src, dst, "T.async_copy")
+    options = options_of("T.async_copy", annotations, disable_tma=True, parallel_loop_layout=loop_layout, **_AWAITED)
+    return _start_copy(source, target, options)
+
+
+def _start_copy(source: Region, target: Region, options: dict[str, Any]) -> Operation:
     statement = ir.copy(state.here(), source.node, target.node, ir.CopyMode.Async)
-    table = loop_table(target.varying, loop_layout, annotations)
+    table = loop_table(target.varying, options["parallel_loop_layout"])
     if table is not None:
         statement = assign_each(target, source.at, table=table, asynchronous=True)
-    return Operation(statement, effect("cp_async_commit"))
+    return Operation(statement, *([] if options["no_implicit_async_commit_wait"] else [effect("cp_async_commit")]))
 
 
 def tma_copy(
@@ -135,10 +146,15 @@ def tma_copy(
 ) -> Operation:
     """Has one thread start a TMA copy. A load adds its bytes to `barrier`; T.tma_store_wait awaits a store.
 
-    Of the blocks in `cluster_mask`, only the first loads, and fills and signals them all.
+    Of the blocks in `cluster_mask`, only the first loads, and fills and signals them all. With the annotation
+    "emit_arrive", the thread that loads then also arrives at `barrier`.
     """
     source, target = paired_regions(src, dst, "T.tma_copy")
     loc = state.here()
+    given = {"barrier": barrier, "cluster_mask": cluster_mask, "leader_scope_threads": leader_scope_threads}
+    options = options_of("T.tma_copy", annotations, **given, emit_arrive=False, is_tma_copy=True)
+    barrier = options["barrier"] if barrier is None else barrier
+    cluster_mask, leader_scope_threads = options["cluster_mask"], options["leader_scope_threads"]
     if target.buffer.space is ir.Space.Global:
         if cluster_mask:
             raise KernelValueError("T.tma_copy takes `cluster_mask` only for a load into shared memory")
@@ -157,7 +173,7 @@ def tma_copy(
             load = ir.when(
                 loc, in_ranks(mask).node, guarded(is_first, bulk_load(source, target, address, mask)[1]), load
             )
-        steps = [announce, load]
+        steps = [announce, load, *([effect("mbar_arrive", address)] if options["emit_arrive"] else [])]
     return Operation(guarded(shuffle_elect(leader_scope_threads) if leader_scope_threads else team_leader(), *steps))
 
 
@@ -172,17 +188,19 @@ def bulk_load(source: Region, target: Region, barrier: Address, multicast: int =
 
 def fill(buffer: Any, value: Any, annotations: Any = None) -> Operation:
     """Sets every element of a buffer or a slice."""
+    options_of("T.fill", annotations)
     target = as_region(buffer, "what T.fill or T.clear sets")
     return Operation(ir.fill(state.here(), target.node, convert(value, target.dtype).node))
 
 
 def clear(buffer: Any, annotations: Any = None) -> Operation:
     """Sets every element of a buffer or a slice to zero."""
-    return fill(buffer, 0)
+    return fill(buffer, 0, annotations)
 
 
 def transpose(src: Any, dst: Any, annotations: Any = None) -> Operation:
     """Copies a tile with its last two dimensions swapped."""
+    options_of("T.transpose", annotations)
     source, target = as_region(src, "the source of T.transpose"), as_region(dst, "the destination of T.transpose")
     rank = len(source.shape)
     swapped = (*source.shape[:-2], *reversed(source.shape[-2:]))
@@ -208,6 +226,7 @@ def im2col(
     annotations: Any = None,
 ) -> Operation:
     """Gathers one tile of the matrix that turns a convolution over the NHWC image into a product."""
+    options_of("T.im2col", annotations)
     image, target = as_region(img, "the image of T.im2col"), as_region(col, "the tile of T.im2col")
     sizes = nodes_of((nhw_step, c_step, kernel, stride, dilation, pad))
     return Operation(ir.im2col(state.here(), image.node, target.node, sizes))

@@ -44,7 +44,8 @@ def access_ptr(
     return element.advanced(offset).address(access_named(access_type))
 
 
-type_annotation = as_dtype
+def type_annotation(dtype: Any) -> Any:
+    return as_dtype(dtype)
 
 
 def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: Any) -> Address:
@@ -151,9 +152,11 @@ def _argument(value: Any) -> ir.Expr:
     return address_of(value).node if isinstance(value, (Buffer, Region)) else node_of(value)
 
 
-def _call(arguments: tuple[Any, ...], dtype: Any, pure: bool) -> Any:
+def _call(arguments: tuple[Any, ...], dtype: Any, func_name: str | None, pure: bool) -> Any:
     if dtype is None and arguments:
         dtype, arguments = arguments[0], arguments[1:]
+    if func_name is not None:
+        arguments = (func_name, *arguments)
     if not arguments or not isinstance(arguments[0], str):
         raise KernelTypeError("T.call_extern takes a dtype, the function's name, and then its arguments")
     name, *values = arguments
@@ -165,11 +168,11 @@ def _call(arguments: tuple[Any, ...], dtype: Any, pure: bool) -> Any:
     return Operation(ir.evaluate(state.here(), node)) if result_type is VOID else wrap(node)
 
 
-def call_extern(*arguments: Any, dtype: Any = None) -> Any:
+def call_extern(*arguments: Any, dtype: Any = None, func_name: str | None = None) -> Any:
     """`call_extern(dtype, name, *args)` calls a function of CUDA's or of imported source. "handle" means no result."""
-    return _call(arguments, dtype, pure=False)
+    return _call(arguments, dtype, func_name, pure=False)
 
 
-def call_pure_extern(*arguments: Any, dtype: Any = None) -> Any:
+def call_pure_extern(*arguments: Any, dtype: Any = None, func_name: str | None = None) -> Any:
     """As T.call_extern, for a function whose result depends only on its arguments."""
-    return _call(arguments, dtype, pure=True)
+    return _call(arguments, dtype, func_name, pure=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from tilewright.tracing.state import BlockKind, FirstKernelReached, Launch, Trac
 
 __all__ = [
     "Kernel",
+    "KernelLaunchFrame",
     "WarpSpecialize",
+    "WarpSpecializeFrame",
     "block_rank_in_cluster",
     "get_block_binding",
     "get_block_bindings",
@@ -47,7 +50,9 @@ class Kernel(Frame):
         threads: Any = None,
         prelude: str | None = None,
         cluster_dims: Any = None,
+        name: str | None = None,
         is_cpu: bool = False,
+        cpu_num_threads: int | None = None,
     ) -> None:
         if state.current("T.Kernel").constant_symbols is not None:
             raise FirstKernelReached
@@ -55,7 +60,13 @@ class Kernel(Frame):
         counts = as_shape((1 if is_cpu else WARP_GROUP_SIZE) if threads is None else threads)
         self._threads = [require_int(count, "`threads`") for count in counts]
         self._is_sized = threads is not None
-        self._prelude = prelude
+        self._prelude, self._name = prelude, name
+        if name is not None and not isinstance(name, str):
+            raise KernelTypeError(f"Kernel name must be a string, not `{name}`")
+        if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise KernelValueError(f"Kernel name must be a non-empty ASCII identifier, not {name!r}")
+        if cpu_num_threads is not None and (type(cpu_num_threads) is not int or cpu_num_threads < 1):
+            raise KernelValueError(f"cpu_num_threads must be a positive integer, not {cpu_num_threads!r}")
         if len(self._grid) > 3 or len(self._threads) > 3:
             raise KernelValueError("a grid and a block have at most three dimensions each")
         if min(self._threads, default=0) < 1 or math.prod(self._threads) > MAX_THREADS:
@@ -102,7 +113,7 @@ class Kernel(Frame):
                 launch.grid[0] = select(condition, launch.grid[0], 0)
             if not self._is_sized:
                 trace.unsized_kernels.append(len(trace.kernels))
-            trace.add_kernel(launch, loc, body)
+            trace.add_kernel(launch, loc, body, self._name)
 
         trace.launch = launch
         facts = trace.open(BlockKind.KERNEL, finish).facts
@@ -157,6 +168,26 @@ def get_block_extent(dim: int = 0) -> Index:
 
 def get_block_extents() -> list[Index]:
     return [as_index(extent) for extent in state.launch("T.get_block_extent").grid]
+
+
+class KernelLaunchFrame:
+    """The kernel being traced, for code that asks an object rather than `T`."""
+
+    get_thread_binding, get_thread_bindings = staticmethod(get_thread_binding), staticmethod(get_thread_bindings)
+    get_thread_extent, get_thread_extents = staticmethod(get_thread_extent), staticmethod(get_thread_extents)
+    get_block_binding, get_block_bindings = staticmethod(get_block_binding), staticmethod(get_block_bindings)
+    get_block_extent, get_block_extents = staticmethod(get_block_extent), staticmethod(get_block_extents)
+    blocks = property(lambda self: get_block_bindings())
+    threads = property(lambda self: get_thread_bindings())
+    num_threads = property(lambda self: self.get_num_threads())
+
+    @classmethod
+    def Current(cls) -> KernelLaunchFrame | None:
+        trace = state.active()
+        return None if trace is None or trace.launch is None else cls()
+
+    def get_num_threads(self) -> int:
+        return math.prod(get_thread_extents())
 
 
 def block_rank_in_cluster() -> Expr:
@@ -248,4 +279,4 @@ class ws(Frame):
         open_guard(trace, condition)
 
 
-WarpSpecialize = ws
+WarpSpecialize = WarpSpecializeFrame = ws

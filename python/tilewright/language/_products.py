@@ -7,13 +7,14 @@ from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelAssertionError, KernelError, KernelValueError
+from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Element, Region, Span, as_element, as_place, simplified
 from tilewright.tracing.dtypes import INT32
-from tilewright.tracing.expressions import as_condition, as_index, convert
-from tilewright.tracing.state import Operation
+from tilewright.tracing.expressions import as_condition, as_index, convert, require_int
+from tilewright.tracing.state import Operation, effect
 
-__all__ = ["GemmWarpPolicy", "dp4a", "gemm", "wgmma_gemm"]
+__all__ = ["GemmWarpPolicy", "dp4a", "gemm", "gemm_v1", "gemm_v2", "wgmma_gemm"]
 
 
 class GemmWarpPolicy(enum.IntEnum):
@@ -22,6 +23,20 @@ class GemmWarpPolicy(enum.IntEnum):
     Square = 0
     FullRow = 1
     FullCol = 2
+
+    def is_square(self) -> bool:
+        return self is GemmWarpPolicy.Square
+
+    def is_full_row(self) -> bool:
+        return self is GemmWarpPolicy.FullRow
+
+    def is_full_col(self) -> bool:
+        return self is GemmWarpPolicy.FullCol
+
+    @classmethod
+    def from_warp_partition(cls, m_warp: int, n_warp: int) -> GemmWarpPolicy:
+        """The policy that suits a grid of `m_warp` by `n_warp` warps."""
+        return cls.FullRow if n_warp == 1 < m_warp else cls.FullCol if m_warp == 1 < n_warp else cls.Square
 
 
 def _matrix(operand: Any, name: str) -> Region:
@@ -36,17 +51,19 @@ def _matrix(operand: Any, name: str) -> Region:
 
 
 def _product(
-    operands: tuple[Any, Any, Any], transpose_a: Any, transpose_b: Any, policy: Any, clear: Any, asynchronous: bool
+    operands: tuple[Any, Any, Any], transpose_a: Any, transpose_b: Any, policy: Any, clear: Any, wg_wait: Any
 ) -> Operation:
     a, b, c = (_matrix(operand, name).node for operand, name in zip(operands, "ABC", strict=True))
     if policy not in list(GemmWarpPolicy):
         raise KernelValueError(f"`policy` is one of T.GemmWarpPolicy's Square, FullRow and FullCol, not {policy!r}")
     split = ir.Policy[GemmWarpPolicy(policy).name]
     loc, flags = state.here(), (bool(transpose_a), bool(transpose_b), as_condition(clear).node)
+    in_flight = require_int(wg_wait, "`wg_wait`")
     try:
-        return Operation(ir.gemm(loc, a, b, c, *flags, split, asynchronous))
+        product = ir.gemm(loc, a, b, c, *flags, split, in_flight != 0)
     except KernelError as error:
         raise KernelAssertionError(error.message, error.remedy, error.file, error.line, error.notes) from None
+    return Operation(product, *([effect("wgmma_wait", in_flight)] if in_flight > 0 else []))
 
 
 def gemm(
@@ -57,12 +74,18 @@ def gemm(
     transpose_B: bool = False,
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
     clear_accum: Any = False,
-    k_pack: int = 1,
     mbar: Any = None,
     annotations: Any = None,
+    *,
+    k_pack: int = 1,
+    wg_wait: int = 0,
 ) -> Operation:
-    """C += A @ B. With `transpose_A`, A is stored (K, M); with `transpose_B`, B is stored (N, K)."""
-    return _product((A, B, C), transpose_A, transpose_B, policy, clear_accum, asynchronous=False)
+    """C += A @ B. With `transpose_A`, A is stored (K, M); with `transpose_B`, B is stored (N, K).
+
+    It returns with at most `wg_wait` products in flight. With -1 it does not wait, as T.wgmma_gemm.
+    """
+    wg_wait = options_of("T.gemm", annotations, wg_wait=wg_wait)["wg_wait"]
+    return _product((A, B, C), transpose_A, transpose_B, policy, clear_accum, wg_wait)
 
 
 def wgmma_gemm(
@@ -76,7 +99,11 @@ def wgmma_gemm(
     annotations: Any = None,
 ) -> Operation:
     """Starts T.gemm as one group of wgmma instructions, for T.wait_wgmma to await."""
-    return _product((A, B, C), transpose_A, transpose_B, policy, clear_accum, asynchronous=True)
+    wg_wait = options_of("T.wgmma_gemm", annotations, wg_wait=-1)["wg_wait"]
+    return _product((A, B, C), transpose_A, transpose_B, policy, clear_accum, wg_wait)
+
+
+gemm_v1 = gemm_v2 = gemm
 
 
 def dp4a(A: Any, B: Any, C: Any) -> Operation:

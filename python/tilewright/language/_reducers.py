@@ -14,6 +14,7 @@ from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError
 from tilewright.language._allocation import allocate
 from tilewright.language._copies import assign_each, copy, fill
+from tilewright.language._options import options_of
 from tilewright.language._reductions import COMBINERS
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, Region, Span, as_element, as_region, flatten
@@ -120,5 +121,6 @@ def reducer_update(target: Any, value: Any) -> None:
 
 def finalize_reducer(reducer: Buffer, dst: Any = None, batch: int = 1, annotations: Any = None) -> Operation | None:
     """Ends gathering. The result can then be read from `dst`, or without one from the reducer."""
+    options_of("T.finalize_reducer", annotations)
     _as_reducer(reducer, "T.finalize_reducer")
     return None if dst is None else copy(reducer, dst)

@@ -10,6 +10,7 @@ from tilewright._core import ir
 from tilewright.errors import KernelValueError
 from tilewright.language._allocation import allocate
 from tilewright.language._copies import assign_each
+from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Region, as_region, is_one, provably, show_shape
 from tilewright.tracing.expressions import Expr, as_condition, call, require_int
@@ -62,8 +63,8 @@ def reduce(
     dim: int,
     clear: bool,
     batch: int = 1,
-    nan_propagate: bool = False,
     annotations: Any = None,
+    nan_propagate: bool = False,
 ) -> None:
     """Combines `buffer` along `dim` into `out`, in `out`'s dtype. Unless `clear`, the old `out` is one more term."""
     if reduce_type not in COMBINERS:
@@ -79,7 +80,7 @@ def reduce(
             "drop that dimension from the output's shape, or keep it as 1",
         )
     combiner = COMBINERS[reduce_type]
-    if (annotations or {}).get("nan_propagate", nan_propagate) and target.dtype.is_float:
+    if options_of(what, annotations, nan_propagate=nan_propagate)["nan_propagate"] and target.dtype.is_float:
         if reduce_type == "absmax":
             source = _magnitudes(source)
         combiner = _PROPAGATING_NAN.get(reduce_type.removeprefix("abs"), combiner)
@@ -101,10 +102,12 @@ def _reduction(kind: str) -> Callable[..., None]:
         dim: int = -1,
         clear: bool = True,
         batch: int = 1,
-        nan_propagate: bool = False,
+        nan_propagate: Any = False,
         annotations: Any = None,
     ) -> None:
-        reduce(buffer, out, kind, dim, clear, batch, nan_propagate, annotations)
+        if isinstance(nan_propagate, dict):  # Upstream's sums and bitwise reductions take `annotations` here.
+            nan_propagate, annotations = False, nan_propagate
+        reduce(buffer, out, kind, dim, clear, batch, annotations, nan_propagate)
 
     reduction.__name__ = reduction.__qualname__ = f"reduce_{kind}"
     reduction.__doc__ = reduce.__doc__
@@ -117,10 +120,11 @@ reduce_bitand, reduce_bitor, reduce_bitxor = map(_reduction, ("bitand", "bitor",
 
 def reduce_abssum(buffer: Any, out: Any, dim: int = -1, batch: int = 1, annotations: Any = None) -> None:
     """Sums magnitudes along `dim`."""
-    reduce(buffer, out, "abssum", dim, True)
+    reduce(buffer, out, "abssum", dim, True, batch, annotations)
 
 
-def _scan(what: str, combiner: ir.Combiner, src: Any, dst: Any, dim: int, reverse: bool) -> None:
+def _scan(what: str, combiner: ir.Combiner, src: Any, dst: Any, dim: int, reverse: bool, annotations: Any) -> None:
+    options_of(what, annotations)
     source = as_region(src, f"the input of {what}")
     target = source if dst is None else as_region(dst, f"the output of {what}")
     if not _same_but_for_ones(source.shape, target.shape):
@@ -133,12 +137,12 @@ def _scan(what: str, combiner: ir.Combiner, src: Any, dst: Any, dim: int, revers
 
 def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """Inclusive running sums along `dim`, in place unless `dst` is given."""
-    _scan("T.cumsum", ir.Combiner.Sum, src, dst, dim, reverse)
+    _scan("T.cumsum", ir.Combiner.Sum, src, dst, dim, reverse, annotations)
 
 
 def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Any = None) -> None:
     """Inclusive running maxima along `dim`, in place unless `dst` is given."""
-    _scan("T.cummax", ir.Combiner.Max, src, dst, dim, reverse)
+    _scan("T.cummax", ir.Combiner.Max, src, dst, dim, reverse, annotations)
 
 
 def _test_all(what: str, op: str, buffer: Any) -> Expr:

@@ -25,6 +25,7 @@ __all__ = [
     "const",
     "dynamic",
     "empty",
+    "empty_like",
     "index_to_coordinates",
     "make_tensor",
     "make_tensor_from_addr",
@@ -45,14 +46,34 @@ def _warn_of_pointer_on_chip() -> None:
     )
 
 
+def _require_plain(elem_offset: Any, buffer_type: str, axis_separators: Any) -> None:
+    if not (elem_offset is None or provably(elem_offset == 0)):
+        raise UnsupportedError("a buffer cannot have an `elem_offset`", "index it from that offset, or pass a slice")
+    if buffer_type not in ("", "default") or axis_separators:
+        raise UnsupportedError("a buffer cannot have a `buffer_type` or `axis_separators`", "give it strides")
+
+
 def _describe(space: ir.Space) -> TensorType:
     def describe(
-        shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: str | None = None
+        shape: Any,
+        dtype: Any = "float32",
+        data: Any = None,
+        strides: Any = None,
+        scope: str | None = None,
+        *,
+        elem_offset: Any = None,
+        align: int | None = None,
+        offset_factor: int | None = None,
+        buffer_type: str = "",
+        axis_separators: Any = None,
     ) -> buffers.Buffer:
         """A buffer's shape and dtype, for an annotation; or with `data`, a buffer at that address.
 
         `scope` moves nothing: a parameter is the caller's tensor, and any other buffer lies where its `data` does.
         """
+        if isinstance(strides, str):  # Upstream's T.Tensor has no strides, and its scope in their place.
+            strides, scope = None, strides
+        _require_plain(elem_offset, buffer_type, axis_separators)
         if data is None:
             return buffers.Buffer(shape, dtype, space, strides or None)
         if isinstance(data, Address) and all(provably(index == 0) for index in data.element.indices):
@@ -119,6 +140,11 @@ def empty(*shape: Any, dtype: Any = "float32") -> EmptyTensor:
     return EmptyTensor(buffers.Buffer(shape[0] if len(shape) == 1 else shape, dtype))
 
 
+def empty_like(tensor: buffers.Buffer, dtype: Any = None) -> EmptyTensor:
+    """T.empty, with another tensor's shape, and its dtype unless one is given."""
+    return empty(tensor.shape, dtype=tensor.dtype if dtype is None else dtype)
+
+
 def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> buffers.Buffer:
     """The tensor at a T.ptr parameter, or at an address computed in the kernel."""
     trace = state.current("T.make_tensor")
@@ -137,14 +163,29 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     return tensor
 
 
-make_tensor_from_addr = make_tensor
+def make_tensor_from_addr(
+    addr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, storage_scope: str = "global"
+) -> buffers.Buffer:
+    """As T.make_tensor."""
+    return Tensor(shape, dtype, addr, strides, storage_scope)
 
 
 def match_buffer(
-    param: Any, shape: Any, dtype: Any = "float32", *, strides: Any = None, align: int = -1, offset_factor: int = 0
+    param: Any,
+    shape: Any,
+    dtype: Any = "float32",
+    data: Any = None,
+    strides: Any = None,
+    elem_offset: Any = None,
+    scope: str = "global",
+    align: int = -1,
+    offset_factor: int = 0,
+    buffer_type: str = "default",
+    axis_separators: Any = None,
 ) -> buffers.Buffer:
     """Declares a T.handle parameter's shape, which each call then checks."""
-    if not isinstance(param, TensorParameter):
+    _require_plain(elem_offset, buffer_type, axis_separators)
+    if not isinstance(param, TensorParameter) or data is not None:
         raise UnsupportedError(f"T.match_buffer takes a T.handle parameter, not `{param}`", "use a slice or T.view")
     return param.declare(buffers.Buffer(shape, dtype, strides=strides or None))
 

@@ -14,15 +14,13 @@ from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, as_element, provably
 from tilewright.tracing.dtypes import INT32, UINT32, UINT64
 from tilewright.tracing.expressions import Expr, as_condition, as_expr, call, convert, select, static_int
-from tilewright.tracing.frames import Frame
 from tilewright.tracing.loops import SerialLoop
-from tilewright.tracing.state import Operation, Trace, effect, once, operation
+from tilewright.tracing.state import Operation, effect, once, operation
 
 __all__ = [
     "activemask",
     "all_sync",
     "any_sync",
-    "attr",
     "ballot",
     "ballot_sync",
     "comm_reducer",
@@ -142,8 +140,15 @@ def shfl_down(value: Any, delta: Any, width: Any = WARP_SIZE, mask: Any = ALL_LA
 def mask_first(shuffle: Callable[..., Expr]) -> Callable[..., Expr]:
     """The shuffle with its arguments in CUDA's order."""
 
-    def reordered(mask: Any, value: Any, lane: Any, width: Any = WARP_SIZE, warp_size: Any = WARP_SIZE) -> Expr:
-        return shuffle(value, lane, width, mask)
+    def reordered(
+        mask: Any,
+        value: Any,
+        offset: Any = None,
+        width: Any = WARP_SIZE,
+        warp_size: Any = WARP_SIZE,
+        warp_id: Any = None,
+    ) -> Expr:
+        return shuffle(value, warp_id if offset is None else offset, width, mask)
 
     return reordered
 
@@ -216,17 +221,6 @@ class comm_reducer:
             raise UnsupportedError("T.comm_reducer can combine only one value at a time")
         self.combine = combiner
         self.identity = identity[0]
-
-
-class attr(Frame):
-    """Does nothing, except to supply a T.comm_reducer to the T.tvm_thread_allreduce inside it."""
-
-    def __init__(self, node: Any, attr_key: str, value: Any) -> None:
-        self._node = node
-
-    def open(self, trace: Trace, names: Sequence[str]) -> None:
-        if isinstance(self._node, comm_reducer):
-            trace.thread_reducer = self._node
 
 
 def tvm_thread_allreduce(size: Any, value: Any, condition: Any, out: Any, *axes: Any, dtype: Any = None) -> None:

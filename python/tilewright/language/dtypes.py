@@ -7,10 +7,37 @@ from typing import Any
 from tilewright.tracing.dtypes import ALIASES, SCALAR_BITS, dtype
 
 AnyDType = Any
-get_tvm_dtype = dtype
+DataType = get_tvm_dtype = dtype
 
 _NUMBERS = [name for name in SCALAR_BITS if "int" in name or "float" in name]
 NAMES = (*SCALAR_BITS, *ALIASES, *(f"{name}x{lanes}" for name in _NUMBERS for lanes in (2, 4, 8, 16, 32, 64)))
 globals().update({name: dtype(name) for name in NAMES})
 
-__all__ = ["AnyDType", "dtype", "get_tvm_dtype", *NAMES]
+
+def is_float4(value: Any) -> bool:
+    return dtype(value).startswith("float4")
+
+
+def is_float4_e2m1fn(value: Any) -> bool:
+    return dtype(value).scalar == "float4_e2m1fn"
+
+
+def is_float4_e2m1_unpacked(value: Any) -> bool:
+    return dtype(value).scalar == "float4_e2m1_unpacked"
+
+
+def is_f8f6f4_family(value: Any) -> bool:
+    return dtype(value).startswith(("float8", "float6", "float4"))
+
+
+__all__ = [
+    "AnyDType",
+    "DataType",
+    "dtype",
+    "get_tvm_dtype",
+    "is_f8f6f4_family",
+    "is_float4",
+    "is_float4_e2m1_unpacked",
+    "is_float4_e2m1fn",
+    *NAMES,
+]

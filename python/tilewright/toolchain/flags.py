@@ -52,7 +52,8 @@ def translate(words: Iterable[str]) -> Iterator[str]:
             value, ours = value or next(remaining, ""), _SPELLINGS[name]
             if not value:
                 raise ValueError(f"the compile flag {name} needs a value")
-            if ours is not None:
+            # Of what TileLang's headers declare, imported source gets the types and macros that it names.
+            if ours is not None and not value.startswith("tl_templates/"):
                 yield from (ours + part for part in (value.split(",") if "ptxas" in ours else [value]))
         elif word.lstrip("-") in _SWITCHES:
             yield _SWITCHES[word.lstrip("-")]

@@ -88,6 +88,10 @@ class TensorType:
         is_bare_shape = not isinstance(key, tuple) or all(map(is_scalar, key))
         return self._describe(key) if is_bare_shape else self._describe(*key)
 
+    def from_ptr(self, pointer_var: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:
+        """The tensor at a T.ptr parameter."""
+        return self._describe(shape, dtype=dtype, data=pointer_var, strides=strides)
+
     def __or__(self, other: Any) -> TensorType:
         """`T.Tensor | None`, in an annotation."""
         return self

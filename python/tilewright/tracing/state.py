@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 import sys
 import threading
 import warnings
@@ -78,6 +79,9 @@ class Launch:
 class FirstKernelReached(BaseException):
     """Ends the first pass over an eager function."""
 
+
+#: The emitter declares the types and macros of these that imported source names.
+_UPSTREAM_HEADER = re.compile(r"#[ \t]*include[ \t]*[<\"]tl_templates/[^>\"]*[>\"]")
 
 MOST_STATEMENTS = 20_000
 MOST_NESTING = 256
@@ -199,9 +203,10 @@ class Trace:
     def annotate(self, annotation: Callable[[ir.Kernel], None]) -> None:
         (self.launch or self).annotations.append(annotation)
 
-    def add_kernel(self, launch: Launch, loc: ir.SourceLoc, body: ir.Stmt) -> None:
+    def add_kernel(self, launch: Launch, loc: ir.SourceLoc, body: ir.Stmt, name: str | None = None) -> None:
         kernel = ir.Kernel()
-        kernel.name = f"{self.name}_kernel" + (f"_{len(self.kernels)}" if self.kernels else "")
+        stem, taken = name or f"{self.name}_kernel", {self.name, *(other.name for other in self.kernels)}
+        kernel.name = next(it for it in (stem, *(f"{stem}_{n + 1}" for n in range(len(taken)))) if it not in taken)
         kernel.loc = loc
         kernel.grid = nodes_of(launch.grid)
         kernel.block = nodes_of(launch.block)
@@ -209,7 +214,7 @@ class Trace:
         kernel.cluster = launch.cluster
         kernel.thread = launch.thread.node
         kernel.body = ir.seq([*map(_made, self.preamble), body])
-        kernel.imported_source = "\n".join(dict.fromkeys(self.sources + launch.sources))
+        kernel.imported_source = _UPSTREAM_HEADER.sub("", "\n\n".join(dict.fromkeys(self.sources + launch.sources)))
         for annotation in self.annotations + launch.annotations:
             annotation(kernel)
         self.kernels.append(kernel)

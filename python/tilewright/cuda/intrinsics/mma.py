@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilewright._core import ir
+from tilewright.cuda.intrinsics.lanes import mma_store_index_map
 from tilewright.errors import KernelValueError, UnsupportedError
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, as_element, flatten, provably
@@ -155,8 +156,8 @@ class TensorCoreIntrinEmitter:
             first_row += pid_m * self.block_row_warps * self.warp_row_tiles
             first_column += pid_n * self.block_col_warps * self.warp_col_tiles
         with _unrolled(i=self.warp_rows, j=self.warp_cols, slot=_ACCUMULATORS) as (i, j, slot):
-            row = first_row + i * MICRO_TILE + slot // 2 % 2 * 8 + lane // 4
-            column = first_column + j * MICRO_TILE + slot // 4 * 8 + lane % 4 * 2 + slot % 2
+            row, column = mma_store_index_map(lane, slot)
+            row, column = first_row + i * MICRO_TILE + row, first_column + j * MICRO_TILE + column
             tiled = (row // MICRO_TILE, column // MICRO_TILE, row % MICRO_TILE, column % MICRO_TILE)
             value = C_local_buf.first.advanced((i * self.warp_cols + j) * _ACCUMULATORS + slot)
             C_buf[tiled if len(C_buf.shape) == 4 else (row, column)] = value

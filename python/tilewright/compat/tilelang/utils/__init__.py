@@ -1,5 +1,5 @@
+from tilelang.utils.language import *
 from tilewright.profiler import TensorSupplyType, get_tensor_supply
 from tilewright.target import determine_target
 from tilewright.testing import torch_assert_close
-from tilelang.utils.language import *
 from tilewright.utils import deprecated

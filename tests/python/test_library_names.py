@@ -1,0 +1,182 @@
+"""The less common names that kernel libraries use, in kernels and around them."""
+
+import numpy as np
+import pytest
+
+import tilelang
+import tilelang.cpu.language as C
+import tilelang.language as T
+import tilelang.testing
+import tilewright
+from tilelang import quantize
+from tilelang.carver.arch import driver
+from tilelang.contrib import nvcc
+from tilelang.layout import make_gemm_fragment_8x8, make_gemm_fragment_8x8_transposed
+from tilelang.utils.device import get_max_dynamic_shared_memory
+from tilewright import KernelError, UnsupportedError, simulation
+
+
+def test_a_missing_name_is_unsupported_and_cites_its_line():
+    with pytest.raises(UnsupportedError, match="(?s)test_library_names.py.*no_such_operation"):
+
+        @T.prim_func
+        def main(X: T.Tensor((1,), "int32")):
+            with T.Kernel(1):
+                T.no_such_operation(X)
+
+    assert getattr(T, "no_such_operation", None) is None
+
+
+def test_statements_as_calls(anywhere):
+    @T.prim_func
+    def main(Y: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=1), T.sblock("all"):
+            T.reads()
+            T.writes(Y)
+            T.clear(Y)
+            count = T.alloc_var("int32")
+            square = T.meta_var(count * count)
+            with T.While(count < 100):
+                count += 1
+                if count == 2:
+                    T.continue_loop()
+                if count == 6:
+                    T.break_loop()
+                place = T.int32()
+                T.let(place, count - 1)
+                T.buffer_store(Y, square, [place])
+
+    assert anywhere(main)().tolist() == [1, 0, 9, 16, 25, 0, 0, 0]
+
+
+def test_kernels_keep_the_names_that_they_are_given(device):
+    @T.prim_func
+    def main(Y: T.Tensor((1,), "int32")):
+        for name in ["step", None, "step", "main"]:
+            with T.Kernel(1, threads=1, name=name):
+                Y[0] += 1
+
+    kernel, y = device.kernel(main.with_attr("global_symbol", "other")), np.zeros(1, np.int32)
+    device.run(kernel, y)
+    assert y == 4
+    assert all(f" {name}(" in kernel.get_kernel_source() for name in ("step", "other_kernel", "step_1", "main_1"))
+
+
+def test_a_kernels_name_is_an_identifier():
+    with pytest.raises(KernelError, match="ASCII identifier"):
+
+        @T.prim_func
+        def main():
+            with T.Kernel(1, name="two words"):
+                pass
+
+
+def test_a_scheduler_of_ones_own(device):
+    @T.meta_class
+    class LowerTriangle(T.BaseTileScheduler):
+        def __init__(self):
+            super().__init__(name="triangle")
+            self._total_tiles = 6
+
+        def update_current_idx(self, linear_idx):
+            self._m_idx[0] = T.if_then_else(linear_idx < 3, T.min(linear_idx, 1), 2)
+            self._n_idx[0] = linear_idx - self.m_idx * (self.m_idx + 1) // 2
+
+    @T.prim_func
+    def main(Y: T.Tensor((3, 3), "int32")):
+        with T.Kernel(2, threads=1) as block:
+            tiles = LowerTriangle()
+            tiles.init(T.KernelLaunchFrame.Current().get_block_binding())
+            while tiles.valid():
+                Y[tiles.m_idx, tiles.n_idx] = 10 * block + tiles.current_iter + 1
+                tiles.next_tile(2)
+
+    y = np.zeros((3, 3), np.int32)
+    device.compile(main)(y)
+    assert y.tolist() == [[1, 0, 0], [11, 2, 0], [12, 3, 13]]
+
+
+def test_layouts_that_say_nothing_new_are_accepted(device):
+    @T.prim_func
+    def main(X: T.Tensor((8, 8), "float32"), Y: T.Tensor((8, 8), "float32")):
+        with T.Kernel(1, threads=32):
+            own, tile = T.alloc_local((1,), "float32"), T.alloc_fragment((8, 8), "float32")
+            T.annotate_layout({own: T.Fragment((1,), forward_thread_fn=lambda i: i), tile: make_gemm_fragment_8x8()})
+            own[0] = X[0, 1]
+            T.copy(X, tile)
+            for i, j in T.Parallel(8, 8):
+                Y[i, j] = tile[i, j] + own[0] * T.get_thread_binding()
+
+    x = np.arange(64, dtype=np.float32).reshape(8, 8)
+    assert (device.compile(main, -1)(x) == x + x // 2).all()
+    assert make_gemm_fragment_8x8_transposed().map_forward_thread([5, 3]) == 14
+
+
+def test_the_cpu_dialect_and_an_output_like_an_input():
+    @tilelang.jit(target="c", pass_configs={tilelang.PassConfigKey.TL_CPU_PARALLEL: True})
+    def halve(X):
+        n = C.const("n")
+        X: C.Tensor((n,), C.DataType("int32"))
+        Y = C.empty_like(X, "float32")
+        with C.Kernel(n, cpu_num_threads=2) as i:
+            Y[i] = C.cast(X[i], "float32") / 2
+        return Y
+
+    assert halve(np.arange(3, dtype=np.int32)).tolist() == [0, 0.5, 1]
+
+
+@pytest.mark.parametrize("storage", ["int", "uint"])
+@pytest.mark.parametrize("bits", [2, 4])
+def test_packed_fields_come_out_as_they_went_in(anywhere, storage, bits):
+    torch = pytest.importorskip("torch")
+    count, half = 8 // bits, 1 << bits - 1
+    converters = [
+        getattr(quantize, f"_tir_packed_{name}")(storage, 8)
+        for name in ("to_unsigned_convert", "to_signed_convert", "int_to_int_convert")
+    ]
+
+    @T.prim_func
+    def main(X: T.Tensor((8,), f"{storage}8"), Y: T.Tensor((4, 8 * count), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(8 * count):
+                for row, convert in enumerate(converters):
+                    Y[row, i] = convert(bits, X[i // count], i % count, "float32")
+                with_zeros = quantize._tir_packed_to_unsigned_convert_with_zeros(storage, 8)
+                Y[3, i] = with_zeros(bits, X[i // count], i % count, 3, "float32")
+
+    fields = np.random.default_rng(0).integers(0, 2 * half, 8 * count)
+    packed = quantize.general_compress(torch.from_numpy(fields), bits).numpy().view(f"{storage}8")
+    assert (anywhere(main)(packed) == [fields, fields - half, fields - 2 * half * (fields >= half), fields - 3]).all()
+
+
+@pytest.mark.parametrize(
+    ("arch", "block", "processor"), [("sm_80", 163, 164), ("sm_89", 99, 100), ("sm_90a", 227, 228)]
+)
+def test_questions_about_the_simulated_gpu(monkeypatch, arch, block, processor):
+    monkeypatch.setattr(simulation, "active_arch", lambda: arch)
+    assert get_max_dynamic_shared_memory() == block << 10
+    assert driver.get_max_dynamic_shared_size_bytes(format="kb") == processor
+    target = tilelang.utils.determine_target(return_object=True)
+    assert nvcc.is_hopper(target) == nvcc.have_tma(target) == (arch == "sm_90a")
+    assert nvcc.have_fp8(nvcc.get_target_compute_version()) == (arch != "sm_80")
+    assert "sm_" + nvcc.get_target_arch(nvcc.get_target_compute_version()) == arch
+    assert not nvcc.have_tma("c")
+
+
+def test_marks_for_tests_that_only_compile(monkeypatch):
+    monkeypatch.setattr(tilewright.testing, "_capability", lambda: None)
+
+    def is_skipped(requirement, support):
+        return requirement(support_required=support).args[0]
+
+    assert is_skipped(tilelang.testing.requires_cuda, "compile-and-run")
+    assert not is_skipped(tilelang.testing.requires_cuda, "compile-only")
+    assert is_skipped(tilelang.testing.requires_rocm, "compile-only")
+
+
+def test_the_cache_is_off_only_inside_without_kernel_cache():
+    with tilelang.testing.without_kernel_cache():
+        with tilelang.testing.without_kernel_cache():
+            pass
+        assert not tilelang.is_cache_enabled()
+    assert tilelang.is_cache_enabled()
