@@ -8,6 +8,8 @@
 #include "cpu/emit.h"
 #include "cuda/emit.h"
 #include "driver/compile.h"
+#include "ir/assumptions.h"
+#include "ir/effects.h"
 #include "ir/evaluate.h"
 #include "ir/text.h"
 
@@ -32,8 +34,7 @@ void bind_settings(nb::module_& m) {
       .def_rw("line_directives", &Options::line_directives)
       .def_rw("source_is_edited", &Options::source_is_edited)
       .def_rw("bounded_waits", &Options::bounded_waits)
-      .def_rw("assume_aligned", &Options::assume_aligned)
-      .def_rw("assume_disjoint", &Options::assume_disjoint);
+      .def_rw("waived", &Options::waived);
 
   nb::class_<Target>(m, "Target")
       .def_static("c", &Target::c)
@@ -60,6 +61,33 @@ void bind_results(nb::module_& m) {
       .def_prop_ro("remarks", [](const Compiled& compiled) { return compiled.report.remarks; });
 }
 
+/// For each: its breach, its kind, and the names of the symbols that it is about.
+nb::list list_assumptions(const Function& lowered) {
+  static constexpr const char* kKinds[] = {"aligned", "disjoint", "holds"};
+  nb::list all;
+  for (const Assumption& assumption : assumptions_of(lowered)) {
+    std::vector<std::string> symbols;
+    const bool is_multiple = assumption.condition && assumption.condition->op == Op::Eq;
+    for (const Expr& var : is_multiple ? vars_of(assumption.condition) : VarSet{}) symbols.push_back(var->text);
+    all.append(nb::make_tuple(assumption.breach(lowered),
+                              is_multiple ? "multiple" : kKinds[static_cast<int>(assumption.kind)], symbols));
+  }
+  return all;
+}
+
+/// Unlike `written_params`, it leaves out a tensor that might be written only because extern code has its address.
+std::vector<bool> stored_params(const Function& traced) {
+  Stmts bodies;
+  for (const Kernel& kernel : traced.kernels) bodies.push_back(kernel.body);
+  const Stmt body = seq(bodies);
+  BufferSet stored = effects_of(body).writes;
+  for (const Buffer& escaping : escaping_buffers(body)) stored.erase(escaping);
+  walk_each<Store>(body, [&](const Stmt&, const Store& store) { stored.insert(storage_of(store.target->buffer)); });
+  std::vector<bool> flags;
+  for (const Param& param : traced.params) flags.push_back(param.tensor && stored.contains(param.tensor));
+  return flags;
+}
+
 }  // namespace
 
 void bind_compiler(nb::module_& m) {
@@ -83,6 +111,8 @@ void bind_compiler(nb::module_& m) {
     for (const Param& param : lowered.params) written.push_back(param.tensor && writes(param.access));
     return written;
   });
+  m.def("stored_params", &stored_params);
+  m.def("assumptions_of", &list_assumptions);
   m.def("parse_function", &parse_function, "text"_a);
   m.def("emit_cuda", &cuda::emit, "lowered"_a, "target"_a, "options"_a = Options{});
 }

@@ -15,6 +15,7 @@
 #include "layout/fit.h"
 #include "layout/indices.h"
 #include "layout/swizzle.h"
+#include "target/context.h"
 
 namespace tw::python {
 namespace {
@@ -38,7 +39,8 @@ void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
     for (const KernelError::Note& note : error.notes) {
       notes.append(nb::make_tuple(file_of(note.loc), note.loc.line, note.text));
     }
-    raise("KernelError", nb::make_tuple(error.what(), error.remedy, file_of(error.loc), error.loc.line, notes));
+    raise(dynamic_cast<const OutOfRoom*>(&error) != nullptr ? "OutOfRoomError" : "KernelError",
+          nb::make_tuple(error.what(), error.remedy, file_of(error.loc), error.loc.line, notes));
   } catch (const InternalError& error) {
     raise("InternalError", nb::make_tuple(error.what()));
   }

@@ -30,6 +30,12 @@ nb::object to_list(const std::optional<Sections>& sections) {
   return list;
 }
 
+nb::list to_lists(const std::vector<Sections>& entries) {
+  nb::list lists;
+  for (const Sections& entry : entries) lists.append(to_list(entry));
+  return lists;
+}
+
 void bind_devices(nb::module_& m) {
   nb::class_<Gpu>(m, "Gpu")
       .def_ro("name", &Gpu::name)
@@ -53,8 +59,17 @@ void bind_cache(nb::module_& m) {
   m.def("usable_cores", &usable_cores);
   nb::class_<DiskCache::Claim>(m, "Claim").def("release", &DiskCache::Claim::release);
   nb::class_<DiskCache>(m, "DiskCache")
-      .def("__init__", [](DiskCache* self, const nb::bytes& folder,
-                          int64_t max_bytes) { new (self) DiskCache(std::string(view_of(folder)), max_bytes); })
+      .def(
+          "__init__",
+          [](DiskCache* self, const nb::bytes& folder, int64_t max_bytes, const std::string& precious) {
+            new (self) DiskCache(std::string(view_of(folder)), max_bytes, precious);
+          },
+          nb::arg("folder"), nb::arg("max_bytes"), nb::arg("precious") = "")
+      .def("search", [](const DiskCache& cache, const Sections& prefixes) { return to_lists(cache.search(prefixes)); })
+      .def_static("search_prebuilt",
+                  [](const nb::bytes& folder, const Sections& prefixes) {
+                    return to_lists(DiskCache::search_prebuilt(std::string(view_of(folder)), prefixes));
+                  })
       .def("read", [](const DiskCache& cache, const nb::bytes& key) { return to_list(cache.read(view_of(key))); })
       .def_static("read_prebuilt",
                   [](const nb::bytes& folder, const nb::bytes& key) {
@@ -102,6 +117,7 @@ void bind_runtime(nb::module_& m) {
   bind_loaders(m);
   bind_launcher(m);
   bind_staging(m);
+  bind_guards(m);
 }
 
 }  // namespace tw::python

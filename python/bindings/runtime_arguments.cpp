@@ -20,6 +20,7 @@ struct TensorClass {
   PyObject* is_negated;  ///< torch's lazy negation does not cross DLPack, so it has to be asked for.
   bool may_be_traced;
   PyCFunction native_is_negated = nullptr;  ///< The same, where it can be called without the interpreter.
+  PyObject* note_writes = nullptr;          ///< Takes a tuple of instances, if their framework wants to know.
 };
 
 PyCFunction native_method(nb::handle object, const char* name) {
@@ -52,8 +53,10 @@ TensorClass class_of(nb::handle object) {
   if (table != nullptr && table->view == nullptr) table = nullptr;
   PyObject* negated = nb::hasattr(type, "is_neg") ? nb::getattr(type, "is_neg").release().ptr() : nullptr;
   const bool may_be_traced = nb::cast<bool>(frameworks().attr("may_be_traced")(object));
-  return known.emplace_back(
-      TensorClass{type.inc_ref().ptr(), table, negated, may_be_traced, native_method(object, "is_neg")});
+  nb::object note_writes = frameworks().attr("write_listener")(object);
+  return known.emplace_back(TensorClass{type.inc_ref().ptr(), table, negated, may_be_traced,
+                                        native_method(object, "is_neg"),
+                                        note_writes.is_none() ? nullptr : note_writes.release().ptr()});
 }
 
 Scalar by_width(int bits, std::initializer_list<Scalar> candidates) {
@@ -72,10 +75,8 @@ Scalar scalar_of(const dlpack::Tensor& tensor) {
     case dlpack::kBFloat: return BFloat16;
     case dlpack::kBool: return Bool;
     case dlpack::kE4M3:
-    case dlpack::kE4M3Finite:
-    case dlpack::kE4M3UnsignedZero: return Float8E4M3;
-    case dlpack::kE5M2:
-    case dlpack::kE5M2UnsignedZero: return Float8E5M2;
+    case dlpack::kE4M3Finite: return Float8E4M3;
+    case dlpack::kE5M2: return Float8E5M2;
     case dlpack::kE8M0: return Float8E8M0;
     case dlpack::kE2M1: return Float4E2M1;
     default: return Void;
@@ -151,6 +152,9 @@ Argument ArgumentReader::read_capsule(nb::handle object, nb::handle capsule) {
       static_cast<dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
   if (versioned == nullptr) throw nb::python_error();
   if (versioned->major != dlpack::kMajorVersion) return other("a tensor of an unknown DLPack version");
+  if ((versioned->flags & dlpack::kPaddedToBytes) != 0 && versioned->tensor.bits < 8) {
+    return other("a tensor with one 4-bit value to a byte; pack two into each uint8");
+  }
   Argument argument = from_dlpack(object, &versioned->tensor);
   argument.tensor.read_only = (versioned->flags & dlpack::kReadOnly) != 0;
   return argument;
@@ -184,6 +188,13 @@ std::string_view ArgumentReader::keep_text(nb::object text) {
 }
 
 bool may_be_traced(nb::handle object) { return class_of(object).may_be_traced; }
+
+void note_write(nb::handle tensor) {
+  PyObject* listener = class_of(tensor).note_writes;
+  if (listener == nullptr) return;
+  const nb::object tensors = nb::steal(PyTuple_Pack(1, tensor.ptr()));
+  if (!nb::steal(PyObject_CallFunctionObjArgs(listener, tensors.ptr(), nullptr)).is_valid()) throw nb::python_error();
+}
 
 void* current_stream(nb::handle tensor, int device) {
   const dlpack::ExchangeTable* table = class_of(tensor).table;

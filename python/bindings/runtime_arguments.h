@@ -29,10 +29,15 @@ class ArgumentReader {
 /// The stream on which the framework that owns `tensor` is now working.
 void* current_stream(nb::handle tensor, int device);
 
+/// Tells its framework that a kernel has written to `tensor`.
+void note_write(nb::handle tensor);
+
 /// Might `object` stand for a tensor in a program that its framework is tracing? Cheap, as it goes by the class.
 bool may_be_traced(nb::handle object);
 
-void bind_staging(nb::module_& m);  ///< Part of `bind_runtime`.
+// Parts of `bind_runtime`.
+void bind_staging(nb::module_& m);
+void bind_guards(nb::module_& m);
 
 /// tilewright.frameworks, which knows what only Python can.
 nb::module_ frameworks();

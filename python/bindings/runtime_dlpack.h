@@ -6,7 +6,7 @@
 namespace tw::python::dlpack {
 
 inline constexpr uint32_t kMajorVersion = 1;
-inline constexpr uint64_t kReadOnly = 1;
+inline constexpr uint64_t kReadOnly = 1, kPaddedToBytes = 4;
 enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kCudaHost = 3, kCudaManaged = 13 };
 enum TypeCode : uint8_t {
   kInt = 0,
@@ -16,9 +16,7 @@ enum TypeCode : uint8_t {
   kBool = 6,
   kE4M3 = 8,
   kE4M3Finite = 10,
-  kE4M3UnsignedZero = 11,
   kE5M2 = 12,
-  kE5M2UnsignedZero = 13,
   kE8M0 = 14,
   kE2M1 = 17,
 };

@@ -1,10 +1,12 @@
 // The warm call: look up, check, allocate, launch.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <deque>
 
+#include "ir/visit.h"
 #include "runtime/bind.h"
 #include "runtime/executable.h"
 #include "runtime_arguments.h"
@@ -35,13 +37,17 @@ struct Inputs {
   nb::handle first_tensor = Py_None;
 };
 
-/// The base of JITKernel, whose `_executable(how, gpu, on_host, aligned, disjoint)` it asks for what it does not know
-/// yet. `how` is None for a plain call. Its members are only touched under the GIL.
+/// The base of JITKernel, whose `_executable(how, gpu, on_host, breaches)` it asks for what it does not know yet. `how`
+/// is None for a plain call. Its members are only touched under the GIL.
 class Launcher {
  public:
-  Launcher(std::string name, std::vector<std::string> inputs) : name_(std::move(name)), inputs_(std::move(inputs)) {}
+  using Stream = std::optional<uintptr_t>;  ///< Empty for the framework's current one.
 
-  nb::object call(nb::handle self, nb::handle how, const nb::tuple& args) {
+  /// `stored` are the positions of the inputs that the kernel surely writes to.
+  Launcher(std::string name, std::vector<std::string> inputs, std::vector<size_t> stored)
+      : name_(std::move(name)), inputs_(std::move(inputs)), stored_(std::move(stored)) {}
+
+  nb::object call(nb::handle self, nb::handle how, const nb::tuple& args, Stream stream = {}) {
     if (args.size() != inputs_.size()) {
       throw nb::value_error(format("Kernel expected {} inputs, but {} are provided. The inputs of {} are: {}",
                                    inputs_.size(), args.size(), name_, join(inputs_))
@@ -52,27 +58,33 @@ class Launcher {
     }
     Inputs inputs(args.size());
     for (nb::handle arg : args) inputs.add(arg);
-    return launch(self, how, inputs);
+    return launch(
+        self, how, inputs, [&](size_t input) { return PyTuple_GetItem(args.ptr(), static_cast<Py_ssize_t>(input)); },
+        stream);
   }
 
-  nb::object launch(nb::handle self, nb::handle how, Inputs& inputs) {
+  /// `object_of` gives the Python object of an input.
+  nb::object launch(nb::handle self, nb::handle how, Inputs& inputs, Callback<nb::handle(size_t)> object_of,
+                    Stream chosen = {}) {
     const std::vector<Argument>& arguments = inputs.arguments;
     ArgumentReader& reader = inputs.reader;
     const int first = first_tensor(arguments);
     const std::optional<Device> device = first < 0 ? std::nullopt : std::optional(arguments[first].tensor.device);
     nb::handle like = inputs.first_tensor;
 
-    Assumed assumed;
-    Variant variant = find_variant(self, how, device, assumed, first);
+    std::vector<Breaches> breaches;
+    Variant variant = find_variant(self, how, device, breaches, first);
     Frame frame = bind_inputs(variant.executable->plan(), arguments);
+    for (size_t input : stored_) {
+      if (arguments[input].kind == Argument::Kind::Tensor && overlaps_itself(arguments[input].tensor))
+        refuse_overlap(input, arguments[input].tensor);
+    }
     frame.sm_count = variant.executable->sm_count();
     const nb::object outputs = allocate_outputs(*variant.executable, like, frame, reader);
 
-    for (Assumed kept; (kept = variant.executable->plan().kept_by(frame)) != Assumed{};) {
-      const Assumed weaker{assumed.aligned && kept.aligned, assumed.disjoint && kept.disjoint};
-      TW_CHECK(weaker != assumed);
-      assumed = weaker;
-      variant = find_variant(self, how, device, assumed, first);
+    for (Breaches broken; !(broken = variant.executable->plan().breaches(frame)).empty();) {
+      breaches.push_back(std::move(broken));
+      variant = find_variant(self, how, device, breaches, first);
       frame.slots.resize(variant.executable->plan().slot_count());
     }
 
@@ -82,20 +94,25 @@ class Launcher {
     const Py_ssize_t output_count = PyList_Size(outputs.ptr());
     if (like.is_none() && output_count > 0) like = PyList_GetItem(outputs.ptr(), 0);
     const bool on_gpu = executable.device().kind == Device::Kind::Cuda;
-    void* stream = on_gpu ? current_stream(like, executable.device().index) : nullptr;
+    void* stream = on_gpu && !chosen ? current_stream(like, executable.device().index)
+                                     : reinterpret_cast<void*>(chosen.value_or(0));
     {
       const nb::gil_scoped_release unlocked;  // Even a GPU launch blocks when the queue is full.
       executable.run(frame, stream);
     }
+    for (size_t input : stored_) note_write(object_of(input));
     return output_count == 1 ? nb::borrow(PyList_GetItem(outputs.ptr(), 0)) : outputs;
   }
 
  private:
   struct Variant {
-    int gpu;
-    Assumed assumed;
     nb::object owner;
     const Executable* executable;
+  };
+  struct KnownVariant {
+    int gpu;
+    std::vector<Breaches> breaches;  ///< Of the fast variant, then of the one that this led to, and so on.
+    Variant variant;
   };
   struct Allocator {
     nb::object tensor_class;
@@ -122,20 +139,28 @@ class Launcher {
         format("kernel {} input {} device expected {}, but got {}", name_, inputs_[input], expected, given));
   }
 
-  Variant find_variant(nb::handle self, nb::handle how, std::optional<Device> device, Assumed assumed, int first) {
+  [[noreturn]] void refuse_overlap(size_t input, const Tensor& tensor) const {
+    throw CallError(
+        format("kernel {} input {} is written, but several of its elements share one address (shape ({}), strides "
+               "({})): pass a copy",
+               name_, inputs_[input], join(tensor.shape), join(tensor.strides)));
+  }
+
+  Variant find_variant(nb::handle self, nb::handle how, std::optional<Device> device,
+                       const std::vector<Breaches>& breaches, int first) {
     // Only a plain call on a GPU's tensors always goes the same way: any other may be sent to the simulator.
     const int gpu = device && device->kind == Device::Kind::Cuda ? device->index : -1;
     const bool is_settled = gpu >= 0 && how.is_none();
-    for (const Variant& known : variants_) {
-      if (is_settled && known.gpu == gpu && known.assumed == assumed) return known;
+    for (const KnownVariant& known : variants_) {
+      if (is_settled && known.gpu == gpu && known.breaches == breaches) return known.variant;
     }
-    const nb::object owner = self.attr("_executable")(how, gpu >= 0 ? nb::cast(gpu) : nb::none(), device && gpu < 0,
-                                                      assumed.aligned, assumed.disjoint);
+    const nb::object owner =
+        self.attr("_executable")(how, gpu >= 0 ? nb::cast(gpu) : nb::none(), device && gpu < 0, breaches);
     // In place of an executable comes a description of the device that the kernel needs.
     if (nb::isinstance<nb::str>(owner)) refuse_device(first, nb::cast<std::string>(owner), device.value());
-    Variant variant{gpu, assumed, owner, nb::cast<const Executable*>(owner)};
+    Variant variant{owner, nb::cast<const Executable*>(owner)};
     TW_CHECK(!device || *device == variant.executable->device());
-    if (is_settled) variants_.push_back(variant);
+    if (is_settled) variants_.push_back({gpu, breaches, variant});
     return variant;
   }
 
@@ -188,7 +213,8 @@ class Launcher {
 
   std::string name_;
   std::vector<std::string> inputs_;
-  std::vector<Variant> variants_;
+  std::vector<size_t> stored_;
+  std::vector<KnownVariant> variants_;
   std::vector<Allocator> allocators_;
 };
 
@@ -213,7 +239,9 @@ class Shortcut {
     const std::optional<Constants> constants = read(values, family.sources, inputs);
     const auto found = constants ? family.kernels.find(*constants) : family.kernels.end();
     if (found == family.kernels.end()) return nb::none();
-    return nb::inst_ptr<Launcher>(found->second)->launch(found->second, Py_None, inputs);
+    return nb::inst_ptr<Launcher>(found->second)->launch(found->second, Py_None, inputs, [&](size_t input) {
+      return values[inputs_[input]];
+    });
   }
 
   void learn(const nb::tuple& args, const nb::dict& kwargs, const std::vector<Source>& sources,
@@ -280,10 +308,11 @@ class Shortcut {
 
 /// The interpreter calls this with no Python frame and no search for an overload, which are 4% of a launch.
 PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) noexcept {
-  if (keywords != nullptr && PyDict_Size(keywords) > 0)
-    return PyErr_SetString(PyExc_TypeError, "a kernel takes its inputs by position"), nullptr;
   try {
     if (!nb::inst_ready(self)) throw nb::type_error("the kernel was never initialised");
+    if (keywords != nullptr && PyDict_Size(keywords) > 0) {
+      return PyObject_Call(nb::getattr(self, "_call_with_options").ptr(), args, keywords);
+    }
     return nb::inst_ptr<Launcher>(self)->call(self, Py_None, nb::borrow<nb::tuple>(args)).release().ptr();
   } catch (...) {
     // Only a bound function translates exceptions.
@@ -306,8 +335,10 @@ void bind_launcher(nb::module_& m) {
   using Self = nb::pointer_and_handle<Launcher>;
   static const PyType_Slot kSlots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
   nb::class_<Launcher>(m, "Launcher", nb::type_slots(kSlots))
-      .def(nb::init<std::string, std::vector<std::string>>())
+      .def(nb::init<std::string, std::vector<std::string>, std::vector<size_t>>())
       .def("_launch", [](Self self, const nb::tuple& args) { return self.p->call(self.h, Py_None, args); })
+      .def("_launch_on", [](Self self, Launcher::Stream stream,
+                            const nb::tuple& args) { return self.p->call(self.h, Py_None, args, stream); })
       .def("_call",
            [](Self self, const nb::str& how, const nb::tuple& args) { return self.p->call(self.h, how, args); });
   m.def("show_call_as", &show_call_as);

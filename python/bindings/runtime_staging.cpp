@@ -21,7 +21,7 @@ void bind_xla(nb::module_& m) {
              for (nb::handle input : inputs) arguments.push_back(reader.read(input));
              new (self) StagedCall(std::move(executable), std::move(arguments));
            })
-      .def_prop_ro("suits_variant", &StagedCall::suits_variant)
+      .def_prop_ro("breaches", &StagedCall::breaches)
       .def_prop_ro("results", [](const StagedCall& call) {
         nb::list results;
         for (const auto& [type, shape] : call.results()) results.append(nb::make_tuple(shape, to_string(type)));
@@ -38,9 +38,9 @@ void bind_export(nb::module_& m) {
   nb::class_<Image>(m, "ExportedImage").def("__init__", [](Image* self, const Function& plan, const nb::bytes& cubin) {
     new (self) Image{plan, {cubin.c_str(), cubin.size()}};
   });
-  nb::class_<Build>(m, "ExportedBuild").def(nb::init<Target, Image, Image>());
-  m.def("export_as_c", [](const std::string& name, std::vector<Build> builds) {
-    const Files files = write_c(name, std::move(builds));
+  nb::class_<Build>(m, "ExportedBuild").def(nb::init<Target, std::vector<Image>>());
+  m.def("export_as_c", [](const std::string& name, const std::string& version, std::vector<Build> builds) {
+    const Files files = write_c(name, version, std::move(builds));
     return nb::make_tuple(files.header, files.source);
   });
 }

@@ -7,13 +7,15 @@ from collections.abc import Callable
 
 from tilewright import _core, cache, target
 from tilewright.env import env
+from tilewright.errors import UnsupportedError
 from tilewright.toolchain import cc, nvrtc
 
 
 def _nvrtc() -> str:
-    compiler, arch = nvrtc.find(), target.gpu_arch() or target.ARCH_WITHOUT_GPU
+    arch = target.gpu_arch() or target.ARCH_WITHOUT_GPU
+    compiler = nvrtc.find(arch)
     compiler.compile("__global__ void probe() {}", "probe", arch, [])
-    return f"{compiler.path} compiles for {arch}"
+    return f"{compiler.version[0]}.{compiler.version[1]} at {compiler.path} compiles for {arch}"
 
 
 def _headers() -> str:
@@ -40,8 +42,18 @@ def _gpus() -> str:
             "driver, see that nvidia-smi works, and that CUDA_VISIBLE_DEVICES hides nothing"
         )
     major, rest = divmod(_core.driver_version(), 1000)
-    names = [f"cuda:{i} {gpu.name} ({target.arch_of(i)}, {gpu.sm_count} multiprocessors)" for i, gpu in enumerate(gpus)]
-    return f"{', '.join(names)}; the driver runs CUDA {major}.{rest // 10}"
+    found = f"{', '.join(map(_describe_gpu, range(len(gpus))))}; the driver runs CUDA {major}.{rest // 10}"
+    if target.gpu_arch() is None:
+        raise RuntimeError(f"{found}. Kernels can still be compiled, explained, simulated and run on the CPU")
+    return found
+
+
+def _describe_gpu(index: int) -> str:
+    gpu = target.gpu_at(index)
+    try:
+        return f"cuda:{index} {gpu.name} ({target.arch_of(index)}, {gpu.sm_count} multiprocessors)"
+    except UnsupportedError:
+        return f"cuda:{index} {gpu.name} (sm_{gpu.sm}, which is not supported)"
 
 
 def _c_compiler() -> str:

@@ -61,6 +61,7 @@ class Environment:
     TILEWRIGHT_BOUNDED_WAITS = _Variable(_is_on, lambda: False)
     TILEWRIGHT_CACHE_MAX_MB = _Variable(float, lambda: 2048.0)
     TILEWRIGHT_LINE_INFO = _Variable(_is_on, lambda: False)
+    TILEWRIGHT_NVRTC = _Variable(_path, lambda: "")
     TILEWRIGHT_PREBUILT_CACHE = _Variable(_path, lambda: "")
     CUDA_HOME = _Variable(str, _default_cuda_home)
 

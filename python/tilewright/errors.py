@@ -73,6 +73,10 @@ class UnsupportedError(KernelError, NotImplementedError):
     """Something that Tilewright does not implement."""
 
 
+class OutOfRoomError(KernelError):
+    """A kernel needs more shared memory or registers than the GPU has."""
+
+
 class NotTracingError(KernelError):
     """A part of the language was used outside any kernel program."""
 

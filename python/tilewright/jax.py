@@ -72,7 +72,7 @@ def _gpus_for(kernel: JITKernel) -> tuple[int | None, ...]:
 def _enrol(kernel: JITKernel, inputs: Sequence[Any]) -> tuple[int, list[Any]]:
     gpus = _gpus_for(kernel)
     described = tuple(_describe(value) if isinstance(value, jax.Array) else value for value in inputs)
-    known, key = _enrolled.setdefault(kernel, {}), (gpus, simulation.active_arch(), memo.freeze("inputs", described))
+    known, key = _enrolled.setdefault(kernel, {}), (gpus, simulation.active_arch(), memo.freeze(described, []))
     if key not in known:
         _register_handler(gpus != (None,))
         calls = [_stage(kernel, gpu, described) for gpu in gpus]
@@ -93,11 +93,12 @@ def _describe(array: Any) -> frameworks.Description:
 
 
 def _stage(kernel: JITKernel, gpu: int | None, inputs: tuple[Any, ...]) -> _core.StagedCall:
-    def staged(aligned: bool) -> _core.StagedCall:
-        executable = kernel._executable(None, gpu, gpu is None, aligned, True)
+    breaches: list[list[int]] = []
+    while True:
+        executable = kernel._executable(None, gpu, gpu is None, breaches)
         if isinstance(executable, str):
             raise RuntimeError(f"kernel {kernel.prim_func.name} is compiled for a GPU, but JAX has none")
-        return _core.StagedCall(executable, inputs)
-
-    fast = staged(True)
-    return fast if fast.suits_variant else staged(False)
+        staged = _core.StagedCall(executable, inputs)
+        if not staged.breaches:
+            return staged
+        breaches.append(staged.breaches)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewright import _core, simulation
 from tilewright.env import env
-from tilewright.errors import UnsupportedError
+from tilewright.errors import KernelError, UnsupportedError
 
 __all__ = ["Target", "determine_target", "gpu_arch"]
 
@@ -125,14 +125,29 @@ def gpu_at(index: int) -> _core.Gpu:
     return probe_gpus()[0][index]
 
 
+def _supported_arch(gpu: _core.Gpu) -> str | None:
+    try:
+        return machine(f"sm_{gpu.sm}").arch
+    except KernelError:
+        return None
+
+
 def arch_of(index: int) -> str:
-    return machine(f"sm_{gpu_at(index).sm}").arch
+    gpu = gpu_at(index)
+    arch = _supported_arch(gpu)
+    if arch is None:
+        raise UnsupportedError(
+            f"cuda:{index} ({gpu.name}) is sm_{gpu.sm}, which is not a supported GPU architecture",
+            "use a GPU of sm_80 or later. Here, `kernel.simulate(...)` and calls on the CPU's tensors still work",
+        )
+    return arch
 
 
 def gpu_arch() -> str | None:
-    """The current GPU's architecture, such as "sm_90a", or None where there is no GPU."""
+    """The architecture, such as "sm_90a", of the current GPU, or else of the first supported one, if any."""
     index = current_gpu()
-    return None if index is None else arch_of(index)
+    gpus = [] if index is None else [gpu_at(index), *probe_gpus()[0]]
+    return next(filter(None, map(_supported_arch, gpus)), None)
 
 
 def default_arch() -> str:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arith/facts.h"
+#include "ir/assumptions.h"
 #include "ir/effects.h"
 #include "target/tma.h"
 
@@ -37,7 +38,21 @@ Candidates find_candidates(const Stmt& body) {
   return found;
 }
 
+bool is_waived(const Assumption& assumption, const Function& function, const Options& options) {
+  return !options.waived.empty() &&
+         std::find(options.waived.begin(), options.waived.end(), assumption.breach(function)) != options.waived.end();
+}
+
 }  // namespace
+
+void assume_addresses(Function& function, const Options& options) {
+  function.assumes_aligned = function.assumes_disjoint = true;
+  for (const Assumption& assumption : assumptions_of(function)) {
+    if (assumption.kind == Assumption::Kind::Holds || !is_waived(assumption, function, options)) continue;
+    Param& param = function.params[assumption.param];
+    (assumption.kind == Assumption::Kind::Aligned ? param.unaligned : param.may_alias) = true;
+  }
+}
 
 void make_assumptions(Function& function, const Target& target, const Options& options) {
   Stmts bodies;
@@ -50,22 +65,24 @@ void make_assumptions(Function& function, const Target& target, const Options& o
     }
   }
   const Candidates candidates = find_candidates(seq(bodies));
-  function.assumes_aligned = options.assume_aligned;
 
-  Facts facts;
-  const auto assume = [&](const Expr& condition) {
-    if (vars_of(condition).empty() || facts.proves(condition)) return;
-    facts.assume(condition);
-    function.assumptions.push_back(condition);
-  };
   for (Param& param : function.params) {
     const Buffer& tensor = param.tensor;
     if (!tensor) continue;
     const bool read = effects.reads.contains(tensor), written = effects.writes.contains(tensor);
     param.access = read && written ? Access::ReadWrite : read ? Access::Read : written ? Access::Write : Access::None;
-    if (!options.assume_aligned || !candidates.wide.contains(tensor) || tensor->rank() == 0 ||
-        !is_int(tensor->strides.back(), 1))
-      continue;
+    if (!candidates.wide.contains(tensor) || tensor->rank() == 0 || !is_int(tensor->strides.back(), 1)) continue;
+    // Each tensor states all that it needs, whatever another's conditions imply and whatever is waived. So one look at
+    // a call finds everything that it breaks, and the tensors whose conditions it keeps lose nothing.
+    Facts facts;
+    const auto assume = [&](const Expr& condition) {
+      if (vars_of(condition).empty() || facts.proves(condition)) return;
+      facts.assume(condition);
+      Exprs& stated = function.assumptions;
+      if (std::none_of(stated.begin(), stated.end(), [&](const Expr& other) { return equal(other, condition); }) &&
+          !is_waived({Assumption::Kind::Holds, -1, condition}, function, options))
+        stated.push_back(condition);
+    };
     // Rows start on a vector's boundary, unless a literal pitch already rules that out.
     const int vector = std::max(kVectorBytes * 8 / tensor->type.bits(), 1);
     for (size_t d = tensor->rank() - 1; d-- > 0 && as_int(tensor->strides[d]).value_or(0) % vector == 0;) {

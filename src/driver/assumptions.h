@@ -7,7 +7,10 @@
 
 namespace tw {
 
-/// Narrows each parameter's access, and states the assumptions that the options allow and the kernels can use.
+/// Assumes of each tensor that it is aligned and overlaps no other, unless the options waive that.
+void assume_addresses(Function& function, const Options& options);
+
+/// Narrows each parameter's access, and assumes of its sizes what the options allow and the kernels can use.
 void make_assumptions(Function& function, const Target& target, const Options& options);
 
 }  // namespace tw

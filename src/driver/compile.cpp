@@ -125,7 +125,7 @@ std::string entry_name(std::string name, const std::vector<Kernel>& earlier) {
 Compiled compile_for_cuda(Function function, const Target& target, const Options& options) {
   Compiled result;
   const Context context{function, target, options, result.report};
-  function.assumes_disjoint = options.assume_disjoint;
+  assume_addresses(function, options);
   for (Kernel& kernel : function.kernels) {
     if (kernel.thread_count() < 1 || kernel.thread_count() > kMaxThreadsPerBlock) {
       throw KernelError(kernel.loc,

@@ -132,7 +132,7 @@ std::vector<std::pair<std::string, SourceLoc>> indexed_arrays(const Kernel& lowe
   return arrays;
 }
 
-std::vector<std::string> assumptions_of(const Function& function) {
+std::vector<std::string> conditions_of(const Function& function) {
   std::vector<std::string> conditions;
   if (function.assumes_aligned) conditions.emplace_back("every tensor starts on 16 bytes");
   for (const Expr& condition : function.assumptions) conditions.push_back(format("`{}`", condition));
@@ -143,7 +143,7 @@ std::vector<std::string> assumptions_of(const Function& function) {
 }  // namespace
 
 Account explain(const Function& traced, const Compiled& compiled) {
-  Account account{compiled.report, compiled.program.loc, assumptions_of(compiled.program)};
+  Account account{compiled.report, compiled.program.loc, conditions_of(compiled.program)};
   for (size_t i = 0; i < compiled.planned.size(); ++i) {
     const Kernel &planned = compiled.planned[i], &lowered = compiled.program.kernels[i];
     KernelAccount kernel{.name = lowered.name,

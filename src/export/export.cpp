@@ -114,6 +114,12 @@ class Variant {
       if (tensor.access == Access::None) continue;
       const std::string &name = tensor.buffer->name, &address = signature_.name_of(tensor.slot);
       refuse_if(format("{} == NULL && {} > 0", address, bytes(tensor)), format("input {} is null", name));
+      for (size_t axis = 0; writes(tensor.access) && axis < tensor.buffer->rank(); ++axis) {
+        const Expr repeats = eq(tensor.buffer->strides[axis], 0) && lt(1, tensor.buffer->shape[axis]);
+        if (is_bare(tensor.slot) || tensor.buffer->strides[axis]->op != Op::Var) continue;
+        refuse_if(format("{} && {} > 0", value(repeats), bytes(tensor)),
+                  format("input {} is written, but has a stride of 0", name));
+      }
       const int element = tensor.buffer->type.element().bytes();
       if (element == 1) continue;
       refuse_if(format("!tw_starts_on({}, {})", address, element),
@@ -124,24 +130,19 @@ class Variant {
 
   /// Does a call keep what this variant assumes?
   std::string suits() const {
-    const Function& function = plan_.function();
     Texts conditions;
-    if (function.assumes_aligned) {
-      for (const Plan::Operand& tensor : plan_.params()) {
-        if (tensor.access == Access::None) continue;
-        conditions.push_back(format("tw_starts_on({}, {})", signature_.name_of(tensor.slot), kVectorBytes));
-      }
-      for (const Expr& assumption : function.assumptions) conditions.push_back(value(assumption));
-      for (const Kernel& kernel : function.kernels) {
-        for (const TensorMap& map : kernel.tensor_maps) {
-          for (const Expr& extent : map.extents) {
-            if (as_int(extent).value_or(0) <= 0) conditions.push_back(value(lt(0, extent)));
+    for (const Assumption& assumption : assumptions_of(plan_.function())) {
+      switch (assumption.kind) {
+        case Assumption::Kind::Aligned:
+          conditions.push_back(format("tw_starts_on({}, {})", signature_.name_of(assumption.param), kVectorBytes));
+          break;
+        case Assumption::Kind::Disjoint:
+          for (int other = 0; other < std::ssize(plan_.params()); ++other) {
+            add_disjointness(std::min(assumption.param, other), std::max(assumption.param, other), conditions);
           }
-        }
+          break;
+        case Assumption::Kind::Holds: conditions.push_back(value(assumption.condition)); break;
       }
-    }
-    for (size_t second = 0; function.assumes_disjoint && second < plan_.params().size(); ++second) {
-      for (size_t first = 0; first < second; ++first) add_disjointness(first, second, conditions);
     }
     return conjunction(conditions);
   }
@@ -228,9 +229,9 @@ class Variant {
 
   void add_disjointness(size_t first, size_t second, Texts& conditions) const {
     const Plan::Operand &a = plan_.params()[first], &b = plan_.params()[second];
-    const std::vector<Param>& params = plan_.function().params;
-    if (a.access == Access::None || b.access == Access::None || !(writes(a.access) || writes(b.access))) return;
-    if (params[first].may_alias && params[second].may_alias) return;
+    if (first == second || a.access == Access::None || b.access == Access::None ||
+        !(writes(a.access) || writes(b.access)))
+      return;
     conditions.push_back(is_bare(first) || is_bare(second) ? "false"
                                                            : format("tw_apart({}, {}, {}, {})", name_of(a.slot),
                                                                     bytes(a), name_of(b.slot), bytes(b)));
@@ -268,12 +269,17 @@ class Variant {
 
 class Exporter {
  public:
-  Exporter(const std::string& name, const std::vector<Build>& builds)
-      : name_(name), builds_(builds), signature_(name, Plan(builds.front().fast.plan, {})) {
+  Exporter(const std::string& name, const std::string& version, const std::vector<Build>& builds)
+      : name_(name),
+        version_(version),
+        builds_(builds),
+        signature_(name, Plan(builds.front().variants.front().plan, {})) {
     for (const Build& build : builds) {
       archs_.push_back(build.gpu.arch());
-      variants_.emplace_back(signature_, build.fast, "tw_" + archs_.back());
-      variants_.emplace_back(signature_, build.general, "tw_" + archs_.back() + "_general");
+      TW_CHECK(assumptions_of(build.variants.back().plan).empty());
+      for (size_t i = 0; i < build.variants.size(); ++i) {
+        variants_.emplace_back(signature_, build.variants[i], format("tw_{}_{}", archs_.back(), i));
+      }
     }
     for (const Variant& variant : variants_) has_workspace_ |= variant.has_scratch();
   }
@@ -312,7 +318,8 @@ class Exporter {
 
  private:
   std::string banner() const {
-    return format("// Exported by Tilewright, in format {}, for {}. Link with -lcuda.\n", kFormat, join(archs_));
+    return format("// Exported by Tilewright, in format {}, for {}. Link with -lcuda.\n// Tilewright {} made it.\n",
+                  kFormat, join(archs_), harmless(version_));
   }
 
   std::string with_tail(Texts items, const char* workspace, const char* stream) const {
@@ -337,33 +344,37 @@ class Exporter {
       text += "    return \"the workspace is null, or does not start on 256 bytes\";\n  }\n";
     }
     text += "  tw_gpu tw_here;\n  TW_TRY(tw_find_gpu(&tw_here));\n";
+    auto variant = variants_.begin();
+    const std::string arguments = with_tail(signature_.arguments(), "workspace", "stream");
     for (size_t i = 0; i < builds_.size(); ++i) {
       const int sm = builds_[i].gpu.sm();
-      const Variant &fast = variants_[2 * i], &general = variants_[2 * i + 1];
       // Machine code also runs on the later GPUs of its generation, unless it is for an `a` architecture.
       text += format("  if (tw_here.major == {} && tw_here.minor {} {}) {\n", sm / 10,
                      archs_[i].ends_with('a') ? "==" : ">=", sm % 10);
-      text += format("    const bool tw_is_fast = {};\n", fast.suits());
-      text += format("    return (tw_is_fast ? {} : {})(&tw_here, {});\n  }\n", fast.label(), general.label(),
-                     with_tail(signature_.arguments(), "workspace", "stream"));
+      for (size_t left = builds_[i].variants.size(); left > 1; --left, ++variant) {
+        text += format("    if ({}) {\n      return {}(&tw_here, {});\n    }\n", variant->suits(), variant->label(),
+                       arguments);
+      }
+      text += format("    return {}(&tw_here, {});\n  }\n", (variant++)->label(), arguments);
     }
     return text + format("  return tw_other_gpu(&tw_here, \"{} was exported for {}\");\n}\n", name_, join(archs_));
   }
 
   const std::string& name_;
+  const std::string& version_;
   const std::vector<Build>& builds_;
   Signature signature_;
   Texts archs_;
-  std::vector<Variant> variants_;  ///< Each build's fast one, then its general one.
+  std::vector<Variant> variants_;  ///< Those of each build in turn.
   bool has_workspace_ = false;
 };
 
 }  // namespace
 
-Files write_c(const std::string& name, std::vector<Build> builds) {
+Files write_c(const std::string& name, const std::string& version, std::vector<Build> builds) {
   TW_CHECK(!builds.empty());
   std::sort(builds.begin(), builds.end(), [](const Build& a, const Build& b) { return a.gpu.sm() > b.gpu.sm(); });
-  const Exporter exporter(name, builds);
+  const Exporter exporter(name, version, builds);
   return {exporter.header(), exporter.source()};
 }
 

@@ -15,8 +15,7 @@ struct Image {
 /// The program for one kind of GPU.
 struct Build {
   Target gpu;
-  Image fast;
-  Image general;  ///< For a call that breaks an assumption of `fast`.
+  std::vector<Image> variants;  ///< A call takes the first whose assumptions it keeps. The last has none.
 };
 
 struct Files {
@@ -26,6 +25,6 @@ struct Files {
 
 /// The C function `name` makes the checks, the choice of a variant and the launches that the runtime would.
 /// Throws std::invalid_argument if C cannot have a function of that name.
-Files write_c(const std::string& name, std::vector<Build> builds);
+Files write_c(const std::string& name, const std::string& version, std::vector<Build> builds);
 
 }  // namespace tw::exporting

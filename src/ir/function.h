@@ -89,8 +89,9 @@ struct Kernel {
 struct Param {
   Buffer tensor;
   Expr scalar;
-  bool is_pointer = false;            ///< Declared T.ptr: the argument's shape, strides and type are not checked.
-  bool may_alias = false;             ///< The author allows it to overlap another argument.
+  bool is_pointer = false;            ///< Declared T.ptr: the argument's shape and strides are not checked.
+  bool may_alias = false;             ///< The author, or this variant, allows it to overlap another such argument.
+  bool unaligned = false;             ///< This variant takes it at any address that suits its elements.
   Access access = Access::ReadWrite;  ///< Lowering narrows it to what the kernels do.
 
   const std::string& name() const { return tensor ? tensor->name : scalar->text; }
@@ -111,8 +112,8 @@ struct Function {
   std::vector<Requirement> requirements;
   std::vector<Kernel> kernels;  ///< Run in order.
 
-  // What lowering assumed and could not prove. A call that breaks any of it needs the variant compiled without.
-  bool assumes_aligned = false;   ///< Every accessed tensor starts on 16 bytes, and each of `assumptions` holds.
+  // What lowering assumed and could not prove. See ir/assumptions.h.
+  bool assumes_aligned = false;   ///< Every accessed tensor starts on 16 bytes, `unaligned` ones apart.
   bool assumes_disjoint = false;  ///< No written tensor overlaps another that is accessed, `may_alias` ones apart.
   Exprs assumptions;
 };

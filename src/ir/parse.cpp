@@ -215,7 +215,8 @@ class Parser {
       p.scalar = symbol ? symbol : bind(b);
     }
     attributes([&] {
-      return flag("pointer", p.is_pointer) || flag("may_alias", p.may_alias) || choice(syntax::kAccesses, p.access);
+      return flag("pointer", p.is_pointer) || flag("may_alias", p.may_alias) || flag("unaligned", p.unaligned) ||
+             choice(syntax::kAccesses, p.access);
     });
     return p;
   }

@@ -174,6 +174,7 @@ class Printer {
       std::string text =
           param.tensor ? declaration(param.tensor) : format("{}: {}", expr(param.scalar), param.scalar->type);
       params.push_back(text + flag(param.is_pointer, "pointer") + flag(param.may_alias, "may_alias") +
+                       flag(param.unaligned, "unaligned") +
                        unless(param.access == Access::ReadWrite, word(syntax::kAccesses, param.access)));
     }
     open(f.loc, format("function {}{}({})", identifier(f.name), symbols.empty() ? "" : "<" + join(symbols) + ">",

@@ -27,8 +27,8 @@ void check_limits(Kernel& kernel, const Context& /*context*/) {
     if (buffer->space == Space::Global) return;
     const int64_t elements = element_count(buffer), bytes = elements * buffer->type.bits() / 8;
     const auto refuse = [&](const std::string& why) {
-      throw KernelError(s->loc, format("`{}` of shape ({}) {}", buffer->name, join(buffer->shape), why),
-                        "use smaller tiles, and a loop over them");
+      throw OutOfRoom(s->loc, format("`{}` of shape ({}) {}", buffer->name, join(buffer->shape), why),
+                      "use smaller tiles, and a loop over them");
     };
     if (buffer->space == Space::Local && bytes > kMostLocalBytes)
       refuse(format("takes {} bytes of each thread's memory, but a thread has {}", bytes, kMostLocalBytes));

@@ -35,6 +35,17 @@ bool accepts(Type declared, Type given) {
   return given.scalar == (declared.scalar == Scalar::TFloat32 ? Scalar::Float32 : declared.scalar);
 }
 
+/// Would a pointer to `given` elements be misread as one to `declared`? Bytes and integers may stand for a value's
+/// bits.
+bool is_misread(Type declared, Type given, bool are_as_many) {
+  const auto is_raw = [](Type type) {
+    return type.element_bits() < 8 || (!type.is_float() && type.element().bytes() == 1);
+  };
+  if (accepts(declared, given) || given == kVoid || is_raw(declared) || is_raw(given)) return false;
+  if (given.is_float()) return declared.is_float();
+  return declared.element_bits() != given.element_bits() && (declared.is_float() || are_as_many);
+}
+
 bool is_empty(const Tensor& tensor) {
   return std::find(tensor.shape.begin(), tensor.shape.end(), 0) != tensor.shape.end();
 }
@@ -122,8 +133,24 @@ class Binder {
     frame_.slots[operand.slot] = {value, true};
   }
 
+  bool has_declared_count(const Plan::Operand& operand, const Tensor& tensor) const {
+    uint64_t declared = 1, given = 1;
+    for (const Formula& extent : operand.shape) declared *= extent.try_value(frame_).value_or(0);
+    for (int64_t extent : tensor.shape) given *= extent;
+    return declared == given && given > 0;
+  }
+
   void bind_pointer(const Plan::Operand& operand, const Argument& argument) {
-    if (argument.kind == Argument::Kind::Tensor) return bind_memory(operand, argument.tensor);
+    if (argument.kind == Argument::Kind::Tensor) {
+      // A pointer that the kernel also uses as such may be made into tensors of other types too.
+      if (operand.buffer && !param(operand).may_alias &&
+          is_misread(operand.buffer->type, argument.tensor.type, has_declared_count(operand, argument.tensor))) {
+        refuse(operand,
+               format("dtype expected {}, but got {}: to reinterpret its bits, pass a view of it or its address",
+                      operand.buffer->type, argument.tensor.type));
+      }
+      return bind_memory(operand, argument.tensor);
+    }
     if (argument.kind != Argument::Kind::None && argument.kind != Argument::Kind::Integer) {
       refuse(operand, format("expected a tensor or an address, but got {}", describe(argument)));
     }
@@ -266,5 +293,20 @@ class Binder {
 }  // namespace
 
 Frame bind_inputs(const Plan& plan, std::span<const Argument> inputs) { return Binder(plan).run(inputs); }
+
+bool overlaps_itself(const Tensor& tensor) {
+  if (is_contiguous(tensor) || is_empty(tensor)) return false;
+  for (size_t inner = 0; inner < tensor.shape.size(); ++inner) {
+    const int64_t step = std::abs(tensor.strides[inner]);
+    if (tensor.shape[inner] == 1) continue;
+    if (step == 0) return true;
+    for (size_t outer = 0; outer < tensor.shape.size(); ++outer) {
+      const int64_t leap = std::abs(tensor.strides[outer]);
+      if (outer != inner && tensor.shape[outer] > 1 && leap % step == 0 && leap / step < tensor.shape[inner])
+        return true;
+    }
+  }
+  return false;
+}
 
 }  // namespace tw::runtime

@@ -9,4 +9,7 @@ namespace tw::runtime {
 /// Throws a CallError that names the argument at fault. Nothing is converted or copied.
 Frame bind_inputs(const Plan& plan, std::span<const Argument> inputs);
 
+/// Are two of its elements surely at one address, as in a broadcast or a sliding window?
+bool overlaps_itself(const Tensor& tensor);
+
 }  // namespace tw::runtime

@@ -20,7 +20,7 @@ namespace {
 constexpr std::string_view kTag = "tilewright cache 1\n";
 constexpr std::string_view kEntry = ".entry", kLock = ".lock", kDraft = ".draft-";
 constexpr time_t kAbandonedAfterSeconds = 3600;
-constexpr int64_t kLargestPrebuiltEntry = int64_t{1} << 30;
+constexpr int64_t kLargestEntry = int64_t{1} << 30;
 /// Listing a large folder costs more than a write, so it is done once for about this share of the cap written.
 constexpr int64_t kListingsPerCap = 64;
 
@@ -63,15 +63,6 @@ timespec last_written(const struct stat& status) {
 #endif
 }
 
-/// Unchecked, as it is only for people to read.
-std::string start_of_key(const std::string& path) {
-  constexpr size_t kKeyStart = kTag.size() + 2 * sizeof(uint64_t), kLength = 512;
-  const std::unique_ptr<FILE, CloseFile> file(std::fopen(path.c_str(), "rbe"));
-  std::string bytes(kKeyStart + kLength, '\0');
-  bytes.resize(file ? std::fread(bytes.data(), 1, bytes.size(), file.get()) : 0);
-  return bytes.erase(0, kKeyStart);
-}
-
 /// Entries, and what killed processes left behind. Files of other names are not ours.
 std::vector<Listed> list_files(const std::string& folder) {
   std::vector<Listed> files;
@@ -86,6 +77,36 @@ std::vector<Listed> list_files(const std::string& folder) {
   }
   closedir(listing);
   return files;
+}
+
+/// The key, then the sections.
+std::optional<Sections> decode(std::string_view file) {
+  if (!file.starts_with(kTag)) return std::nullopt;
+  file.remove_prefix(kTag.size());
+  const std::optional<uint64_t> recorded = take_number(file);
+  if (recorded != checksum(file)) return std::nullopt;
+  Sections sections;
+  while (!file.empty()) {
+    const std::optional<uint64_t> size = take_number(file);
+    if (!size || *size > file.size()) return std::nullopt;
+    sections.emplace_back(file.substr(0, *size));
+    file.remove_prefix(*size);
+  }
+  return sections.empty() ? std::nullopt : std::optional(std::move(sections));
+}
+
+/// Empty if it cannot be read.
+std::string first_bytes(const std::string& path, size_t count) {
+  const std::unique_ptr<FILE, CloseFile> file(std::fopen(path.c_str(), "rbe"));
+  std::string bytes(count, '\0');
+  bytes.resize(file ? std::fread(bytes.data(), 1, bytes.size(), file.get()) : 0);
+  return bytes;
+}
+
+/// Unchecked, so it only tells which entries are worth reading.
+std::string start_of_key(const std::string& path) {
+  constexpr size_t kKeyStart = kTag.size() + 2 * sizeof(uint64_t), kLength = 512;
+  return first_bytes(path, kKeyStart + kLength).erase(0, kKeyStart);
 }
 
 }  // namespace
@@ -104,21 +125,13 @@ std::string encode_entry(std::string_view key, const Sections& sections) {
 }
 
 std::optional<Sections> decode_entry(std::string_view key, std::string_view file) {
-  if (!file.starts_with(kTag)) return std::nullopt;
-  file.remove_prefix(kTag.size());
-  const std::optional<uint64_t> recorded = take_number(file);
-  if (recorded != checksum(file)) return std::nullopt;
-  Sections sections;
-  while (!file.empty()) {
-    const std::optional<uint64_t> size = take_number(file);
-    if (!size || *size > file.size()) return std::nullopt;
-    sections.emplace_back(file.substr(0, *size));
-    file.remove_prefix(*size);
-  }
-  if (sections.empty() || sections.front() != key) return std::nullopt;
-  sections.erase(sections.begin());
+  std::optional<Sections> sections = decode(file);
+  if (!sections || sections->front() != key) return std::nullopt;
+  sections->erase(sections->begin());
   return sections;
 }
+
+int64_t DiskCache::largest_entry(std::string_view key) const { return is_precious(key) ? kLargestEntry : max_bytes_; }
 
 std::string DiskCache::path_of(std::string_view key) const {
   char name[17];
@@ -146,26 +159,39 @@ std::optional<Sections> DiskCache::read(std::string_view key) const {
 }
 
 std::optional<Sections> DiskCache::read_prebuilt(const std::string& folder, std::string_view key) {
-  return DiskCache(folder, kLargestPrebuiltEntry).read_file(key, false);
+  return DiskCache(folder, kLargestEntry).read_file(key, false);
+}
+
+std::vector<Sections> DiskCache::search(const std::vector<std::string>& prefixes) const {
+  return is_private() ? search_prebuilt(folder_, prefixes) : std::vector<Sections>{};
+}
+
+std::vector<Sections> DiskCache::search_prebuilt(const std::string& folder, const std::vector<std::string>& prefixes) {
+  std::vector<Sections> found;
+  for (const Listed& file : list_files(folder)) {
+    if (!file.is_entry || !file.is_regular || file.bytes > kLargestEntry) continue;
+    const std::string start = start_of_key(file.path);
+    if (std::none_of(prefixes.begin(), prefixes.end(), [&](const std::string& it) { return start.starts_with(it); }))
+      continue;
+    if (std::optional<Sections> entry = decode(first_bytes(file.path, file.bytes))) found.push_back(std::move(*entry));
+  }
+  return found;
 }
 
 std::optional<Sections> DiskCache::read_file(std::string_view key, bool counts_as_use) const {
   const std::string path = path_of(key);
   struct stat status {};
-  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > max_bytes_) return std::nullopt;
-  const std::unique_ptr<FILE, CloseFile> file(std::fopen(path.c_str(), "rbe"));
-  if (!file) return std::nullopt;
-  std::string bytes(status.st_size, '\0');
-  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
-  std::optional<Sections> sections = decode_entry(key, bytes);
-  if (sections && counts_as_use) futimens(fileno(file.get()), nullptr);
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > largest_entry(key))
+    return std::nullopt;
+  std::optional<Sections> sections = decode_entry(key, first_bytes(path, status.st_size));
+  if (sections && counts_as_use) utimensat(AT_FDCWD, path.c_str(), nullptr, 0);
   return sections;
 }
 
 bool DiskCache::write(std::string_view key, const Sections& sections) const {
   const std::string bytes = encode_entry(key, sections), path = path_of(key);
   const auto size = static_cast<int64_t>(bytes.size());
-  if (size > max_bytes_ || !prepare()) return false;
+  if (size > largest_entry(key) || !prepare()) return false;
   std::string draft = path + std::string(kDraft) + "XXXXXX";
   const int file = mkostemp(draft.data(), O_CLOEXEC);
   if (file < 0) return false;
@@ -176,7 +202,7 @@ bool DiskCache::write(std::string_view key, const Sections& sections) const {
   }
   // The key's hash draws the lot, so that processes need share no counter.
   const auto interval = static_cast<uint64_t>(max_bytes_ / kListingsPerCap + 1);
-  if (checksum(key) % interval < bytes.size()) shrink_to(max_bytes_);
+  if (checksum(key) % interval < bytes.size()) shrink();
   return true;
 }
 
@@ -209,7 +235,7 @@ std::vector<DiskCache::Entry> DiskCache::list() const {
   return entries;
 }
 
-void DiskCache::shrink_to(int64_t bytes) const {
+void DiskCache::shrink() const {
   std::vector<Listed> files = list_files(folder_);
   std::sort(files.begin(), files.end(), [](const Listed& a, const Listed& b) {
     return std::pair(a.used.tv_sec, a.used.tv_nsec) > std::pair(b.used.tv_sec, b.used.tv_nsec);
@@ -218,7 +244,9 @@ void DiskCache::shrink_to(int64_t bytes) const {
   int64_t total = 0;
   for (const Listed& file : files) {
     if (file.is_entry) total += std::max<int64_t>(file.bytes, 1);
-    if (file.is_entry ? total > bytes : now - file.used.tv_sec > kAbandonedAfterSeconds) unlink(file.path.c_str());
+    const bool is_stale = file.is_entry ? total > max_bytes_ : now - file.used.tv_sec > kAbandonedAfterSeconds;
+    if (is_stale && !(file.is_entry && file.is_regular && is_precious(start_of_key(file.path))))
+      unlink(file.path.c_str());
   }
 }
 

@@ -39,28 +39,37 @@ class DiskCache {
     std::string path_;
   };
 
-  DiskCache(std::string folder, int64_t max_bytes) : folder_(std::move(folder)), max_bytes_(max_bytes) {}
+  /// An entry whose key starts with `precious`, unless that is empty, is never evicted and may exceed the cap.
+  DiskCache(std::string folder, int64_t max_bytes, std::string precious = {})
+      : folder_(std::move(folder)), max_bytes_(max_bytes), precious_(std::move(precious)) {}
   /// A copy of another machine's cache, which the user vouches for whoever owns it. It is only read.
   static std::optional<Sections> read_prebuilt(const std::string& folder, std::string_view key);
 
+  /// The intact entries there whose keys have one of these short prefixes, each with its key as its first section.
+  static std::vector<Sections> search_prebuilt(const std::string& folder, const std::vector<std::string>& prefixes);
+
   std::optional<Sections> read(std::string_view key) const;
+  std::vector<Sections> search(const std::vector<std::string>& prefixes) const;
   /// Publishes by renaming, so an entry is whole or absent. Past the size cap, the least recently used ones go.
   bool write(std::string_view key, const Sections& sections) const;
   /// Empty while someone else holds the claim. Where claims cannot be made, everyone gets one.
   std::optional<Claim> try_claim(std::string_view key) const;
 
   std::vector<Entry> list() const;
-  void clear() const { shrink_to(0); }
+  void clear() const { DiskCache(folder_, 0).shrink(); }
 
  private:
   std::string path_of(std::string_view key) const;
   bool is_private() const;
   std::optional<Sections> read_file(std::string_view key, bool counts_as_use) const;
   bool prepare() const;
-  void shrink_to(int64_t bytes) const;
+  bool is_precious(std::string_view key) const { return !precious_.empty() && key.starts_with(precious_); }
+  int64_t largest_entry(std::string_view key) const;
+  void shrink() const;
 
   std::string folder_;
   int64_t max_bytes_;
+  std::string precious_;
 };
 
 }  // namespace tw::runtime

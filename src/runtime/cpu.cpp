@@ -29,10 +29,11 @@ void* workspace(int64_t bytes) {
 
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(Plan launch_plan, const std::string& path) : Executable(std::move(launch_plan), Device{}, 1) {
-    const Library library(path);
-    for (const Kernel& kernel : plan().function().kernels) library.find(entries_.emplace_back(), kernel.name);
+  CpuExecutable(Plan launch_plan, const std::string& path)
+      : Executable(std::move(launch_plan), Device{}, 1), library_(path) {
+    for (const Kernel& kernel : plan().function().kernels) library_.find(entries_.emplace_back(), kernel.name);
   }
+  ~CpuExecutable() override { library_.unload(); }
 
   void run(const Frame& frame, void* /*stream*/) const override {
     plan().for_each_launch(frame, [&](size_t index, const Frame& now) {
@@ -59,6 +60,7 @@ class CpuExecutable final : public Executable {
     if (failure != nullptr) throw CallError(format("kernel {} failed: {}", plan().function().name, failure.load()));
   }
 
+  Library library_;
   std::vector<cpu::Entry> entries_;
 };
 

@@ -66,6 +66,25 @@ class MapEncoder {
   size_t encoded_ = 0;
 };
 
+/// A module is never unloaded, as a captured graph may launch its kernels after we are gone. So it is loaded only once.
+/// The context of `device` is current.
+Driver::Handle module_of(const Function& function, std::string_view cubin, int device, const Gpu& gpu) {
+  using Key = std::tuple<int, std::vector<int64_t>, std::string>;
+  static std::mutex mutex;
+  static std::map<Key, Driver::Handle> modules;
+  std::vector<int64_t> shared_bytes;  // These become attributes of the module's functions.
+  for (const Kernel& kernel : function.kernels) shared_bytes.push_back(kernel.shared_bytes);
+  Key key{device, std::move(shared_bytes), cubin};
+
+  const std::lock_guard lock(mutex);
+  if (const auto found = modules.find(key); found != modules.end()) return found->second;
+  const Driver& driver = Driver::get();
+  Driver::Handle module = nullptr;
+  driver.check(driver.load_module(&module, std::get<std::string>(key).data()),
+               format("loading kernel {} on {}", function.name, gpu.name));
+  return modules[std::move(key)] = module;
+}
+
 class GpuExecutable final : public Executable {
  public:
   GpuExecutable(Plan launch_plan, std::string_view cubin, int device, const Gpu& gpu)
@@ -73,11 +92,7 @@ class GpuExecutable final : public Executable {
         driver_(Driver::get()),
         context_(primary_context(device)) {
     const ContextScope scope(driver_, context_);
-    // The module is never unloaded: a captured graph may launch its kernels after we are gone.
-    Driver::Handle module = nullptr;
-    const std::string image(cubin);
-    driver_.check(driver_.load_module(&module, image.data()),
-                  format("loading kernel {} on {}", plan().function().name, gpu.name));
+    const Driver::Handle module = module_of(plan().function(), cubin, device, gpu);
     for (const Kernel& kernel : plan().function().kernels) {
       if (kernel.shared_bytes > gpu.shared_bytes_per_block) {
         throw CallError(format("kernel {} needs {} bytes of shared memory, but {} has {}: compile it for this GPU",
@@ -167,6 +182,11 @@ class GpuExecutable final : public Executable {
           format("kernel {} calls T.sync_grid, so all its ({}) blocks must be resident at once, and this GPU "
                  "of {} multiprocessors cannot hold them: use a smaller grid",
                  kernel.name, join(grid), sm_count()));
+    }
+    if (status != 0 && kernel.cluster_size() > kPortableClusterSize) {
+      driver_.fail(status,
+                   format("launching {} in clusters of {} blocks, where some GPUs and MIG slices allow only {},",
+                          kernel.name, kernel.cluster_size(), kPortableClusterSize));
     }
     if (status != 0) driver_.fail(status, format("launching {}", kernel.name));
   }

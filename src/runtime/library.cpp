@@ -10,6 +10,8 @@ Library::Library(const std::string& path) : handle_(dlopen(path.c_str(), RTLD_NO
   if (handle_ == nullptr) throw CallError(dlerror());
 }
 
+void Library::unload() const { dlclose(handle_); }
+
 void* Library::address_of(const std::string& name) const {
   void* address = dlsym(handle_, name.c_str());
   if (address == nullptr) throw CallError(dlerror());

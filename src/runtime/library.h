@@ -5,7 +5,7 @@
 
 namespace tw::runtime {
 
-/// Stays loaded for the life of the process, and adds nothing to its global symbols. Failures throw CallError.
+/// Stays loaded until `unload`, and adds nothing to its global symbols. Failures throw CallError.
 class Library {
  public:
   explicit Library(const std::string& path);
@@ -14,6 +14,9 @@ class Library {
   void find(Function*& function, const std::string& name) const {
     function = reinterpret_cast<Function*>(address_of(name));
   }
+
+  /// Nothing that was found in it may be used afterwards.
+  void unload() const;
 
  private:
   void* address_of(const std::string& name) const;

@@ -101,7 +101,8 @@ Plan::Plan(Function lowered, std::vector<int> outputs) : function_(std::move(low
   for (const Requirement& requirement : function_.requirements) {
     requirements_.emplace_back(requirement.condition, scalar_slots_);
   }
-  assumptions_ = make_formulas(function_.assumptions, scalar_slots_);
+  assumptions_ = assumptions_of(function_);
+  conditions_ = make_formulas(function_.assumptions, scalar_slots_);
 }
 
 Plan::Storage Plan::output_storage(int position, const Frame& frame) const {
@@ -127,39 +128,28 @@ int64_t Plan::scratch_bytes(size_t index, const Frame& frame) const {
                        operand.buffer->type);
 }
 
-bool Plan::is_aligned(const Frame& frame) const {
-  for (const Operand& param : params_) {
-    if (param.access != Access::None && frame.slots[param.slot].value % kVectorBytes != 0) return false;
-  }
-  for (const Formula& assumption : assumptions_) {
-    if (assumption.try_value(frame).value_or(0) == 0) return false;
-  }
-  // A tensor map cannot describe an empty tensor.
-  for (size_t kernel = 0; kernel < launches_.size(); ++kernel) {
-    for (const Map& map : launches_[kernel].maps) {
-      for (const Formula& extent : map.extents) {
-        if (extent.value(frame) <= 0 && (!function_.kernels[kernel].loops.empty() || grid(kernel, frame))) return false;
-      }
-    }
-  }
-  return true;
+bool Plan::overlaps_another(int position, const Frame& frame) const {
+  const Operand& own = params_[position];
+  return std::any_of(params_.begin(), params_.end(), [&](const Operand& other) {
+    return &other != &own && other.access != Access::None && (writes(own.access) || writes(other.access)) &&
+           may_overlap(frame.slots[own.slot], frame.slots[other.slot]);
+  });
 }
 
-bool Plan::is_disjoint(const Frame& frame) const {
-  for (const Operand& written : params_) {
-    const Slot& a = frame.slots[written.slot];
-    if (!writes(written.access)) continue;
-    for (const Operand& other : params_) {
-      const Slot& b = frame.slots[other.slot];
-      if (&other == &written || other.access == Access::None || !may_overlap(a, b)) continue;
-      if (!function_.params[written.slot].may_alias || !function_.params[other.slot].may_alias) return false;
+Breaches Plan::breaches(const Frame& frame) const {
+  Breaches broken;
+  auto condition = conditions_.begin();
+  for (int index = 0; index < std::ssize(assumptions_); ++index) {
+    const Assumption& assumption = assumptions_[index];
+    bool holds = false;
+    switch (assumption.kind) {
+      case Assumption::Kind::Aligned: holds = frame.slots[assumption.param].value % kVectorBytes == 0; break;
+      case Assumption::Kind::Disjoint: holds = !overlaps_another(assumption.param, frame); break;
+      case Assumption::Kind::Holds: holds = (condition++)->try_value(frame).value_or(0) != 0; break;
     }
+    if (!holds) broken.push_back(index);
   }
-  return true;
-}
-
-Assumed Plan::kept_by(const Frame& frame) const {
-  return {!function_.assumes_aligned || is_aligned(frame), !function_.assumes_disjoint || is_disjoint(frame)};
+  return broken;
 }
 
 void Plan::check_requirements(const Frame& frame) const {

@@ -3,20 +3,15 @@
 
 #include <array>
 
-#include "ir/function.h"
+#include "ir/assumptions.h"
 #include "ir/visit.h"
 #include "runtime/argument.h"
 #include "runtime/frame.h"
 
 namespace tw::runtime {
 
-/// What lowering may take for granted about a call. Each combination is a variant of the program.
-struct Assumed {
-  bool aligned = true;
-  bool disjoint = true;
-
-  bool operator==(const Assumed&) const = default;
-};
+/// The assumptions that a call breaks, by their positions in `assumptions_of` the plan's function.
+using Breaches = std::vector<int>;
 
 /// A frame has a slot for each parameter, then each symbol, then each scratch buffer. So the first two parts are alike
 /// in every variant of a program. The variables of host loops come after, and only within `for_each_launch`.
@@ -61,8 +56,8 @@ class Plan {
 
   Storage output_storage(int position, const Frame& frame) const;
   int64_t scratch_bytes(size_t index, const Frame& frame) const;
-  /// Which of its assumptions a call keeps, once the outputs are bound.
-  Assumed kept_by(const Frame& frame) const;
+  /// Once the outputs are bound.
+  Breaches breaches(const Frame& frame) const;
   /// Throws CallError for a call that breaks one of the author's own conditions.
   void check_requirements(const Frame& frame) const;
   /// Empty if there is nothing to run.
@@ -73,8 +68,7 @@ class Plan {
   void for_each_launch(const Frame& frame, Callback<void(size_t, const Frame&)> launch) const;
 
  private:
-  bool is_aligned(const Frame& frame) const;
-  bool is_disjoint(const Frame& frame) const;
+  bool overlaps_another(int position, const Frame& frame) const;
 
   Function function_;
   std::vector<int> inputs_, outputs_;
@@ -83,7 +77,9 @@ class Plan {
   size_t slot_count_ = 0;
   std::vector<Operand> params_, scratch_;
   std::vector<Launch> launches_;
-  Formulas requirements_, assumptions_;
+  Formulas requirements_;
+  std::vector<Assumption> assumptions_;
+  Formulas conditions_;  ///< Of the last of those.
 };
 
 /// The type in which a framework holds elements of `type`: vectors are spread out, and 4-bit values are paired.

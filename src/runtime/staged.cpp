@@ -54,7 +54,7 @@ void StagedCall::run(std::span<void* const> addresses, void* stream) const {
     const auto address = reinterpret_cast<uintptr_t>(addresses[i]);
     slot = {static_cast<int64_t>(address), true, address, address + (slot.end - slot.begin)};
   }
-  if (executable_->plan().kept_by(frame) != Assumed{}) {
+  if (!executable_->plan().breaches(frame).empty()) {
     throw CallError(format("kernel {} was given arrays that overlap, or do not start on 16 bytes",
                            executable_->plan().function().name));
   }

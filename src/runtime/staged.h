@@ -16,8 +16,8 @@ class StagedCall {
   StagedCall(ExecutableRef executable, std::vector<Argument> inputs);
 
   Device device() const { return executable_->device(); }
-  /// If not, the sizes need the variant that assumes no alignment.
-  bool suits_variant() const { return executable_->plan().kept_by(frame_) == Assumed{}; }
+  /// If there are any, the sizes need another variant.
+  Breaches breaches() const { return executable_->plan().breaches(frame_); }
   /// The dense arrays that the framework must allocate for each run: the outputs, then scratch memory.
   const std::vector<Result>& results() const { return results_; }
 

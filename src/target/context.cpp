@@ -19,8 +19,9 @@ bool is_scratch(const Function& function, const Buffer& storage) {
 
 int Context::alignment(const Buffer& buffer) const {
   const Buffer& storage = storage_of(buffer);
+  const Param* param = param_of(function, storage);
   const bool aligned = storage->space != Space::Global || is_scratch(function, storage) ||
-                       (function.assumes_aligned && param_of(function, storage) != nullptr);
+                       (function.assumes_aligned && param != nullptr && !param->unaligned);
   return aligned ? kVectorBytes : storage->type.element().bytes();
 }
 
@@ -28,12 +29,11 @@ bool Context::may_overlap(const Buffer& a, const Buffer& b) const {
   const auto stands_alone = [&](const Buffer& storage) {
     return storage->space != Space::Global || is_scratch(function, storage);
   };
-  const auto is_checked = [&](const Buffer& storage) {
-    const Param* param = param_of(function, storage);
-    return function.assumes_disjoint && param != nullptr && !param->may_alias;
-  };
   const Buffer &x = storage_of(a), &y = storage_of(b);
-  return x == y || !(stands_alone(x) || stands_alone(y) || (is_checked(x) && is_checked(y)));
+  if (x == y) return true;
+  if (stands_alone(x) || stands_alone(y)) return false;
+  const Param *first = param_of(function, x), *second = param_of(function, y);
+  return !function.assumes_disjoint || first == nullptr || second == nullptr || (first->may_alias && second->may_alias);
 }
 
 }  // namespace tw

@@ -1,6 +1,9 @@
 // What the author and the caller may ask of a compilation.
 #pragma once
 
+#include <string>
+#include <vector>
+
 namespace tw {
 
 struct Options {
@@ -18,9 +21,8 @@ struct Options {
   bool source_is_edited = false;  ///< By a callback, whose code may read the hardware's indices and use any barrier.
   bool bounded_waits = false;     ///< A wait for an mbarrier that lasts for seconds fails, and names it.
 
-  // The runtime clears these for a call that breaks them; see Function::assumes_aligned.
-  bool assume_aligned = true;
-  bool assume_disjoint = true;
+  /// The assumptions not to make, since a call has broken them. See Assumption::breach.
+  std::vector<std::string> waived;
 };
 
 }  // namespace tw

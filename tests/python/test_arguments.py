@@ -24,12 +24,12 @@ X = np.arange(256, dtype=np.int32).reshape(2, 128)
 
 def unread_parameters(path):
     for function in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if not isinstance(function, ast.FunctionDef) or function.name in ("open", "_hint", "__deepcopy__"):
+        if not isinstance(function, ast.FunctionDef) or function.name in ("open", "_hint", "__deepcopy__", "__get__"):
             continue
         last = function.body[-1]
         if isinstance(last, ast.Raise) or ast.unparse(last) == "...":
             continue
-        read = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)} | {"self", "cls"}
+        read = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)} | {"self", "cls", "_"}
         yield from (node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg) and node.arg not in read)
 
 

@@ -130,7 +130,10 @@ def test_nonsense_in_an_intact_entry_never_stops_a_run():
         altered = list(words)
         at = rng.randrange(len(words))
         altered[at : at + rng.randrange(3)] = rng.choices([*words, b"\xff", b"9" * 30, b"-"], k=rng.randrange(3))
-        cache.disk().write(b"key", [b"".join(altered), b"source", b"surplus"][: rng.choice([0, 1, 2, 2, 2, 2, 3])])
+        cache.disk().write(
+            b"key", [b"".join(altered), b"source", b"[[], false]", b"surplus"][: rng.choice([0, 2, 3, 3, 3, 3, 4])]
+        )
+        forget()
         decoded.append(build._lowerings._read(b"key") is not None)
     assert any(decoded) and not all(decoded)
 

@@ -168,7 +168,7 @@ def test_scalars():
             kernel(*arguments)
 
 
-def test_a_pointer_takes_a_tensor_of_any_type_or_an_address():
+def test_a_pointer_takes_a_tensor_whose_bits_it_regroups_or_an_address():
     @T.prim_func
     def main(P: T.ptr, Out: T.Tensor((1,), "int32")):
         words = T.make_tensor(P, (2,), "int32")

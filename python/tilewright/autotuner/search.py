@@ -72,7 +72,7 @@ class Candidate:
 
     def __init__(self, function: JITImpl, config: Config) -> None:
         self.config = dict(config)
-        self.function = function._with_pass_configs(config.get("pass_configs") or {})
+        self.function = function._with_options(config.get("pass_configs") or {})
         self.arguments = {name: value for name, value in config.items() if name != "pass_configs"}
 
 

@@ -2,33 +2,70 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import os
 from collections.abc import Mapping
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilewright import _core, target
-from tilewright.compilation.build import Build, Variant
+from tilewright.compilation.build import Build
+from tilewright.compilation.parallel import in_parallel
+from tilewright.compilation.variants import Variant, likely_breaches
+from tilewright.version import __version__
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+
+def _complete_set(build: Build, arch: str) -> list[Variant]:
+    """Variants that serve every call between them. Those that assume most come first, and the last assumes nothing."""
+    general = fast = Variant(arch)
+    while assumptions := build.lowering(general).assumptions:
+        general = general.without(assumptions)
+    offered = build.lowering(fast).assumptions
+
+    def sources(variants: list[Variant]) -> list[str]:
+        return [lowering.source for lowering in in_parallel([functools.partial(build.lowering, it) for it in variants])]
+
+    # What the code makes no use of, such as the alignment of a table of indices, no variant need ask for.
+    addresses = [assumption for assumption in offered if assumption.kind == "aligned"]
+    waivers = zip(addresses, sources([fast.without([assumption]) for assumption in addresses]), strict=True)
+    lenient = fast.without(assumption for assumption, source in waivers if source == build.lowering(fast).source)
+    likely = dict.fromkeys([fast, *map(lenient.without, likely_breaches(offered)), general])
+    return sorted(likely, key=lambda variant: len(variant.waived))
+
+
+def _without_twins(build: Build, variants: list[Variant]) -> list[Variant]:
+    """Leaves out each variant whose very code another has, that assumes less."""
+    code = {variant: build.lowering(variant).source for variant in variants}
+    return [it for it in variants if not any(other.waived > it.waived and code[other] == code[it] for other in code)]
+
+
+def _compile_all(build: Build, archs: Mapping[str, str]) -> dict[str, list[Variant]]:
+    """`archs` maps each GPU to the architecture that the program is lowered as for it."""
+    sets = {gpu: _complete_set(build, arch) for gpu, arch in archs.items()}
+    in_parallel([functools.partial(build.prepare, variant, gpu) for gpu in sets for variant in sets[gpu]])
+    return sets
 
 
 def precompile(build: Build, archs: Mapping[str, str]) -> None:
-    """`archs` maps each GPU to the architecture that the program is lowered as for it."""
-    for (machine, arch), *assumed in itertools.product(archs.items(), (True, False), (True, False)):
-        build.prepare(Variant(arch, *assumed), machine)
+    for gpu, variants in _compile_all(build, archs).items():
+        build.note_precompiled(archs[gpu], variants)
 
 
 def export(build: Build, archs: Mapping[str, str], path: str | os.PathLike[str]) -> tuple[Path, Path]:
+    from pathlib import Path
+
     stem = Path(path).with_suffix("") if Path(path).suffix in (".c", ".h") else Path(path)
 
-    def image(variant: Variant, machine: str) -> _core.ExportedImage:
-        build.prepare(variant, machine)
-        return _core.ExportedImage(build.lowering(variant).plan, build.binary(variant, machine).code)
+    def image(variant: Variant, gpu: str) -> _core.ExportedImage:
+        return _core.ExportedImage(build.lowering(variant).plan, build.binary(variant, gpu).code)
 
     builds = [
-        _core.ExportedBuild(target.machine(gpu), image(Variant(arch), gpu), image(Variant(arch, False, False), gpu))
-        for gpu, arch in archs.items()
+        _core.ExportedBuild(target.machine(gpu), [image(variant, gpu) for variant in _without_twins(build, variants)])
+        for gpu, variants in _compile_all(build, archs).items()
     ]
-    texts = _core.export_as_c(stem.name, builds)
+    texts = _core.export_as_c(stem.name, __version__, builds)
     files = (stem.with_suffix(".h"), stem.with_suffix(".c"))
     stem.parent.mkdir(parents=True, exist_ok=True)
     for file, text in zip(files, texts, strict=True):

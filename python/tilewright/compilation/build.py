@@ -9,16 +9,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import json
+import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tilewright import _core, target
+from tilewright import _core, cache, target
 from tilewright.cache import Cache, make_key
 from tilewright.compilation import callbacks, hooks
 from tilewright.compilation.origins import blame_extern_call
 from tilewright.compilation.settings import Settings
+from tilewright.compilation.variants import Assumption, Variant
 from tilewright.env import env
 from tilewright.errors import KernelWarning
 from tilewright.log import logger
@@ -29,33 +31,27 @@ from tilewright.tracing import PrimFunc
 _BUILD = _core.build_id()
 
 
-class Variant(NamedTuple):
-    """One lowering of a program. A call that breaks an assumption gets the variant without it."""
-
-    arch: str
-    assume_aligned: bool = True
-    assume_disjoint: bool = True
-
-    def __str__(self) -> str:
-        return self.arch + ", unaligned" * (not self.assume_aligned) + ", overlapping" * (not self.assume_disjoint)
-
-
 @dataclasses.dataclass(frozen=True)
 class Lowering:
     plan: _core.ir.Function
     source: str
-    #: With the kernels' bodies and the report, and the trace whose lines these cite. The disk holds neither.
+    assumptions: tuple[Assumption, ...]  #: In the order in which the runtime numbers them.
+    has_warnings: bool
+    #: With the kernels' bodies and the report, and the trace whose lines these cite. The caches hold neither.
     compiled: _core.Compiled | None = None
     origin: PrimFunc | None = None
 
 
 def _encode_lowering(lowering: Lowering) -> list[bytes]:
-    return [_core.print_function(lowering.plan, bodies=False).encode(), lowering.source.encode()]
+    plan, notes = _core.print_function(lowering.plan, bodies=False), [lowering.assumptions, lowering.has_warnings]
+    return [plan.encode(), lowering.source.encode(), json.dumps(notes).encode()]
 
 
 def _decode_lowering(sections: list[bytes]) -> Lowering:
-    plan, source = sections
-    return Lowering(_core.parse_function(plan.decode()), source.decode())
+    plan, source, notes = sections
+    listed, has_warnings = json.loads(notes)
+    assumptions = tuple(Assumption(*assumption) for assumption in listed)
+    return Lowering(_core.parse_function(plan.decode()), source.decode(), assumptions, has_warnings)
 
 
 def _decode_binary(sections: list[bytes]) -> Binary:
@@ -65,31 +61,38 @@ def _decode_binary(sections: list[bytes]) -> Binary:
 
 _lowerings = Cache(_encode_lowering, _decode_lowering)
 _binaries = Cache(lambda binary: [binary.code, binary.log.encode(), binary.ptx.encode()], _decode_binary)
-#: Machine code is never unloaded, so it is loaded only once, whether or not the caches are on.
-_loaded: dict[tuple[object, ...], _core.Executable] = {}
 
 
 def lower_afresh(func: PrimFunc, settings: Settings, variant: Variant, quietly: bool = False) -> Lowering:
     options = _core.Options()
     for name, value in settings.options.items():
         setattr(options, name, value)
-    options.assume_aligned, options.assume_disjoint = variant.assume_aligned, variant.assume_disjoint
+    options.waived = list(variant.waived)
     compiled = _core.compile(func.function, target.machine(variant.arch), options)
+    complaints = [remark for remark in compiled.remarks if remark.kind == "warning"]
     if not quietly:
-        for remark in compiled.remarks:
-            if remark.kind == "warning":
-                warnings.warn_explicit(remark.text, KernelWarning, remark.file or func.name, remark.line)
+        for remark in complaints:
+            warnings.warn_explicit(remark.text, KernelWarning, remark.file or func.name, remark.line)
         if settings.layout_formats:
             from tilewright.compilation import layout_views
 
             layout_views.show(_core.explain(func.function, compiled), settings.layout_formats)
-    return Lowering(compiled.program, compiled.source, compiled, func)
+    program = compiled.program
+    assumptions = tuple(Assumption(*assumption) for assumption in _core.assumptions_of(program))
+    return Lowering(program, compiled.source, assumptions, bool(complaints), compiled, func)
 
 
 def edited(source: str, arch: str, callback: callbacks.Callback | None) -> str:
     if callback is None:
         return source
     return str(callback(source, target.Target("c" if arch == "c" else {"kind": "cuda", "arch": arch})))
+
+
+class _Step(threading.local):
+    """The compilation that this thread is in."""
+
+    is_open = False
+    started: float | None = None  #: When it first missed the caches.
 
 
 class Build:
@@ -102,25 +105,60 @@ class Build:
         self._whole: dict[Variant, _core.Compiled] = {}
         self._binaries: dict[tuple[Variant, str], Binary] = {}
         self._executables: dict[tuple[Variant, int | None], _core.Executable] = {}
-        self._announcing = False
-        self._started: float | None = None
+        self._successors: dict[tuple[Variant, tuple[int, ...]], Variant] = {}
+        self._precompiled: dict[str, list[Variant]] = {}
+        self._step = _Step()
 
-    def prepare(self, variant: Variant, machine: str | None) -> None:
-        """Lowers, so that mistakes are raised now, and compiles for `machine` if one is given."""
+    def prepare(self, variant: Variant, machine: str | None, if_possible: bool = False) -> None:
+        """Lowers, and compiles for `machine` if one is given. Under `if_possible`, a missing NVRTC is no error yet."""
         with self._announced(variant):
-            self.lowering(variant)
+            source = self.lowering(variant).source
+            if machine is not None and if_possible and machine != "c":
+                from tilewright.toolchain import nvrtc
+
+                machine = machine if nvrtc.is_available(machine, source) else None
             if machine is not None:
                 self.binary(variant, machine)
 
     def lowering(self, variant: Variant) -> Lowering:
         if variant not in self._lowerings:
-            is_general = not (variant.assume_aligned and variant.assume_disjoint)
-            make = functools.partial(lower_afresh, self._func, self._settings, variant, quietly=is_general)
+            make = functools.partial(lower_afresh, self._func, self._settings, variant, quietly=bool(variant.waived))
             with self._announced(variant):
                 found = _lowerings.fetch(self._key(variant), make, self._reporter("source", variant))
+            # What there is to say must cite this trace's lines, which are no part of the key.
+            if found.compiled is None and not variant.waived and found.has_warnings:
+                found = make()
             source = edited(found.source, variant.arch, self._callbacks["c" if variant.arch == "c" else "cuda"])
             self._lowerings[variant] = dataclasses.replace(found, source=source)
         return self._lowerings[variant]
+
+    def variant_for(self, arch: str, breaches: Iterable[Sequence[int]]) -> Variant:
+        """For a call that broke these assumptions of the fast variant, then those of the one that it was given, ..."""
+        variant = Variant(arch)
+        for broken in map(tuple, breaches):
+            if (variant, broken) not in self._successors:
+                assumptions = self.lowering(variant).assumptions
+                wanted = variant.without(assumptions[index] for index in broken)
+                ready = (other for other in self._read_precompiled(arch) if other.waived >= wanted.waived)
+                self._successors[variant, broken] = next(ready, wanted)
+            variant = self._successors[variant, broken]
+        return variant
+
+    def note_precompiled(self, arch: str, variants: list[Variant]) -> None:
+        """From now on, in any process that shares the cache, a call takes the first of these that can serve it."""
+        self._precompiled[arch] = variants
+        if env.is_cache_enabled():
+            listed = json.dumps([sorted(variant.waived) for variant in variants])
+            cache.disk().write(self._key(Variant(arch), "variants"), [listed.encode()])
+
+    def _read_precompiled(self, arch: str) -> list[Variant]:
+        if arch in self._precompiled or not env.is_cache_enabled():
+            return self._precompiled.get(arch, [])
+        try:
+            (listed,) = cache.read(self._key(Variant(arch), "variants")) or []
+            return [Variant(arch, frozenset(waived)) for waived in json.loads(listed)]
+        except (ValueError, TypeError):  # Absent, or not what `note_precompiled` wrote.
+            return []
 
     def compiled(self, variant: Variant) -> _core.Compiled:
         """The whole lowered program, citing this very trace's lines."""
@@ -151,10 +189,7 @@ class Build:
         """For one of the GPUs, or for the CPU."""
         if (variant, gpu) not in self._executables:
             code = self.binary(variant, "c" if gpu is None else target.arch_of(gpu)).code
-            key = (self._key(variant), code, self._outputs, gpu)
-            if key not in _loaded:
-                _loaded[key] = self._load(self.lowering(variant).plan, code, gpu)
-            self._executables[variant, gpu] = _loaded[key]
+            self._executables[variant, gpu] = self._load(self.lowering(variant).plan, code, gpu)
         return self._executables[variant, gpu]
 
     def simulated(self, variant: Variant) -> _core.Executable:
@@ -174,11 +209,11 @@ class Build:
     def _fetch_binary(self, variant: Variant, machine: str) -> Binary:
         from tilewright.toolchain import cc, nvrtc
 
-        compiler = cc.find() if machine == "c" else nvrtc.find()
         source, flags = self.lowering(variant).source, self._settings.flags
+        compiler = cc.find() if machine == "c" else nvrtc.find(machine, source)
         make = functools.partial(compiler.compile, source, self._func.name, machine, flags)
         report = self._reporter("machine code", variant)
-        if reads_own_headers(flags) or '#include "' in source:
+        if reads_own_headers(source, flags, compiler.has_own_folders):
             report("cache unused, as the author's headers may have changed")
             return make()
         key = make_key(f"machine code of `{self._func.name}` ({machine})", "format 1", compiler.identity, flags, source)
@@ -188,10 +223,12 @@ class Build:
     def _program_text(self) -> str:
         return _core.print_function(self._func.function, self._settings.options.get("line_directives", False))
 
-    def _key(self, variant: Variant) -> bytes:
+    def _key(self, variant: Variant, product: str = "source") -> bytes:
         options = sorted(self._settings.options.items())
-        label = f"source of `{self._func.name}` ({variant})"
-        return make_key(label, _BUILD, options, self._settings.layout_formats, self._program_text)
+        label = f"{product} of `{self._func.name}` ({variant})"
+        return make_key(
+            label, _BUILD, sorted(variant.waived), options, self._settings.layout_formats, self._program_text
+        )
 
     def _reporter(self, product: str, variant: Variant) -> Callable[[str], None]:
         def report(outcome: str) -> None:
@@ -200,8 +237,8 @@ class Build:
             if "hit" in outcome:
                 return
             hooks.announce(hooks.Compilation(self._func.name, product, str(variant)))
-            if self._started is None and env.TILELANG_PRINT_ON_COMPILATION:
-                self._started = time.perf_counter()
+            if self._step.started is None and env.TILELANG_PRINT_ON_COMPILATION:
+                self._step.started = time.perf_counter()
                 logger.info("compiling `%s` (%s)", self._func.name, variant)
 
         return report
@@ -209,15 +246,15 @@ class Build:
     @contextlib.contextmanager
     def _announced(self, variant: Variant) -> Iterator[None]:
         """Steps that miss the caches within one of these are logged as one compilation."""
-        if self._announcing:
+        if self._step.is_open:
             yield
             return
-        self._announcing = True
+        self._step.is_open = True
         try:
             yield
-            if (started := self._started) is not None:
+            if (started := self._step.started) is not None:
                 logger.info(
                     "compiled `%s` (%s) in %.0f ms", self._func.name, variant, 1e3 * (time.perf_counter() - started)
                 )
         finally:
-            self._announcing, self._started = False, None
+            self._step.is_open, self._step.started = False, None

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from tilewright import frameworks
+from tilewright import _core, frameworks
 from tilewright import target as targets
 from tilewright.compilation import eager, functions, memo
-from tilewright.compilation.kernel import FilePath, JITKernel, write_text
+from tilewright.compilation.kernel import FilePath, JITKernel, is_for_host, write_text
+from tilewright.compilation.mentions import mentions_of
+from tilewright.compilation.methods import MayBeMethod
+from tilewright.compilation.parallel import in_parallel
 from tilewright.env import env
 from tilewright.errors import NotTracingError
 from tilewright.frameworks import is_read_by_dynamo
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
 
 
 _launch = eager.Shortcut.launch  # Quicker to find here than as a method.
+_hold = _core.guards_hold
 
 
 def _tracers() -> Any:
@@ -32,7 +37,7 @@ def _tracers() -> Any:
     return tracers
 
 
-class JITImpl:
+class JITImpl(MayBeMethod):
     """A lazy one returns a JITKernel when called. An eager one launches its kernel and returns the outputs."""
 
     def __init__(
@@ -60,54 +65,76 @@ class JITImpl:
         self._program = EagerProgram(func)
         self.signature = self._program.signature
         self._binder = eager.Binder(self._program, self._name)
-        self._kernels: dict[Hashable, JITKernel] = {}
-        self._shortcuts: dict[Hashable, eager.Shortcut] = {}
-        self._factory_calls: dict[Hashable, JITKernel] = {}
+        self._memo = memo.Memo()
         self._handle = frameworks.new_handle(self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_read_by_dynamo():
             return _tracers().call_function(self, args, kwargs)
         form = (entered_targets(), len(args), *kwargs) if kwargs else (entered_targets(), len(args))
-        if (shortcut := self._shortcuts.get(form)) is not None and (
+        known = self._memo
+        if known.guards and not _hold(known.guards):
+            known = self._current_memo()
+        if (shortcut := known.shortcuts.get(form)) is not None and (
             outputs := _launch(shortcut, args, kwargs)
         ) is not None:
             return outputs
         if self.mode == "lazy":
             return self._call_lazy(form, args, kwargs)
-        traced = self._settle_mode(args, kwargs)
-        if self.mode == "lazy":
-            return self._lazy_kernel(args, kwargs, traced) if traced else self._call_lazy(form, args, kwargs)
-        return self._call_eager(form, args, kwargs)
+        return self._call_slowly(form, args, kwargs)
 
     def __deepcopy__(self, memo: object) -> JITImpl:
         return self
 
-    def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
+    def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
         """The traced program. An eager function's tensors may be left out if its constants are given by name."""
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
             return traced or self._run_factory(args, kwargs)
-        call = self._binder.bind(args, kwargs)
+        call = self._bind(args, kwargs)
         return self._program.trace(call.static, call.constants)
 
-    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, which are as for `get_tir`. Nothing is launched."""
         if is_read_by_dynamo():
             return _tracers().compile_function(self, args, kwargs)
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
-            return self._lazy_kernel(args, kwargs, traced)
-        return self._eager_kernel(self._binder.bind(args, kwargs))
+            family, objects = self._factory_family(args, kwargs)
+            return self._memoised(family, objects, (), lambda: traced or self._run_factory(args, kwargs))
+        call = self._bind(args, kwargs)
+        token = is_for_host.set(frameworks.are_on_host(call.runtime.values()))
+        try:
+            trace = functools.partial(self._program.trace, call.static, call.constants)
+            return self._memoised(call.family, call.objects, memo.key_of(call.constants), trace)
+        finally:
+            is_for_host.reset(token)
 
-    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+    def simulate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As a call of an eager function, but by its kernel's `simulate`."""
+        kernel, inputs = self._kernel_and_inputs("simulate", args, kwargs)
+        return kernel.simulate(*inputs)
+
+    def offload(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Likewise, by its kernel's `offload`."""
+        kernel, inputs = self._kernel_and_inputs("offload", args, kwargs)
+        return kernel.offload(*inputs)
+
+    def is_lazy_mode(self) -> bool:
+        return self.mode == "lazy"
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
-    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         return self.compile(*args, **kwargs).explain()
 
     def par_compile(
-        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
+        self,
+        configs: Iterable[Any],
+        num_workers: int | None = None,
+        ignore_error: bool = False,
+        executor: str = "thread",
     ) -> list[Any]:
         """`compile` on threads, for each dict of keywords or tuple of positional arguments."""
         jobs = [
@@ -116,13 +143,13 @@ class JITImpl:
             else functools.partial(self.compile, *config)
             for config in configs
         ]
-        return functions.in_parallel(jobs, num_workers, ignore_error)
+        return in_parallel(jobs, num_workers, ignore_error, executor)
 
-    def _with_pass_configs(self, pass_configs: Mapping[Any, Any]) -> JITImpl:
-        """The same function with more pass configs, and a memo of its own."""
+    def _with_options(self, pass_configs: Mapping[Any, Any], target: targets.TargetLike = None) -> JITImpl:
+        """The same function with more pass configs, perhaps another target, and a memo of its own."""
         other = copy.copy(self)
         other.pass_configs = {**(self.pass_configs or {}), **pass_configs}
-        other._kernels, other._shortcuts, other._factory_calls = {}, {}, {}
+        other.target, other._memo = target or self.target, memo.Memo()
         other._handle = frameworks.new_handle(other)
         return other
 
@@ -184,43 +211,85 @@ class JITImpl:
         values = (*args, *kwargs.values())
         key = (form, *map(type, values), *values)
         try:
-            return self._factory_calls[key]
+            return self._memo.factory_calls[key]
         except (KeyError, TypeError):
             pass
         if frameworks.is_exporting():
             return _tracers().compile_function(self, args, kwargs)
-        kernel = self._lazy_kernel(args, kwargs)
+        kernel = self._recalled(self._factory_family(args, kwargs)[0], ()) or self.compile(*args, **kwargs)
         if all(map(memo.is_plain, values)) and not self._is_verbose():
-            self._factory_calls[key] = kernel
+            self._memo.factory_calls[key] = kernel
         return kernel
 
-    def _lazy_kernel(self, args: Sequence[Any], kwargs: Mapping[str, Any], traced: PrimFunc | None = None) -> JITKernel:
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return self._memoised(memo.key_of(bound.arguments), lambda: traced or self._run_factory(args, kwargs))
-
-    def _call_eager(self, form: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_slowly(self, form: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Whatever has to be compiled goes through `compile`, which servers wrap to watch it."""
         if frameworks.is_exporting():
             return _tracers().call_function(self, args, kwargs)
-        call = self._binder.bind(args, kwargs)
-        inputs, kernel = self._binder.inputs(call), self._eager_kernel(call)
-        if eager.Shortcut.suits(self._program) and not self._is_verbose():
-            if form not in self._shortcuts:
-                self._shortcuts[form] = eager.Shortcut(self._program, len(args), list(kwargs))
-            self._shortcuts[form].remember(args, kwargs, call, kernel)
-        return kernel(*inputs)
+        options = {} if self._is_factory else self._binder.take_options(kwargs)
+        kernel = self.compile(*args, **kwargs) if self.mode == "auto" else None
+        if self.mode == "lazy":
+            return kernel or self.compile(*args, **kwargs)
+        call = self._bind(args, kwargs)
+        inputs = self._binder.inputs(call)
+        kernel = kernel or self._recalled(call.family, memo.key_of(call.constants)) or self.compile(*args, **kwargs)
+        if eager.Shortcut.suits(self._program) and not options and not self._is_verbose():
+            shortcuts = self._memo.shortcuts
+            if form not in shortcuts:
+                shortcuts[form] = eager.Shortcut(self._program, len(args), list(kwargs))
+            shortcuts[form].remember(args, kwargs, call, kernel)
+        return kernel(*inputs, **options)
 
-    def _eager_kernel(self, call: eager.Call) -> JITKernel:
-        key = (memo.key_of(call.static), memo.key_of(call.constants))
-        return self._memoised(key, lambda: self._program.trace(call.static, call.constants))
+    def _kernel_and_inputs(
+        self, how: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[JITKernel, list[Any]]:
+        kernel = None if self._is_factory else self.compile(*args, **kwargs)
+        if kernel is None or self.mode == "lazy":
+            raise TypeError(f"`{self._name}` makes kernels: write {self._name}(...).{how}(...), with the tensors last")
+        return kernel, self._binder.inputs(self._bind(args, kwargs))
 
-    def _memoised(self, arguments: Hashable, trace: Callable[[], PrimFunc]) -> JITKernel:
-        key = (targets.Target.current(), arguments)
-        if key not in self._kernels:
-            return self._kernels.setdefault(key, self._build(trace()))
-        if self._is_verbose():
+    def _current_memo(self) -> memo.Memo:
+        """An empty one, once a global or anything else that the function reads has changed."""
+        if not _hold(self._memo.guards):
+            if self._is_verbose():
+                logger.info("memo dropped, as something that `%s` reads has changed", self._name)
+            self._memo = memo.Memo()
+        return self._memo
+
+    @property
+    def _traced_function(self) -> object:
+        return self.func if self._is_factory or self.mode == "lazy" else self._program._source
+
+    def _reads_values_of(self, parameter: str) -> bool:
+        return mentions_of(inspect.unwrap(self.func), is_traced=True).reads_values_of(parameter)
+
+    def _factory_family(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[memo.Family, list[object]]:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return self._current_memo().family(bound.arguments, self._reads_values_of)
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> eager.Call:
+        static, runtime = self._binder.sort(args, kwargs)
+        known = self._current_memo()
+        family, objects = known.family(static, self._reads_values_of)
+        if family.constants is None:
+            family.constants = self._program.constants(static)
+            known.keep(family, objects, self._traced_function)
+        return eager.Call(static, runtime, *self._binder.constants(family.constants, runtime, kwargs), family, objects)
+
+    def _recalled(self, family: memo.Family, constants: Hashable) -> JITKernel | None:
+        kernel = family.kernels.get(constants)
+        if kernel is not None and self._is_verbose():
             logger.info("cache hit (memo): `%s`", self._name)
-        return self._kernels[key]
+        return kernel
+
+    def _memoised(
+        self, family: memo.Family, objects: Sequence[object], constants: Hashable, trace: Callable[[], PrimFunc]
+    ) -> JITKernel:
+        if (kernel := self._recalled(family, constants)) is not None:
+            return kernel
+        known, program = self._memo, trace()
+        known.keep(family, objects, self._traced_function)
+        return family.kernels.setdefault(constants, self._build(program))
 
     def _is_verbose(self) -> bool:
         return bool(env.TILELANG_VERBOSE if self.verbose is None else self.verbose)

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import math
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import _core
@@ -14,6 +14,7 @@ from tilewright.compilation import memo
 from tilewright.tracing import Constant, EagerProgram, Expr
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_LAUNCH_OPTIONS = ("stream", "skip_tensor_validation")
 
 
 def read_constant(constant: Constant, tensor: Any) -> int:
@@ -41,44 +42,55 @@ class Call:
     runtime: dict[str, Any]  #: Those that were given: a compilation needs none.
     constants: dict[str, Any]  #: Ints, or a T.dynamic symbol that the caller gave in the place of one.
     sources: list[Constant]  #: Of the constants that were not given by keyword.
+    family: memo.Family
+    objects: list[object]  #: Those among the static arguments that may change within.
 
 
 class Binder:
     def __init__(self, program: EagerProgram, name: str) -> None:
         self._program, self._name = program, name
-        self._constants: dict[Hashable, Sequence[Constant]] = {}
+        self._takes_any = any(param.kind is param.VAR_KEYWORD for param in program.signature.parameters.values())
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    def take_options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Removes the keywords that are meant for the kernel's launch."""
+        parameters = self._program.signature.parameters
+        if self._takes_any:
+            return {}
+        return {name: kwargs.pop(name) for name in _LAUNCH_OPTIONS if name in kwargs and name not in parameters}
+
+    def sort(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The static arguments, and the run-time ones that were given."""
         signature, runtime_names = self._program.signature, self._program.runtime_params
-        takes_any = any(param.kind is param.VAR_KEYWORD for param in signature.parameters.values())
-        extra = {name: value for name, value in kwargs.items() if name not in signature.parameters}
-        bound = signature.bind_partial(*args, **{k: v for k, v in kwargs.items() if takes_any or k not in extra})
+        named = {name: value for name, value in kwargs.items() if self._takes_any or name in signature.parameters}
+        bound = signature.bind_partial(*args, **named)
         bound.apply_defaults()
         for name in signature.parameters:
             if name not in bound.arguments and name not in runtime_names:
                 raise TypeError(f"{self._name}() is missing the argument `{name}`")
         runtime = {name: bound.arguments[name] for name in runtime_names if name in bound.arguments}
-        call = Call({name: value for name, value in bound.arguments.items() if name not in runtime}, runtime, {}, [])
+        return {name: value for name, value in bound.arguments.items() if name not in runtime}, runtime
 
-        key = memo.key_of(call.static)
-        if key not in self._constants:
-            self._constants[key] = self._program.constants(call.static)
-        for constant in self._constants[key]:
+    def constants(
+        self, declared: Sequence[Constant], runtime: Mapping[str, Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[Constant]]:
+        """Their values, and those that were read off tensors."""
+        values, sources = {}, []
+        for constant in declared:
             if constant.name in kwargs and constant.name not in runtime:
                 value = kwargs[constant.name]
-                call.constants[constant.name] = value if isinstance(value, Expr) else operator.index(value)
+                values[constant.name] = value if isinstance(value, Expr) else operator.index(value)
             elif constant.param in runtime:
-                call.constants[constant.name] = read_constant(constant, runtime[constant.param])
-                call.sources.append(constant)
+                values[constant.name] = int(read_constant(constant, runtime[constant.param]))
+                sources.append(constant)
             else:
                 raise ValueError(
                     f"{self._name}() has no value for the constant `{constant.name}`: pass `{constant.param}`, or "
                     f"{constant.name}=..."
                 )
-        unknown = [] if takes_any else [name for name in extra if name not in call.constants]
-        if unknown:
+        unknown = [name for name in kwargs if name not in self._program.signature.parameters and name not in values]
+        if unknown and not self._takes_any:
             raise TypeError(f"{self._name}() has no parameter or constant named `{unknown[0]}`")
-        return call
+        return values, sources
 
     def inputs(self, call: Call) -> list[Any]:
         for name in self._program.runtime_params:
@@ -102,7 +114,7 @@ class Shortcut(_core.Shortcut):
     @staticmethod
     def suits(program: EagerProgram) -> bool:
         parameters = program.signature.parameters.values()
-        return not any(param.kind in _VARIADIC or isinstance(param.default, (list, dict, set)) for param in parameters)
+        return not any(param.kind in _VARIADIC for param in parameters)
 
     def remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call, kernel: _core.Launcher) -> None:
         values = (*args, *kwargs.values())

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tilewright import _core
 from tilewright import target as targets
 from tilewright.compilation import callbacks
-from tilewright.compilation.build import Variant, edited, lower_afresh
+from tilewright.compilation.build import edited, lower_afresh
 from tilewright.compilation.kernel import JITKernel
+from tilewright.compilation.parallel import in_parallel
 from tilewright.compilation.params import KernelParam, params_of
 from tilewright.compilation.settings import Settings
-from tilewright.log import logger
+from tilewright.compilation.variants import Variant
 from tilewright.tracing import PrimFunc
 
 
@@ -34,28 +33,17 @@ def compile(
 
 
 def par_compile(
-    funcs: Iterable[PrimFunc], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **options: Any
+    funcs: Iterable[PrimFunc],
+    *args: Any,
+    num_workers: int | None = None,
+    ignore_error: bool = False,
+    executor: str = "thread",
+    **options: Any,
 ) -> list[Any]:
     """`compile` on threads. Under `ignore_error`, a program that fails gives None."""
     return in_parallel(
-        [functools.partial(compile, func, *args, **options) for func in funcs], num_workers, ignore_error
+        [functools.partial(compile, func, *args, **options) for func in funcs], num_workers, ignore_error, executor
     )
-
-
-def in_parallel(jobs: Sequence[Callable[[], JITKernel]], workers: int | None, ignore_error: bool) -> list[Any]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    def run(job: Callable[[], JITKernel], context: contextvars.Context) -> JITKernel | None:
-        try:
-            return context.run(job)
-        except Exception as error:
-            if not ignore_error:
-                raise
-            logger.warning("a kernel did not compile: %s", error)
-            return None
-
-    with ThreadPoolExecutor(workers or _core.usable_cores()) as pool:
-        return list(pool.map(run, jobs, [contextvars.copy_context() for _ in jobs]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ class Compilation:
 
     kernel: str
     product: str  #: "source" or "machine code".
-    variant: str  #: The architecture, and any assumption that is dropped: "sm_90a, unaligned".
+    variant: str  #: The architecture, and any assumptions that a call has broken: "sm_90a, A unaligned".
 
 
 class CompileForbidden(RuntimeError):

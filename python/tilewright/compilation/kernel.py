@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tilewright import _core, frameworks, simulation
 from tilewright import target as targets
-from tilewright.compilation.build import Build, Variant
-from tilewright.compilation.params import KernelParam, output_positions, params_of
+from tilewright.compilation import ahead
+from tilewright.compilation.adapter import BaseKernelAdapter
+from tilewright.compilation.build import Build
+from tilewright.compilation.params import KernelParam, params_of
 from tilewright.compilation.settings import Settings
+from tilewright.compilation.variants import Variant
 from tilewright.env import env
-from tilewright.errors import UnsupportedError
+from tilewright.errors import KernelWarning, OutOfRoomError, UnsupportedError
 from tilewright.toolchain import Binary
 from tilewright.tracing import PrimFunc
 
@@ -34,17 +41,21 @@ class Watcher(Protocol):
 
 
 watchers: list[Watcher] = []
+#: Set while a kernel is being made for a call whose tensors are all on the CPU.
+is_for_host = contextvars.ContextVar("is_for_host", default=False)
 
 
-def _call_in_dynamo(kernel: JITKernel, *inputs: Any) -> Any:
+def _call_in_dynamo(kernel: JITKernel, *inputs: Any, **options: Any) -> Any:
     from tilewright.torch import tracers
 
+    if options:
+        return tracers.call_unread(kernel, inputs, options)
     return tracers.call(kernel._handle, list(inputs))
 
 
 @frameworks.read_by_dynamo_as(_call_in_dynamo)
-def _call(kernel: JITKernel, *inputs: Any) -> Any:
-    return kernel._launch(inputs)
+def _call(kernel: JITKernel, *inputs: Any, **options: Any) -> Any:
+    return kernel._call_with_options(*inputs, **options) if options else kernel._launch(inputs)
 
 
 class JITKernel(_core.Launcher):
@@ -64,8 +75,11 @@ class JITKernel(_core.Launcher):
         if not isinstance(func, PrimFunc):
             raise TypeError(f"a kernel is compiled from a PrimFunc, which @T.prim_func makes, not from {func!r}")
         self.prim_func = func
-        self.out_idx = output_positions(func, out_idx)
-        super().__init__(func.name, [param.name for i, param in enumerate(func.params) if i not in self.out_idx])
+        self.out_idx = BaseKernelAdapter(func, out_idx).result_idx
+        inputs = [position for position in range(len(func.params)) if position not in self.out_idx]
+        is_stored = _core.stored_params(func.function)
+        stored = [index for index, position in enumerate(inputs) if is_stored[position]]
+        super().__init__(func.name, [func.params[position].name for position in inputs], stored)
         self.execution_backend = execution_backend or env.TILELANG_EXECUTION_BACKEND
         self.pass_configs = dict(pass_configs or {})
         self.compile_flags = compile_flags
@@ -79,14 +93,14 @@ class JITKernel(_core.Launcher):
         self._named_arch = targets.named_arch(named)
         program = func.for_cpu() if self._named_arch == "c" else func
         self._build = Build(program, Settings.of(func, pass_configs, compile_flags), self.out_idx, self.verbose)
-        self._build.prepare(Variant(self._arch()), self._machine_at_hand())
+        self._first = self._prepare()
         self._handle = frameworks.new_handle(self)
         for watcher in watchers:
             watcher.made(self)
 
     if TYPE_CHECKING:
 
-        def __call__(self, *inputs: Any) -> Any: ...
+        def __call__(self, *inputs: Any, stream: Any = None, skip_tensor_validation: bool = False) -> Any: ...
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """Like a function, a kernel is shared by the copies of a model that holds it."""
@@ -102,14 +116,12 @@ class JITKernel(_core.Launcher):
 
     def precompile(self, *archs: str) -> None:
         """Caches every variant that a call could need on these GPUs, such as "sm_90a". None need be here."""
-        from tilewright.compilation import ahead
-
         ahead.precompile(self._build, self._lowered_archs(archs))
 
     def export(self, path: FilePath, *archs: str) -> tuple[Path, Path]:
         """Writes `path`.h and `path`.c, with a C function of that name that launches the kernel on these GPUs."""
-        from tilewright.compilation import ahead
-
+        if "c" in archs:
+            raise ValueError("an export is for GPUs, such as sm_90a, and `c` is the CPU")
         if self._named_arch == "c":
             raise ValueError(f"`{self.prim_func.name}` is compiled for the CPU, but an export is for GPUs")
         return ahead.export(self._build, self._lowered_archs(archs), path)
@@ -117,6 +129,18 @@ class JITKernel(_core.Launcher):
     @functools.cached_property
     def params(self) -> list[KernelParam]:
         return params_of(self.prim_func)
+
+    @property
+    def adapter(self) -> BaseKernelAdapter:
+        return BaseKernelAdapter(self.prim_func, None if self.prim_func.out_idx else self.out_idx, self)
+
+    @property
+    def torch_function(self) -> JITKernel:
+        return self
+
+    @classmethod
+    def from_tilelang_function(cls, tilelang_func: PrimFunc, **options: Any) -> JITKernel:
+        return cls(tilelang_func, **options)
 
     @property
     def target(self) -> targets.Target:
@@ -141,6 +165,17 @@ class JITKernel(_core.Launcher):
         """What the device compiler said: ptxas gives each kernel's registers and spills."""
         return self._binary().log
 
+    @property
+    def n_regs(self) -> int | None:
+        """The registers of a thread, in the kernel that uses most. None for the CPU."""
+        return self._most_in_log(r"Used (\d+) registers")
+
+    @property
+    def n_spills(self) -> int | None:
+        """Likewise, the registers that it spills to local memory."""
+        spilled_bytes = self._most_in_log(r"(\d+) bytes spill stores")
+        return spilled_bytes and spilled_bytes // 4
+
     def explain(self) -> Explanation:
         """What the compiler did with each line, and why it did not do better. Print it, or show it in a notebook."""
         from tilewright.explain import Explanation
@@ -154,6 +189,12 @@ class JITKernel(_core.Launcher):
             print(self.get_kernel_source())
         if which != "kernel":
             print(self.get_host_source())
+
+    def print_source_code(self, which: str = "kernel", file: FilePath | None = None) -> None:
+        if file is None:
+            self.show_source(which)
+        else:
+            self.export_sources(file)
 
     def export_sources(self, kernel_path: FilePath | None = None, host_path: FilePath | None = None) -> None:
         if kernel_path is None and host_path is None:
@@ -185,6 +226,13 @@ class JITKernel(_core.Launcher):
             watcher.launching(self)
         return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
 
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return self.get_profiler().run_once(func)
+
+    def update_tuner_result(self, latency: float, config: dict[str, Any], ref_latency: float | None) -> JITKernel:
+        self.latency, self.config, self.ref_latency = latency, config, ref_latency
+        return self
+
     def get_tuner_result(self) -> dict[str, Any]:
         if self.latency is None:
             raise ValueError("this kernel did not come from the autotuner")
@@ -193,9 +241,45 @@ class JITKernel(_core.Launcher):
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name}({', '.join(param.name for param in self.prim_func.params)})>"
 
+    def _prepare(self) -> Variant:
+        """Lowers, so that mistakes are raised now, and compiles for the GPU at hand if that can be done."""
+        variant = Variant(self._arch())
+        try:
+            self._build.prepare(variant, self._machine_at_hand(), if_possible=True)
+        except OutOfRoomError as error:
+            if (
+                not self._follows_arguments
+                or simulation.active_arch()
+                or (targets.gpu_arch() and not is_for_host.get())
+            ):
+                raise
+            if not is_for_host.get():
+                message = f"this kernel can run only on the CPU, as on {variant.arch} {error.message}"
+                warnings.warn_explicit(message, KernelWarning, error.file or self.prim_func.name, error.line)
+            variant = Variant("c")
+            self._build.prepare(variant, None)
+        return variant
+
+    def _call_with_options(
+        self, *inputs: Any, stream: Any = None, skip_tensor_validation: bool = False, **others: object
+    ) -> Any:
+        """`stream` is a handle, or a stream of torch's or CuPy's. The checks are too cheap to be worth skipping."""
+        if others:
+            raise TypeError(f"a kernel takes its inputs by position, and has no option `{min(others)}`")
+        handle = (
+            -1 if stream is None else operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        )
+        if handle == -1 or simulation.active_arch():
+            return self._launch(inputs)
+        with frameworks.on_stream(handle, inputs):
+            return self._launch_on(handle, inputs)
+
+    def _most_in_log(self, pattern: str) -> int | None:
+        return None if self._named_arch == "c" else max(map(int, re.findall(pattern, self.compile_log)), default=0)
+
     def _writes(self) -> list[bool]:
         """For each input, whether the kernel writes to it."""
-        written = _core.written_params(self._build.lowering(Variant(self._arch())).plan)
+        written = _core.written_params(self._build.lowering(self._first).plan)
         return [writes for position, writes in enumerate(written) if position not in self.out_idx]
 
     def _output_dtypes(self) -> list[str]:
@@ -240,29 +324,31 @@ class JITKernel(_core.Launcher):
 
         return nvrtc.disassemble(self.cubin)
 
-    def _executable(self, how: str | None, gpu: int | None, on_host: bool, *assumed: bool) -> _core.Executable | str:
+    def _executable(
+        self, how: str | None, gpu: int | None, on_host: bool, breaches: Sequence[Sequence[int]]
+    ) -> _core.Executable | str:
         """Called by the launcher: what runs this call, or else the device on which its tensors should have been.
 
-        The tensors are on `gpu`, or `on_host`, or there are none.
+        The tensors are on `gpu`, or `on_host`, or there are none. `breaches` are as for `Build.variant_for`.
         """
         for watcher in watchers:
             watcher.launching(self)
         if gpu is not None:
-            return "cpu" if how is not None or self._named_arch == "c" else self._on_gpu(gpu, assumed)
+            return "cpu" if how is not None or self._named_arch == "c" else self._on_gpu(gpu, breaches)
         if self._named_arch == "c" and how is not None:
             raise ValueError(f"`{self.prim_func.name}` is compiled for the CPU: call it instead of `{how}`")
         if self._named_arch != "c":
             if how == "simulate" or simulation.active_arch():
-                return self._build.simulated(Variant(self._arch(), *assumed))
+                return self._build.simulated(self._build.variant_for(self._arch(), breaches))
             if how == "offload":
-                return _core.offloaded(self._on_gpu(targets.require_gpu(), assumed))
+                return _core.offloaded(self._on_gpu(targets.require_gpu(), breaches))
             if not self._follows_arguments and on_host:
                 return "cuda (host arrays go to `simulate` or `offload`)"
-            if not self._follows_arguments or (not on_host and targets.current_gpu() is not None):
-                return self._on_gpu(targets.require_gpu(), assumed)
-        return self._build.executable(Variant("c", *assumed), None)
+            if not self._follows_arguments or (not on_host and targets.gpu_arch() is not None):
+                return self._on_gpu(targets.require_gpu(), breaches)
+        return self._build.executable(Variant("c"), None)
 
-    def _on_gpu(self, gpu: int, assumed: Sequence[bool]) -> _core.Executable:
+    def _on_gpu(self, gpu: int, breaches: Sequence[Sequence[int]]) -> _core.Executable:
         machine = targets.arch_of(gpu)
         arch = self._named_arch or machine
         if not targets.runs_on(arch, machine):
@@ -270,7 +356,7 @@ class JITKernel(_core.Launcher):
                 f"kernel {self.prim_func.name} is compiled for {arch}, which cuda:{gpu} ({targets.gpu_at(gpu).name}, "
                 f'{machine}) cannot run: compile it with target="cuda"'
             )
-        return self._build.executable(Variant(arch, *assumed), gpu)
+        return self._build.executable(self._build.variant_for(arch, breaches), gpu)
 
 
 def write_text(path: FilePath, text: str) -> None:

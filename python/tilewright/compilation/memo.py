@@ -1,25 +1,34 @@
-"""Keys for a jit function's memo. Arguments that could trace differently get different keys, even if they are equal."""
+"""A jit function's memo. Arguments that could trace differently get different keys, even if they are equal."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Hashable, Mapping
+import numbers
+import types
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from tilewright.tracing import Expr
+from tilewright import _core
+from tilewright.compilation.dependencies import Dependencies, Guard, is_array, outline
+from tilewright.compilation.kernel import JITKernel
+from tilewright.target import entered_targets
+from tilewright.tracing import Constant, Expr
 
 
 class _Identity:
-    """Stands for an expression, whose `==` builds another expression."""
+    """Stands for an object without comparing it, and if it can, without keeping it alive."""
 
     def __init__(self, value: object) -> None:
-        self.value = value
+        self._id = id(value)
+        self._get: Callable[[], object] = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return self._id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, _Identity) and other._get() is self._get() is not None
 
 
 def is_plain(value: object) -> bool:
@@ -29,25 +38,77 @@ def is_plain(value: object) -> bool:
     return value is None or isinstance(value, (int, str, enum.Enum)) or type(value).__name__ == "dtype"
 
 
-def freeze(name: str, value: Any) -> Any:
+def freeze(value: Any, objects: list[object]) -> Any:
+    """A key. Adds to `objects` those parts of `value` that may change while the key stays the same."""
+    kind = type(value)
     if isinstance(value, float):
         return float, value.hex()
     if is_plain(value):
-        return type(value), value
+        return kind, value
     if isinstance(value, Expr):
         return _Identity(value)
     if isinstance(value, (tuple, list)):
-        return type(value), tuple(freeze(name, item) for item in value)
+        return kind, tuple(freeze(item, objects) for item in value)
     if isinstance(value, Mapping):
-        return type(value), tuple((freeze(name, key), freeze(name, item)) for key, item in value.items())
+        return kind, tuple(freeze(pair, objects) for pair in value.items())
     if isinstance(value, (set, frozenset)):
-        return type(value), frozenset(freeze(name, item) for item in value)
-    if hasattr(value, "__dlpack__"):
-        return _Identity(value)
-    if not isinstance(value, Hashable):
-        raise TypeError(f"`{name}` selects a kernel, so it must be hashable, which a {type(value).__name__} is not")
-    return type(value), value
+        return kind, frozenset(freeze(item, objects) for item in value)
+    if isinstance(value, (numbers.Number, bytearray)):
+        return kind, repr(value)
+    if isinstance(value, types.MethodType):
+        return kind, freeze((value.__func__, value.__self__), objects)
+    is_itself_only = kind.__eq__ is object.__eq__
+    if dataclasses.is_dataclass(kind) and not is_itself_only:
+        return freeze([kind, *(getattr(value, field.name, None) for field in dataclasses.fields(kind))], objects)
+    objects.append(value)
+    return _Identity(value) if is_itself_only or is_array(value) or kind.__hash__ is None else (kind, value)
 
 
 def key_of(arguments: Mapping[str, Any]) -> Hashable:
-    return tuple((name, freeze(name, value)) for name, value in arguments.items())
+    return tuple((name, freeze(value, [])) for name, value in arguments.items())
+
+
+@dataclasses.dataclass
+class Family:
+    """The kernels for one choice of static arguments, by the values of their constants."""
+
+    key: Hashable
+    kernels: dict[Hashable, JITKernel] = dataclasses.field(default_factory=dict)
+    constants: Sequence[Constant] | None = None
+    guards: tuple[Guard, ...] = ()  #: On the objects among the arguments.
+    lifelines: list[object] = dataclasses.field(default_factory=list)
+
+
+class Memo:
+    """It serves only while its `guards`, on what the function sees beside its arguments, hold."""
+
+    def __init__(self) -> None:
+        self.guards: tuple[Guard, ...] = ()
+        self.shortcuts: dict[Hashable, Any] = {}
+        self.factory_calls: dict[Hashable, JITKernel] = {}
+        self._families: dict[Hashable, Family] = {}
+
+    def family(self, static: Mapping[str, Any], reads_values_of: Callable[[str], bool]) -> tuple[Family, list[object]]:
+        """A new one if there is none, or an argument has changed within. Also gives the arguments' objects."""
+        objects: list[object] = []
+        frozen = (
+            (name, outline(value) if is_array(value) and not reads_values_of(name) else freeze(value, objects))
+            for name, value in static.items()
+        )
+        key = (entered_targets()[-1:], *frozen)
+        family = self._families.get(key)
+        return family if family is not None and _core.guards_hold(family.guards) else Family(key), objects
+
+    def keep(self, family: Family, objects: Sequence[object], function: object) -> None:
+        """Call it after each trace, since what a trace itself changes, such as a counter, makes nothing stale."""
+        dependencies = Dependencies(function)
+        self.guards = dependencies.guards
+        family.guards = dependencies.add((None, value) for value in objects)
+        memo, key = weakref.ref(self), family.key
+
+        def drop(_: object) -> None:
+            if (alive := memo()) is not None:
+                alive._families.pop(key, None)
+
+        family.lifelines = [weakref.ref(value, drop) for value in objects if type(value).__weakrefoffset__]
+        self._families[key] = family

@@ -24,7 +24,11 @@ class Explanation:
         self._language = "C" if variant.arch == "c" else "CUDA"
         self._generated = list(with_origins(lowering.source))
         self._assumptions = account.assumptions
-        log = build.binary(variant, variant.arch).log if account.kernels and nvrtc.installed() else ""
+        log = (
+            build.binary(variant, variant.arch).log
+            if account.kernels and nvrtc.is_available(variant.arch, lowering.source)
+            else ""
+        )
         self._kernels = [Resources.read(kernel, target.machine(variant.arch), log) for kernel in account.kernels]
         self._tiles = [tile for kernel in account.kernels for tile in kernel.tiles]
 

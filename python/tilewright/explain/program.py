@@ -50,16 +50,27 @@ def explain_file(file: str, expression: str | None, arch: str | None, to_the_end
 def evaluate(file: str, expression: str) -> JITKernel:
     """The kernel that an expression gives, among the names of a file that is only imported."""
     names = runpy.run_path(file, run_name="__explained__")
-    remedy = f"give an expression among the names of {file}, as in --kernel 'matmul(4096, 4096)'"
+    remedy = (
+        f"give an expression among the names of {file}, as in --kernel 'matmul(4096, 4096)' or, for an eager "
+        "function, 'add.compile(n=4096)'"
+    )
     try:
         value = eval(expression, names)
-    except (SyntaxError, NameError, TypeError) as error:
-        # Below this frame and the expression's, the fault is the file's, and its traceback is needed.
-        if len(traceback.extract_tb(error.__traceback__)) > 2:
+    except (SyntaxError, NameError, TypeError, ValueError, RuntimeError) as error:
+        # If the file's own code was running, the fault is there, and its traceback is needed.
+        if isinstance(error, KernelError) or any(
+            it.filename == file for it in traceback.extract_tb(error.__traceback__)
+        ):
             raise
         raise KernelError(f"`{expression}` cannot be evaluated: {error}", remedy) from None
     if isinstance(value, JITImpl):
-        return value.compile()
+        try:
+            return value.compile()
+        except (TypeError, ValueError) as error:
+            if isinstance(error, KernelError):
+                raise
+            call = f"{expression}(...)" if value.mode == "lazy" else f"{expression}.compile(NAME=VALUE, ...)"
+            raise KernelError(f"`{expression}` is not a kernel yet: {error}", f"write --kernel '{call}'") from None
     if isinstance(value, PrimFunc):
         return compile(value)
     if not isinstance(value, JITKernel):

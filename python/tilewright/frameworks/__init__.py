@@ -1,16 +1,20 @@
 """What a call asks about array libraries. None of them is imported unless the caller has done so.
 
-The native call looks up `allocator`, `current_stream`, `describe`, `may_be_traced` and `record` here, by name.
+The native call looks up `allocator`, `current_stream`, `describe`, `may_be_traced`, `record` and `write_listener`
+here, by name.
 """
 
 from tilewright.frameworks._arrays import (
     CPU,
     Description,
     allocator,
+    are_on_host,
     current_stream,
     describe,
     numpy_dtype,
+    on_stream,
     torch_dtype,
+    write_listener,
 )
 from tilewright.frameworks._tracers import (
     handles,
@@ -26,6 +30,7 @@ __all__ = [
     "CPU",
     "Description",
     "allocator",
+    "are_on_host",
     "current_stream",
     "describe",
     "handles",
@@ -34,7 +39,9 @@ __all__ = [
     "may_be_traced",
     "new_handle",
     "numpy_dtype",
+    "on_stream",
     "read_by_dynamo_as",
     "record",
     "torch_dtype",
+    "write_listener",
 ]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 CPU, _CUDA, _ELSEWHERE = 1, 2, 0  # DLPack's device types.
@@ -39,6 +40,12 @@ class Description(NamedTuple):
 
 def is_from(library: str, class_name: str, value: object) -> bool:
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
+
+
+def are_on_host(values: Iterable[Any]) -> bool:
+    """Are there arrays among these, and all in the CPU's memory?"""
+    arrays = [value for value in values if hasattr(type(value), "__dlpack__")]
+    return bool(arrays) and all(is_from("numpy", "ndarray", it) or getattr(it, "is_cpu", False) for it in arrays)
 
 
 def describe(value: Any) -> Any:
@@ -84,6 +91,27 @@ def current_stream(like: object, gpu: int) -> int:
     if torch and (isinstance(like, torch.Tensor) or (like is None and torch.cuda.is_initialized())):
         return torch.cuda.current_stream(gpu).cuda_stream
     return 0
+
+
+def on_stream(handle: int, inputs: Iterable[object]) -> contextlib.AbstractContextManager[object]:
+    """Makes this the current stream of the tensors' library, whose allocator then knows where their memory is used."""
+    for value in inputs:
+        if is_from("cupy", "ndarray", value):
+            return sys.modules["cupy"].cuda.ExternalStream(handle)
+        if is_from("torch", "Tensor", value) and value.is_cuda:  # type: ignore[attr-defined]
+            cuda, device = sys.modules["torch"].cuda, value.device  # type: ignore[attr-defined]
+            return cuda.stream(cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device))
+    return contextlib.nullcontext()
+
+
+def write_listener(value: object) -> Callable[[tuple[Any, ...]], object] | None:
+    """What to call with tensors of this class that a kernel has written, so that autograd notices a saved one."""
+    if not is_from("torch", "Tensor", value):
+        return None
+    torch = sys.modules["torch"]
+    if torch.__version__ >= "2.5":
+        return torch._C._increment_version  # What the public function calls, in a third of its time.
+    return lambda tensors: [torch.autograd.graph.increment_version(it) for it in tensors if not it.is_inference()]
 
 
 def torch_dtype(name: str) -> Any:

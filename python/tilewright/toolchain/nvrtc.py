@@ -16,7 +16,22 @@ from tilewright import _core, target
 from tilewright.env import env
 from tilewright.toolchain import Binary, ToolchainError, refusal
 
+Version = tuple[int, int]
+
 _OLDEST_MAJOR = 12
+#: The first NVRTC that knows each architecture, where that is after 12.0.
+_FIRST_FOR_SM: dict[int, Version] = {
+    88: (13, 0),
+    100: (12, 8),
+    101: (12, 8),
+    103: (12, 9),
+    107: (13, 0),
+    110: (13, 0),
+    120: (12, 8),
+    121: (12, 9),
+}
+_FIRST_FOR_FAMILIES: Version = (12, 9)
+_FIRST_FOR_FP8_MMA: Version = (12, 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +39,7 @@ class Nvrtc:
     path: str
     major: int
     root: str  #: Holds `include`.
+    has_own_folders = False  # No variable of the environment tells NVRTC of any.
 
     @functools.cached_property
     def identity(self) -> str:
@@ -34,12 +50,19 @@ class Nvrtc:
     @functools.cached_property
     def _companions(self) -> list[str]:
         """NVRTC opens this library by name alone, which finds it only if it is already loaded."""
-        return sorted(glob.glob(os.path.join(glob.escape(os.path.dirname(self.path)), "libnvrtc-builtins.so.*")))[:1]
+        folder = glob.escape(os.path.dirname(self.path))
+        return sorted(glob.glob(os.path.join(folder, f"libnvrtc-builtins.so.{self.major}.*")))[:1]
+
+    @functools.cached_property
+    def version(self) -> Version:
+        """Only the companion's name tells the minor version without loading anything."""
+        minor = re.search(r"\.so\.\d+\.(\d+)[\d.]*$", "".join(self._companions))
+        return self.major, int(minor[1]) if minor else 0
 
     @property
     def _has_own_cache(self) -> bool:
         """From 12.9 it starts the driver to keep a cache there, which would go on serving when ours is turned off."""
-        return self.major > 12 or any(name.endswith(".12.9") for name in self._companions)
+        return self.version >= (12, 9)
 
     def include_folders(self) -> list[str]:
         """A toolkit of the same major version has every header; wheels may have only some."""
@@ -87,27 +110,80 @@ def _roots() -> Iterator[str]:
         yield env.CUDA_HOME
 
 
+def _in_folder(folder: str) -> Iterator[Nvrtc]:
+    for path in sorted(glob.glob(os.path.join(folder, "libnvrtc.so.*"))):
+        version = re.search(r"\.so\.(\d+)$", path)
+        if version and int(version[1]) >= _OLDEST_MAJOR:
+            yield Nvrtc(path, int(version[1]), os.path.dirname(os.path.dirname(path)))
+
+
 @functools.cache
 def installed() -> list[Nvrtc]:
     """Wheels first, then the toolkit."""
-    found = []
-    for root in _roots():
-        for path in sorted(glob.glob(os.path.join(glob.escape(root), "lib*", "libnvrtc.so.*"))):
-            version = re.search(r"\.so\.(\d+)$", path)
-            if version and int(version[1]) >= _OLDEST_MAJOR:
-                found.append(Nvrtc(path, int(version[1]), root))
+    return [nvrtc for root in _roots() for nvrtc in _in_folder(os.path.join(glob.escape(root), "lib*"))]
+
+
+@functools.cache
+def _chosen(choice: str) -> list[Nvrtc]:
+    """Those of a version, such as 12 or 12.8, or else in a library's file, its folder or the folder above."""
+    if re.fullmatch(r"\d+(\.\d+)?", choice):
+        found = [nvrtc for nvrtc in installed() if f"{_dotted(nvrtc.version)}.".startswith(f"{choice}.")]
+    else:
+        path = os.path.abspath(choice)
+        folder = glob.escape(os.path.dirname(path) if os.path.isfile(path) else path)
+        found = [*_in_folder(folder), *_in_folder(os.path.join(folder, "lib*"))]
+        found = [nvrtc for nvrtc in found if os.path.isdir(path) or os.path.samefile(nvrtc.path, path)]
+    if not found:
+        raise ToolchainError(f"TILEWRIGHT_NVRTC is {choice}, but there is no such NVRTC. {_inventory(installed())}")
     return found
 
 
-def find() -> Nvrtc:
-    """The first NVRTC whose machine code the driver, if there is one, can load."""
-    newest = _core.driver_version() // 1000 if target.probe_gpus()[0] else None
-    for nvrtc in installed():
-        if newest is None or nvrtc.major <= newest:
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def _inventory(compilers: Sequence[Nvrtc]) -> str:
+    return "Found: " + (", ".join(f"{_dotted(nvrtc.version)} at {nvrtc.path}" for nvrtc in compilers) or "none")
+
+
+def _need(arch: str | None, source: str) -> tuple[Version, str]:
+    """The oldest version that will do, and what for."""
+    needs = [((_OLDEST_MAJOR, 0), "")]
+    if arch is not None:
+        needs.append((_FIRST_FOR_SM.get(target.machine(arch).sm, (0, 0)), arch))
+        needs += [(_FIRST_FOR_FAMILIES, arch)] * arch.endswith("f")
+    if re.search(r"\bmma\.sync\S*\.e[45]m[23]", source):
+        needs.append((_FIRST_FOR_FP8_MMA, "an fp8 product"))
+    return max(needs, key=lambda need: need[0])
+
+
+def find(arch: str | None = None, source: str = "") -> Nvrtc:
+    """The first NVRTC that can compile `source` for `arch`, and whose machine code the driver, if any, can load."""
+    choice = env.TILEWRIGHT_NVRTC
+    offered = _chosen(choice) if choice else installed()
+    # Whoever chooses may be building for another machine.
+    newest = _core.driver_version() // 1000 if not choice and target.probe_gpus()[0] else None
+    loadable = [nvrtc for nvrtc in offered if newest is None or nvrtc.major <= newest]
+    oldest, purpose = _need(arch, source)
+    for nvrtc in loadable:
+        if nvrtc.version >= oldest:
             return nvrtc
     package = "nvidia-cuda-nvrtc-cu12" if newest == 12 else "nvidia-cuda-nvrtc"
+    remedy = "change TILEWRIGHT_NVRTC" if choice else f"`pip install -U {package}`, or set CUDA_HOME to a toolkit"
+    if newest is not None and newest < oldest[0]:
+        remedy = f"it also needs a driver for CUDA {oldest[0]}, and this one runs CUDA {newest}"
+    if loadable:
+        raise ToolchainError(f"{purpose} needs NVRTC {_dotted(oldest)} or later: {remedy}. {_inventory(offered)}")
     suiting = "" if newest is None else f" that suits this driver, which runs CUDA {newest},"
-    raise ToolchainError(f"no NVRTC{suiting} was found: `pip install {package}`, or set CUDA_HOME to a toolkit")
+    raise ToolchainError(f"no NVRTC{suiting} was found: {remedy}")
+
+
+def is_available(arch: str, source: str = "") -> bool:
+    try:
+        find(arch, source)
+    except ToolchainError:
+        return False
+    return True
 
 
 def find_nvdisasm() -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tilewright import _core
 from tilewright.autotuner.front import AutoTuneImpl
 from tilewright.compilation import JITImpl, JITKernel
 from tilewright.compilation.eager import read_constant
@@ -60,7 +61,8 @@ class _Eager(Callee):
     def __init__(self, function: JITImpl, keywords: Mapping[str, Any]) -> None:
         program = function._program
         self._function = function
-        self._call = function._binder.bind((), {**keywords, **dict.fromkeys(program.runtime_params)})
+        self._call = function._bind((), {**keywords, **dict.fromkeys(program.runtime_params)})
+        self._keywords, self._memo = keywords, function._current_memo()
         self._sources = [(constant, program.runtime_params.index(constant.param)) for constant in self._call.sources]
         self._kernels: dict[tuple[int, ...], JITKernel] = {}
         self.interface = Interface.of_declarations(function._name, *program.declarations(self._call.static))
@@ -68,11 +70,12 @@ class _Eager(Callee):
 
     def kernel(self, inputs: Sequence[Any]) -> JITKernel:
         values = tuple(int(read_constant(constant, inputs[position])) for constant, position in self._sources)
+        function, names = self._function, self._function._program.runtime_params
+        if function._current_memo() is not self._memo or not _core.guards_hold(self._call.family.guards):
+            self._call = function._bind((), {**self._keywords, **dict.fromkeys(names)})
+            self._kernels, self._memo = {}, function._current_memo()
         if values not in self._kernels:
-            read = {constant.name: value for (constant, _), value in zip(self._sources, values, strict=True)}
-            call = dataclasses.replace(self._call, constants={**self._call.constants, **read})
-            self._function._settle_mode((), {})
-            self._kernels[values] = self._function._eager_kernel(call)
+            self._kernels[values] = function.compile(**self._keywords, **dict(zip(names, inputs, strict=True)))
         return self._kernels[values]
 
     def example(self, inputs: Sequence[Any]) -> JITKernel:

@@ -143,6 +143,12 @@ def _call_with_a_static_argument_that_is_not_constant(
     return function(*args, **kwargs)
 
 
+@torch.compiler.disable
+def call_unread(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Breaks the graph, for a call that no operator can stand for."""
+    return function(*args, **kwargs)
+
+
 def compile_function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JITKernel:
     """What `function.compile` gives."""
     try:

@@ -57,6 +57,7 @@ def product(tmp_path_factory):
             T.copy(total, C[b * 64, 0])
 
     kernel = tilelang.compile(main)
+    kernel.precompile("sm_86", "sm_90")  # So that a call chooses among the variants that an export has.
     return kernel, load(kernel, tmp_path_factory.mktemp("export") / "product", "sm_86", "sm_90").product
 
 
@@ -80,11 +81,8 @@ def test_an_export_launches_as_the_runtime_does(product, device, rows, a_address
     addresses = [c_void_p(tensor.address) for tensor in (a, b, c)]
     assert not on_gpu(device, exported, addresses[0], c_uint16(0x3C00), *addresses[1:], c_int32(rows), c_void_p(77))
 
-    # An export has one general variant, where the runtime has three.
-    is_fast = rows > 0 and a.address % 16 == 0 and not a.address < c.address < a.address + rows * 256
-    runtime = fake_gpu.Launcher(lambda gpu: kernel._on_gpu(gpu, [is_fast, is_fast]), "A gain B C")
     with fake_gpu.stream(device, 77):
-        runtime(a, 1.0, b, c)
+        kernel(a, 1.0, b, c)
     assert len(fake_gpu.launches) == (2 if rows else 0)
     assert fake_gpu.launches[:1] == fake_gpu.launches[1:] and fake_gpu.images[:1] == fake_gpu.images[1:]
 

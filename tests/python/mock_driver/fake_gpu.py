@@ -97,13 +97,13 @@ class Launcher(_core.Launcher):
     """Launches whatever `load(gpu)` gives."""
 
     def __init__(self, load, inputs):
-        super().__init__("f", inputs.split())
+        super().__init__("f", inputs.split(), [])
         self._load = load
 
     def __call__(self, *inputs):
         return self._launch(inputs)
 
-    def _executable(self, how, gpu, on_host, aligned, disjoint):
+    def _executable(self, how, gpu, on_host, breaches):
         return self._load(gpu)
 
 

@@ -200,7 +200,7 @@ def test_compiled_a_broken_assumption_takes_a_variant_that_is_kept():
     for b in [Tensor((4096,)), Tensor((4096,), address=4100), a] * 2:
         kernel(a, b)
         loaded.append(fake_gpu.counter("modules_loaded"))
-    assert variants(kernel) == {"sm_90a", "sm_90a, unaligned", "sm_90a, overlapping"}
+    assert variants(kernel) == {"sm_90a", "sm_90a, B unaligned", "sm_90a, A overlapping, B overlapping"}
     assert len(fake_gpu.launches) == 6 and loaded[2] == loaded[5]
 
 

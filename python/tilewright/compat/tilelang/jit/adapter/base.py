@@ -1,0 +1,1 @@
+from tilewright.compilation.adapter import BaseKernelAdapter
