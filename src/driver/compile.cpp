@@ -27,6 +27,7 @@ struct Pass {
 constexpr auto kPlanning = std::to_array<Pass>({
     {"check-overruns", check_overruns},
     {"check-lost-updates", check_lost_updates},
+    {"demote-large-fragments", demote_large_fragments},
     {"check-limits", check_limits},  // after the overruns, which can make a fragment grow
     {"complete-async-copies", complete_async_copies},
     {"forward-outputs", forward_outputs},  // while the copies are still whole
@@ -135,6 +136,7 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
       throw KernelError(kernel.loc, format("clusters need sm_90 or later, but the target is {}", target.arch()),
                         "compile for sm_90a");
     }
+    run({"split-wide-fragments", split_wide_fragments}, kernel, context);
     run({"normalize", normalize}, kernel, context);
   }
   verify(function, Level::Tile);
@@ -173,6 +175,7 @@ Compiled compile(const Function& function, const Target& target, const Options& 
     run({"settle-sync-threads", settle_sync_threads}, kernel, context);
     run({"order-evaluation", order_evaluation}, kernel, context);
     run({"spell-safe-values", spell_safe_values}, kernel, context);
+    run({"pool-shared-memory", pool_shared_memory}, kernel, context);
   }
   if (target.kind() == Target::Kind::Cuda) return compile_for_cuda(std::move(ordered), target, options);
   return compile_for_c(std::move(ordered), context);

@@ -6,6 +6,7 @@
 #include "cuda/names.h"
 #include "export/spelling.h"
 #include "export/support.h"
+#include "ir/launches.h"
 #include "runtime/driver.h"
 #include "runtime/plan.h"
 
@@ -168,13 +169,17 @@ class Variant {
       text += format("  void* {} = (char*)workspace + {};\n", name_of(plan_.scratch()[i].slot), scratch_offset(i));
     }
     // A call is refused whole, before its first kernel starts.
-    for (size_t index = 0; index < kernels.size(); ++index) text += preparation(index);
+    text += each_launch([&](size_t index) {
+      return preparation(index) + (kernels[index].loops.empty() ? "" : format("  (void)tw_params_{};\n", index));
+    });
     text += format("\n  if (tw_divided_by_zero) return {};\n", string_literal(about("divides a size by zero")));
     text += "  TW_TRY(tw_load(&tw_own, tw_here, &tw_functions));\n";
-    for (size_t i = 0; i < kernels.size(); ++i) {
-      text += format("  TW_TRY(tw_launch(&{}_kernels[{}], tw_functions[{}], tw_grid_{}, tw_params_{}, stream));\n",
-                     label_, i, i, i, i);
-    }
+    text += each_launch([&](size_t i) {
+      const std::string kernel =
+          kernels[i].used_shared_bytes ? format("tw_sized_{}", i) : format("{}_kernels[{}]", label_, i);
+      return (kernels[i].loops.empty() ? "" : preparation(i)) +
+             format("  TW_TRY(tw_launch(&{}, tw_functions[{}], tw_grid_{}, tw_params_{}, stream));\n", kernel, i, i, i);
+    });
     return text + "  return NULL;\n}\n\n";
   }
 
@@ -201,8 +206,30 @@ class Variant {
     return scratch < 0 ? signature_.name_of(slot) : format("tw_scratch_{}", scratch);
   }
 
+  std::string name_of(const Expr& var) const {
+    for (const Kernel& kernel : plan_.function().kernels) {
+      for (size_t depth = 0; depth < kernel.loops.size(); ++depth) {
+        if (kernel.loops[depth].var == var) return format("tw_loop_{}", depth);
+      }
+    }
+    return signature_.name_of(plan_.scalar_slots().at(var));
+  }
+
   std::string value(const Expr& e) const {
-    return c_value(e, [&](const Expr& var) { return signature_.name_of(plan_.scalar_slots().at(var)); });
+    return c_value(e, [&](const Expr& var) { return name_of(var); });
+  }
+
+  /// The statements for each kernel, inside its host loops.
+  std::string each_launch(Callback<std::string(size_t)> statements) const {
+    std::string text;
+    const auto repeat = [&](const HostLoop& loop, Callback<void()> body) {
+      const std::string var = name_of(loop.var);
+      text += format("  for (int64_t {} = {}; {} < {}; ++{}) {\n", var, value(loop.start), var, value(loop.stop), var);
+      body();
+      text += "  }\n";
+    };
+    walk_launches(plan_.function(), repeat, [&](size_t index) { text += statements(index); });
+    return text;
   }
 
   std::string values(const Formulas& formulas) const {
@@ -243,6 +270,14 @@ class Variant {
     const Plan::Launch& launch = plan_.launches()[index];
     std::string text = format("\n  const int64_t tw_grid_{}[] = {{}};\n", index, values(launch.grid));
     text += format("  TW_TRY(tw_check_grid(&{}_kernels[{}], tw_grid_{}));\n", label_, index, index);
+    if (const Expr& used = kernel.used_shared_bytes) {
+      const std::string why =
+          format("kernel {} needs more shared memory for these sizes than a block has", kernel.name);
+      text += format("  if (tw_has_blocks(tw_grid_{}) && {} > {}) return {};\n", index, value(used),
+                     kernel.shared_bytes, string_literal(why));
+      text += format("  tw_kernel tw_sized_{} = {}_kernels[{}];\n", index, label_, index);
+      text += format("  tw_sized_{}.shared_bytes = (int){};\n  (void)tw_sized_{};\n", index, value(used), index);
+    }
     Texts params;
     for (int slot : launch.buffer_slots) params.push_back("&" + name_of(slot));
     for (size_t i = 0; i < launch.maps.size(); ++i) {
@@ -257,7 +292,7 @@ class Variant {
                      index, name, name_of(launch.maps[i].slot), name, string_literal(doing));
       params.push_back("&" + name);
     }
-    for (int slot : launch.scalar_slots) params.push_back("&" + name_of(slot));
+    for (const Expr& scalar : kernel.scalar_args) params.push_back("&" + name_of(scalar));
     return text + format("  void* tw_params_{}[] = {{}};\n", index, params.empty() ? "NULL" : join(params));
   }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <atomic>
 
 #include "ir/expr.h"
@@ -30,7 +31,7 @@ void check_shape(const BufferNode& buffer) {
     if (!extent->type.is_integer() || extent->type.lanes != 1) throw refuse("has an extent that is no integer");
     const std::optional<int64_t> value = as_int(extent);
     if (value && *value < 0) throw refuse("has a negative extent");
-    if (buffer.space == Space::Global) continue;
+    if (buffer.space == Space::Global || (buffer.space == Space::Shared && !value)) continue;
     if (!value) {
       throw refuse(format("is {} memory, whose size must be known when compiling", buffer.space),
                    "allocate for the largest size, or use T.const");
@@ -69,7 +70,9 @@ Buffer make_buffer(std::string name, Type type, Space space, Exprs shape, Source
 
 Buffer make_view(std::string name, const Buffer& of, Type type, Exprs shape, SourceLoc loc, Exprs strides) {
   Buffer view = finish({std::move(name), type, of->space, std::move(shape), std::move(strides), storage_of(of), loc});
-  if (of->space != Space::Global && element_count(view) * type.bits() > element_count(of) * of->type.bits()) {
+  const auto has_literal_shape = [](const Buffer& b) { return std::all_of(b->shape.begin(), b->shape.end(), as_int); };
+  if (of->space != Space::Global && has_literal_shape(view) && has_literal_shape(of) &&
+      element_count(view) * type.bits() > element_count(of) * of->type.bits()) {
     throw KernelError(loc, format("a view of ({}) {} is larger than `{}`, which is ({}) {}", join(view->shape), type,
                                   of->name, join(of->shape), of->type));
   }

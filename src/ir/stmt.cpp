@@ -245,7 +245,10 @@ struct Checker {
     const Buffer& source = transpose.from.buffer();
     if (source->rank() < 2 || transpose.to.buffer()->rank() < 2)
       throw KernelError({}, "T.transpose needs two dimensions on each side");
-    if (source->space == Space::Global && storage_of(source) == storage_of(transpose.to.buffer()))
+    // On the chip, a fragment can hold the old elements meanwhile, if it is known how many they are.
+    const Exprs& extents = transpose.from.extents;
+    const bool may_overlap = source->space != Space::Global && std::all_of(extents.begin(), extents.end(), as_int);
+    if (!may_overlap && storage_of(source) == storage_of(transpose.to.buffer()))
       throw KernelError({}, format("T.transpose cannot work in place on `{}`", source->name), "go through a tile");
     Region swapped = transpose.from;
     std::swap(swapped.extents.end()[-2], swapped.extents.back());

@@ -232,6 +232,30 @@ void spread_out(Tenants& tenants, int64_t room) {
   for (size_t first = 0; first < order.size(); first += batch) set_apart(first, batch);
 }
 
+/// The buffer of which each launch uses as much as its sizes need, if there is one.
+std::optional<Tenant> take_pool(Tenants& tenants, const Kernel& kernel) {
+  const auto found = std::find_if(tenants.begin(), tenants.end(), [&](const Tenant& tenant) {
+    return static_cast<bool>(kernel.placement(tenant.buffer).used_bytes);
+  });
+  if (found == tenants.end()) return std::nullopt;
+  Tenant pool = std::move(*found);
+  tenants.erase(found);
+  return pool;
+}
+
+/// Puts it after all the others, and returns where it ends, which may be past the `room`.
+int64_t place_pool(const Tenant& pool, Kernel& kernel, int64_t room) {
+  Placement& placement = kernel.placements[pool.buffer];
+  placement.offset = round_up(kernel.shared_bytes, pool.alignment);
+  if (placement.offset >= room) {
+    throw OutOfRoom(pool.buffer->loc, "the other buffers leave no shared memory for those of run-time size",
+                    "use smaller tiles, or fewer of them at once");
+  }
+  kernel.shared_bytes = std::min(placement.offset + pool.bytes, room);
+  kernel.used_shared_bytes = placement.used_bytes + placement.offset;
+  return placement.offset + pool.bytes;
+}
+
 [[noreturn]] void refuse(const Kernel& kernel, const Target& target, const Tenants& tenants, int64_t needed) {
   std::vector<std::string> sizes;
   for (const Tenant& tenant : tenants) sizes.push_back(format("`{}` takes {}", tenant.buffer->name, tenant.bytes));
@@ -273,13 +297,14 @@ void plan_shared_memory(Kernel& kernel, const Context& context) {
 
   Tenants tenants = find_tenants(kernel, context);
   const int64_t room = context.target.shared_bytes_per_block();
+  const std::optional<Tenant> pool = take_pool(tenants, kernel);
   const Tenants evicted = context.spills != nullptr ? evict(tenants, room) : Tenants();
   const int64_t needed = pack_tightly(tenants);
   if (needed > room) refuse(kernel, context.target, tenants, needed);
-  spread_out(tenants, budget(needed, kernel, context));
+  spread_out(tenants, pool ? needed : budget(needed, kernel, context));
   kernel.shared_bytes = pack(tenants);
   for (const Tenant& tenant : tenants) kernel.placements[tenant.buffer].offset = tenant.offset;
-  int64_t end = kernel.shared_bytes;
+  int64_t end = pool ? place_pool(*pool, kernel, room) : kernel.shared_bytes;
   for (const Tenant& tenant : evicted) kernel.placements[tenant.buffer].offset = std::exchange(end, end + tenant.bytes);
   report_sharing(tenants, context.report);
 }

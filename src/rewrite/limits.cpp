@@ -32,7 +32,7 @@ void check_limits(Kernel& kernel, const Context& /*context*/) {
     };
     if (buffer->space == Space::Local && bytes > kMostLocalBytes)
       refuse(format("takes {} bytes of each thread's memory, but a thread has {}", bytes, kMostLocalBytes));
-    if (elements > kMostTileElements)
+    if (elements > kMostTileElements && kernel.placement(buffer).ordering != Placement::Ordering::Always)
       refuse(format("has {} elements, but a tile on a GPU may have {}", elements, kMostTileElements));
   });
 }

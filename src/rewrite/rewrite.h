@@ -23,6 +23,15 @@ void widen_indices(Kernel& kernel, const Context& context);
 /// Unless the options let products fuse with sums, each is rounded on its own.
 void separate_products(Kernel& kernel, const Context& context);
 
+/// Afterwards every buffer on the chip has a literal shape: shared ones of run-time size have become parts of one pool.
+void pool_shared_memory(Kernel& kernel, const Context& context);
+
+/// Afterwards every view of a fragment has elements as wide as the fragment's own.
+void split_wide_fragments(Kernel& kernel, const Context& context);
+
+/// A fragment of more than kMostTileElements becomes the compiler's scratch, which spills to global memory.
+void demote_large_fragments(Kernel& kernel, const Context& context);
+
 /// Of a fragment or a shared tile. Tables, and the time to make them, grow with it.
 inline constexpr int64_t kMostTileElements = int64_t{1} << 19;
 

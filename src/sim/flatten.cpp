@@ -111,6 +111,7 @@ class Flattener {
       program_.local_bytes += round_up(made.bytes, kVectorBytes);
     } else if (owner->space == Space::Shared) {
       made.offset = kernel_.placement(owner).offset;
+      if (const Expr& used = kernel_.placement(owner).used_bytes) made.bytes = launch_value(used, arguments_, {});
       if (made.offset < 0 || made.offset + made.bytes > kernel_.shared_bytes) {
         throw SimulationError("overrun", owner->loc,
                               format("`{}` takes {} bytes at offset {}, but the block has {} bytes of shared memory",

@@ -101,6 +101,32 @@ TEST(Text, PrintsWhatItParsed) {
   EXPECT_EQ(print(parse_function(kThreadProgram)), kThreadProgram);
 }
 
+TEST(Text, PrintsElementwiseOperationsAndHostLoops) {
+  constexpr std::string_view kText = R"(function f<n>(X: float32[n, 8, 8, 4], Y: float32[n, 16]) {
+  for s in 1..n {
+    kernel first(bx < n - s) threads(tid < 32) {
+      shared S: float32[16, 4]
+      shared R: float32[4, n]
+      fill float32(s) -> R
+      im2col X -> S tile [bx, s] taps 3 stride 2 dilation 1 padding 0
+      transpose S -> R[:, 0 +: 16]
+      update atomic_add from R[1, 0 +: 16] -> Y[bx, :] release
+      update atomic_max with 0.5 -> Y per_thread
+    }
+    for t in 0..s {
+      kernel second(bx < t) threads(tid < 32) used_bytes t * 4 shared_bytes 1024 {
+        Y[t, s] = 0.0
+      }
+    }
+  }
+}
+)";
+  const Function function = parse_function(kText);
+  verify(function, Level::Tile);
+  EXPECT_EQ(print(function), kText);
+  EXPECT_EQ(function.kernels[0].loops[0].var, function.kernels[1].loops[0].var);
+}
+
 TEST(Text, KeepsPositions) {
   Function f = parse_function(kTileProgram);
   f.loc = {};

@@ -63,7 +63,7 @@ MISTAKES = [
     ("def f(): pass", NotImplementedError, "`f` cannot be defined inside a kernel"),
     ("x = n > 0 and first(N) > 0", RuntimeError, "macro `first` is called inside"),
     ("x = first(N) if n > 0 else 0", RuntimeError, "macro `first` is called inside"),
-    ("x = T.alloc_shared((n,), 'int32')", ValueError, r"shape \(n\) is not known while tracing"),
+    ("x = T.alloc_fragment((n,), 'int32')", ValueError, r"shape \(n\) is not known while tracing"),
     ("x = T.alloc_shared((4,), 'float17')", TypeError, "'float17' is not a dtype"),
     ("x = T.reshape(S, (3, 5))", AssertionError, r"`S` is float16 of shape \(32, 16\)"),
     ("x = T.view(S, dtype='int8')", ValueError, "logical bit count"),

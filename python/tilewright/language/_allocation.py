@@ -11,7 +11,7 @@ from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Barriers, Buffer, Cell, Element, as_shape, is_one, show_shape, simplified
 from tilewright.tracing.dtypes import UINT64
-from tilewright.tracing.expressions import convert, node_of, require_int
+from tilewright.tracing.expressions import convert, node_of, require_int, wrap
 
 __all__ = [
     "alloc_barrier",
@@ -34,7 +34,7 @@ _SPACES = {
 B = TypeVar("B", bound=Buffer)
 
 
-def _space_named(scope: str) -> ir.Space:
+def space_named(scope: str) -> ir.Space:
     if scope not in _SPACES:
         raise UnsupportedError(f"the scope {scope!r} is not supported", f"use one of {', '.join(_SPACES)}")
     return _SPACES[scope]
@@ -45,10 +45,14 @@ def allocate(buffer: B) -> B:
     trace = state.current("an allocation")
     buffer.shape = as_shape([simplified(extent) for extent in buffer.shape])
     if not all(isinstance(extent, int) for extent in buffer.shape):
-        raise KernelValueError(
-            f"the shape {show_shape(buffer.shape)} is not known while tracing, as that of a tile on the chip must be",
-            "allocate a tile of a fixed size, and loop over the dynamic extent",
-        )
+        extents = [trace.facts.expand(node_of(extent)) for extent in buffer.shape]
+        if buffer.space is not ir.Space.Shared or not all(map(trace.is_host_value, extents)):
+            raise KernelValueError(
+                f"the shape {show_shape(buffer.shape)} is not known while tracing, as that of a tile on the chip must "
+                "be, unless it is shared and follows from the arguments' shapes and the scalar parameters",
+                "allocate a tile of a fixed size, and loop over the dynamic extent",
+            )
+        buffer.shape = as_shape([wrap(extent) for extent in extents])
     trace.emit(lambda: ir.alloc(buffer.loc, buffer.node))
     return buffer
 
@@ -64,7 +68,7 @@ def lasting_cell(name: str, dtype: Any) -> Element:
 
 def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global", annotations: Any = None) -> Buffer:
     """A buffer in the memory that `scope` names. It is uninitialised, unless `annotations` has "tl.local_var_init"."""
-    buffer = Buffer(shape, dtype, _space_named(scope))
+    buffer = Buffer(shape, dtype, space_named(scope))
     init = options_of("T.alloc_buffer", annotations, **{"tl.local_var_init": None})["tl.local_var_init"]
     if init is not None:
         if buffer.space is not ir.Space.Local or not is_one(buffer.size):
@@ -110,7 +114,7 @@ def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None
         scope = values.pop()
     if len(values) + (init is not None) > 1:
         raise KernelTypeError("T.alloc_var was given more than one initial value")
-    if _space_named(scope) is not ir.Space.Local:
+    if space_named(scope) is not ir.Space.Local:
         raise UnsupportedError(f"a T.alloc_var cannot be in the scope {scope!r}", "allocate a buffer of one element")
     buffer = allocate(Buffer((), dtype, ir.Space.Local, name="cell"))
     value = convert(values[0] if values else 0 if init is None else init, buffer.dtype)

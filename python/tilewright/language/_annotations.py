@@ -59,6 +59,11 @@ def _pin(buffer: Buffer, layout: Any) -> None:
         return  # Each thread has all of a local array, whichever of its elements it is said to use.
     if buffer.space is ir.Space.Fragment and isinstance(layout, PartialFragment):
         return  # Where a reducer's partial results lie is the compiler's affair.
+    if buffer.space is ir.Space.Shared and not all(isinstance(extent, int) for extent in buffer.storage.shape):
+        raise KernelValueError(
+            f"Shared buffer `{buffer}` has symbolic extents, {show_shape(buffer.shape)}, so it cannot have a layout",
+            "allocate it for the largest size",
+        )
     if (buffer.space is ir.Space.Fragment) != isinstance(layout, Fragment):
         raise KernelTypeError(
             f"`{buffer}` is in the scope {buffer.scope()}, so it cannot have the layout `{layout}`",

@@ -52,6 +52,21 @@ def _borrow_extents(start: Element, other: Region, what: str) -> Region:
     return Region(start.buffer, [Span(index, extent) for index, extent in zip(start.indices, padded, strict=True)])
 
 
+def _fitted(region: Region, tile: Region) -> Region:
+    """`region`, with 1 for each run-time extent that faces an extent of 1 in the `tile` that decides the size."""
+    surplus = len(region.varying) - len(tile.varying)
+    axes = [axis for axis, extent in enumerate(region.shape) if not isinstance(extent, int)]
+    if surplus <= 0 or not axes:
+        return region
+    if len(axes) != surplus:
+        slices = [axis for axis, span in enumerate(region.region) if span.is_slice]
+        extents = [span.extent for span in tile.region if span.is_slice]
+        facing = dict(zip(reversed(slices), reversed(extents), strict=False))
+        axes = [axis for axis in axes if is_one(facing.get(axis, 1))]
+    spans = [span._replace(extent=1) if axis in axes else span for axis, span in enumerate(region.region)]
+    return Region(region.buffer, spans)
+
+
 def paired_regions(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
     """The two regions of a copy or a tile-wide atomic, with equal extents once those of 1 are dropped."""
     first, second = as_place(src, f"the source of {what}"), as_place(dst, f"the destination of {what}")
@@ -68,12 +83,14 @@ def paired_regions(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
             remedy,
         )
 
+    source_decides = _NEARNESS_TO_REGISTERS[source.buffer.space] >= _NEARNESS_TO_REGISTERS[target.buffer.space]
+    source, target = (source, _fitted(target, source)) if source_decides else (_fitted(source, target), target)
     if len(source.varying) != len(target.varying):
         raise mismatch("give both sides the same number of extents other than 1")
     pairs = list(zip(source.varying, target.varying, strict=True))
     if isinstance(src, Buffer) and isinstance(dst, Buffer) and not all(provably(a == b) for a, b in pairs):
         raise mismatch("two whole buffers need equal shapes; slice the larger, or give a start point in it")
-    if _NEARNESS_TO_REGISTERS[source.buffer.space] >= _NEARNESS_TO_REGISTERS[target.buffer.space]:
+    if source_decides:
         return source, target.resized(source.varying)
     if any(provably(b < a) for a, b in pairs):
         raise mismatch("the destination is smaller than the source; slice the source to fit")

@@ -90,9 +90,9 @@ class Kernel(Frame):
         thread = Var("tx" if threads[1:] == [1, 1] else "tid")
         grid = self._grid + [1] * (3 - rank)
         launch = Launch(grid, indices, threads, thread, [], [self._prelude] if self._prelude else [], self._cluster)
-        conditions = [self._host_condition(block) for block in trace.blocks[1:]]
+        conditions = [self._host_condition(block) for block in trace.blocks[1:] if block.host_loop is None]
         for extent in grid:
-            if not trace.is_launch_value(node_of(extent)):
+            if not trace.is_host_value(node_of(extent)):
                 raise KernelValueError(
                     f"the grid's extent `{extent}` does not follow from the arguments' shapes and scalar parameters",
                     "pass it as a scalar parameter, or use its symbols in a tensor's shape",
@@ -123,10 +123,10 @@ class Kernel(Frame):
 
     @staticmethod
     def _host_condition(block: state.Block) -> Expr:
-        if block.condition is None or not state.current().is_launch_value(block.condition):
+        if block.condition is None or not state.current().is_host_value(block.condition):
             raise UnsupportedError(
-                "a T.Kernel cannot be inside a device loop, or under a condition that reads memory",
-                "loop over a list or tuple to launch it several times, or move the loop into the kernel",
+                "a T.Kernel cannot be inside a `while` or T.Parallel loop, nor in a loop or a branch that reads memory",
+                "loop over a range of the arguments' shapes and scalar parameters, or move the loop into the kernel",
             )
         return wrap(block.condition)
 

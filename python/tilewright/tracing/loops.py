@@ -59,6 +59,8 @@ class SerialLoop(Loop):
             self,
         )
         block.facts.bind_range(var.node, start.node, stop.node)
+        if trace.launch is None and trace.is_host_value(start.node) and trace.is_host_value(stop.node):
+            block.host_loop = ir.HostLoop(var.node, start.node, stop.node)
         return var
 
 

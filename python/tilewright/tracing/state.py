@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
@@ -48,6 +48,7 @@ class Block:
     statements: list[Pending] = field(default_factory=list)
     is_open: bool = True
     condition: ir.Expr | None = None  #: Of a branch.
+    host_loop: ir.HostLoop | None = None  #: Of a counted loop outside the kernels.
 
     def run_only_if(self, condition: ir.Expr) -> None:
         self.condition = condition
@@ -208,6 +209,7 @@ class Trace:
         stem, taken = name or f"{self.name}_kernel", {self.name, *(other.name for other in self.kernels)}
         kernel.name = next(it for it in (stem, *(f"{stem}_{n + 1}" for n in range(len(taken)))) if it not in taken)
         kernel.loc = loc
+        kernel.loops = self.host_loops
         kernel.grid = nodes_of(launch.grid)
         kernel.block = nodes_of(launch.block)
         kernel.threads = launch.threads
@@ -219,11 +221,20 @@ class Trace:
             annotation(kernel)
         self.kernels.append(kernel)
 
-    def is_launch_value(self, value: ir.Expr) -> bool:
+    @property
+    def host_loops(self) -> list[ir.HostLoop]:
+        return [block.host_loop for block in self.blocks if block.host_loop is not None]
+
+    def is_host_value(self, value: ir.Expr) -> bool:
+        """Can the host compute `value` for each launch? Beyond a launch value, it may use the loops around kernels."""
+        return self.is_launch_value(value, [loop.var for loop in self.host_loops])
+
+    def is_launch_value(self, value: ir.Expr, given: Sequence[ir.Expr] = ()) -> bool:
         """Is `value` settled by the arguments' shapes and the scalar parameters?"""
         known = {
             var.id for param in self.params for var in ([param.node] if isinstance(param, Var) else param.symbols())
         }
+        known.update(var.id for var in given)
         return value.is_timeless and all(var.id in known for var in value.vars())
 
     def require(self, condition: Any) -> bool:

@@ -137,6 +137,33 @@ def test_an_authors_text_stays_text_in_an_export(tmp_path):
     assert not on_gpu(0, library.odd, c_void_p(1 << 20), c_int32(4), None) and len(fake_gpu.launches) == 1
 
 
+def test_host_loops_and_shared_memory_of_run_time_size(tmp_path):
+    @T.prim_func
+    def main(A: T.Tensor((m,)), rounds: T.int32):
+        for step in range(1, rounds):
+            with T.Kernel(step, threads=32):
+                tile = T.alloc_shared((m * step,), "float32")
+                T.fill(tile, step)
+                T.copy(tile[0:m], A)
+
+    kernel = tilelang.compile(main)
+    exported, a = load(kernel, tmp_path / "rounds", "sm_90a").rounds, Tensor((1024,), "float32", 0)
+    runtime = fake_gpu.Launcher(lambda gpu: kernel._on_gpu(gpu, [True, True]), "A rounds")
+    fake_gpu.expect()
+    assert not on_gpu(0, exported, c_void_p(a.address), c_int32(4), c_int32(1024), c_void_p(77))
+    with fake_gpu.stream(0, 77):
+        runtime(a, 4)
+    sizes = [(launch.grid[0], launch.shared_bytes, launch.params[-1]) for launch in fake_gpu.launches]
+    assert sizes == [(1, 4096, 1), (2, 8192, 2), (3, 12288, 3)] * 2
+
+    # Only the last of these launches would not fit.
+    fake_gpu.expect()
+    assert "more shared memory" in on_gpu(0, exported, c_void_p(a.address), c_int32(58), c_int32(1024), None)
+    with pytest.raises(ValueError, match="needs 233472 bytes of shared memory"):
+        runtime(a, 58)
+    assert not fake_gpu.launches
+
+
 def test_scratch_is_carved_from_the_workspace(two_steps):
     two_steps.steps_workspace_bytes.restype = c_size_t
     assert two_steps.steps_workspace_bytes(4, 102) == 512 + 512
