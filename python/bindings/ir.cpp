@@ -10,6 +10,7 @@
 #include "bindings.h"
 #include "ir/text.h"
 #include "ir/tile_ops.h"
+#include "ir/verify.h"
 #include "ir/visit.h"
 #include "layout/annotations.h"
 #include "layout/fit.h"
@@ -75,9 +76,78 @@ void bind_layouts(nb::module_& m) {
   m.def("swizzled_map", &swizzled_map);
 }
 
+/// A statement's fields by name, with its kind under "node".
+struct Describer {
+  template <class Value>
+  static nb::object of(const Value& value) {
+    if constexpr (std::is_same_v<Value, TableRef>) {
+      return value ? nb::cast(TableHandle{value}) : nb::none();
+    } else if constexpr (std::is_same_v<Value, Expr>) {
+      return value ? nb::cast(value, nb::rv_policy::copy) : nb::none();
+    } else {
+      return nb::cast(value, nb::rv_policy::copy);
+    }
+  }
+
+  /// `names` has a word for each value.
+  template <class... Values>
+  static nb::dict fields(const char* kind, const char* names, const Values&... values) {
+    nb::dict result;
+    result["node"] = kind;
+    const nb::object keys = nb::str(names).attr("split")();
+    size_t next = 0;
+    ((result[keys[next++]] = of(values)), ...);
+    return result;
+  }
+
+  nb::dict operator()(const Seq& s) const { return fields("seq", "stmts", s.stmts); }
+  nb::dict operator()(const Let& s) const { return fields("let", "var value", s.var, s.value); }
+  nb::dict operator()(const Alloc& s) const { return fields("alloc", "buffer pointer", s.buffer, s.pointer); }
+  nb::dict operator()(const Store& s) const { return fields("store", "target value", s.target, s.value); }
+  nb::dict operator()(const Eval& s) const { return fields("eval", "value", s.value); }
+  nb::dict operator()(const While& s) const { return fields("while", "condition body", s.condition, s.body); }
+  nb::dict operator()(const Jump& s) const { return fields("jump", "kind", s.kind); }
+  nb::dict operator()(const Comment& s) const { return fields("comment", "text", s.text); }
+  nb::dict operator()(const Fill& s) const { return fields("fill", "target value", s.to, s.value); }
+  nb::dict operator()(const Transpose& s) const { return fields("transpose", "source target", s.from, s.to); }
+  nb::dict operator()(const If& s) const {
+    return fields("if", "condition then_body else_body", s.condition, s.then_body, s.else_body);
+  }
+  nb::dict operator()(const For& s) const {
+    return fields("for", "var start stop body kind factor", s.var, s.start, s.stop, s.body, s.kind, s.factor);
+  }
+  nb::dict operator()(const Parallel& s) const {
+    return fields("parallel", "vars extents body layout asynchronous", s.vars, s.extents, s.body, s.table,
+                  s.asynchronous);
+  }
+  nb::dict operator()(const Copy& s) const {
+    return fields("copy", "source target mode barrier allow_bulk adds multicast block", s.from, s.to, s.mode, s.barrier,
+                  s.allow_bulk, s.adds, s.multicast, s.block);
+  }
+  nb::dict operator()(const Gemm& s) const {
+    return fields("gemm", "a b acc transpose_a transpose_b clear policy asynchronous", s.a, s.b, s.acc, s.transpose_a,
+                  s.transpose_b, s.clear, s.policy, s.asynchronous);
+  }
+  nb::dict operator()(const Reduce& s) const {
+    return fields("reduce", "source target axis combiner clear", s.from, s.to, s.axis, s.combiner, s.clear);
+  }
+  nb::dict operator()(const Scan& s) const {
+    return fields("scan", "source target axis combiner reverse", s.from, s.to, s.axis, s.combiner, s.reverse);
+  }
+  nb::dict operator()(const Im2col& s) const {
+    return fields("im2col", "source target sizes", s.from, s.to,
+                  Exprs{s.row_tile, s.column_tile, s.taps, s.stride, s.dilation, s.padding});
+  }
+  nb::dict operator()(const TileAtomic& s) const {
+    return fields("tile_atomic", "op target source value order per_thread layout", info(s.op).name, s.to, s.source,
+                  s.value, static_cast<int>(s.order), s.per_thread, s.table);
+  }
+};
+
 void bind_statements(nb::module_& m) {
   nb::enum_<For::Kind>(m, "LoopKind")
       .value("Serial", For::Kind::Serial)
+      .value("Rolled", For::Kind::Rolled)
       .value("Unrolled", For::Kind::Unrolled)
       .value("Vectorized", For::Kind::Vectorized)
       .value("Pipelined", For::Kind::Pipelined);
@@ -85,8 +155,13 @@ void bind_statements(nb::module_& m) {
       .value("Break", Jump::Kind::Break)
       .value("Continue", Jump::Kind::Continue)
       .value("ExitThread", Jump::Kind::ExitThread);
-  nb::class_<Stmt>(m, "Stmt").def_prop_ro("is_empty", &is_empty);
+  nb::class_<Stmt>(m, "Stmt")
+      .def_prop_ro("is_empty", &is_empty)
+      .def_prop_ro("loc", [](const Stmt& s) { return s->loc; })
+      .def("uses", [](const Stmt& s, const Expr& var) { return any_expr(s, [&](const Expr& e) { return e == var; }); })
+      .def("fields", [](const Stmt& s) { return std::visit(Describer(), s->op); });
 
+  m.def("with_fresh_vars", &with_fresh_vars);
   m.def("seq", &seq);
   m.def("store", &store);
   m.def("when", &when);
@@ -128,7 +203,10 @@ void bind_tile_operations(nb::module_& m) {
       .value("BitXor", Combiner::BitXor)
       .value("NanMax", Combiner::NanMax)
       .value("NanMin", Combiner::NanMin);
-  nb::class_<Region>(m, "Region").def(nb::init<Expr, Exprs>());
+  nb::class_<Region>(m, "Region")
+      .def(nb::init<Expr, Exprs>())
+      .def_ro("origin", &Region::origin, nb::rv_policy::copy)
+      .def_ro("extents", &Region::extents, nb::rv_policy::copy);
 
   m.def("combine", &combine);
   m.def("identity_of", &identity_of);
@@ -187,6 +265,7 @@ void bind_functions(nb::module_& m) {
       .def_ro("stop", &HostLoop::stop, nb::rv_policy::copy);
   nb::class_<Kernel>(m, "Kernel")
       .def(nb::init<>())
+      .def(nb::init<const Kernel&>())
       .def_rw("loops", &Kernel::loops)
       .def_rw("name", &Kernel::name)
       .def_rw("loc", &Kernel::loc)
@@ -214,16 +293,29 @@ void bind_functions(nb::module_& m) {
       });
 
   nb::class_<Param>(m, "Param")
+      .def_prop_ro("tensor",
+                   [](const Param& param) { return param.tensor ? std::optional(param.tensor) : std::nullopt; })
+      .def_ro("is_pointer", &Param::is_pointer)
+      .def_ro("may_alias", &Param::may_alias)
       .def_static("of_scalar", [](const Expr& var) { return Param{.scalar = var}; })
       .def_static("of_tensor", [](const Buffer& tensor, bool is_pointer, bool may_alias) {
         return Param{.tensor = tensor, .is_pointer = is_pointer, .may_alias = may_alias};
       });
-  nb::class_<Requirement>(m, "Requirement").def(nb::init<Expr, SourceLoc>());
+  nb::class_<Requirement>(m, "Requirement")
+      .def(nb::init<Expr, SourceLoc>())
+      .def_ro("condition", &Requirement::condition, nb::rv_policy::copy)
+      .def_ro("loc", &Requirement::loc, nb::rv_policy::copy);
 
   nb::class_<Function>(m, "Function")
       .def(nb::init<std::string, SourceLoc, std::vector<Param>, std::vector<Buffer>, std::vector<Requirement>,
                     std::vector<Kernel>>())
       .def_ro("name", &Function::name)
+      .def_ro("loc", &Function::loc, nb::rv_policy::copy)
+      .def_ro("params", &Function::params, nb::rv_policy::copy)
+      .def_ro("scratch", &Function::scratch, nb::rv_policy::copy)
+      .def_ro("requirements", &Function::requirements, nb::rv_policy::copy)
+      .def_ro("kernels", &Function::kernels, nb::rv_policy::copy)
+      .def("verify", [](const Function& function) { verify(function, Level::Scoped); })
       .def("renamed",
            [](Function function, const std::string& name) {
              for (Kernel& kernel : function.kernels) {
@@ -251,12 +343,17 @@ nb::object file_of(const SourceLoc& loc) { return loc.known() ? nb::cast(*loc.fi
 void bind_ir(nb::module_& core) {
   nb::register_exception_translator(translate_errors);
   nb::module_ m = core.def_submodule("ir");
-  nb::class_<SourceLoc>(m, "SourceLoc").def(nb::init<>()).def_static("at", &SourceLoc::at);
+  nb::class_<SourceLoc>(m, "SourceLoc")
+      .def(nb::init<>())
+      .def_static("at", &SourceLoc::at)
+      .def_prop_ro("file", &file_of)
+      .def_ro("line", &SourceLoc::line);
   bind_ir_expressions(m);
   bind_layouts(m);
   bind_statements(m);
   bind_tile_operations(m);
   bind_functions(m);
+  m.def("parse_function", &parse_function);
   core.attr("Function") = m.attr("Function");
 }
 

@@ -6,6 +6,7 @@
 
 #include "arith/facts.h"
 #include "bindings.h"
+#include "ir/math_functions.h"
 #include "ir/number.h"
 
 namespace tw::python {
@@ -15,7 +16,7 @@ using namespace nb::literals;
 
 Op op_named(std::string_view name) {
   std::optional<Op> op = find_op(name);
-  TW_CHECK(op.has_value());
+  if (!op || info(*op).typing == Typing::Special) throw KernelError({}, format("no operation is called `{}`", name));
   return *op;
 }
 
@@ -46,6 +47,8 @@ void bind_nodes(nb::module_& m) {
       .def_prop_ro("real", [](const Expr& e) { return e->real; })
       .def_prop_ro("text", [](const Expr& e) { return e->text; })
       .def_prop_ro("id", [](const Expr& e) { return e->id; })
+      .def_prop_ro("buffer", [](const Expr& e) { return e->buffer ? std::optional(e->buffer) : std::nullopt; })
+      .def_prop_ro("access", [](const Expr& e) { return static_cast<int>(e->access); })
       .def_prop_ro("hash", [](const Expr& e) { return e->hash; })
       .def_prop_ro("is_pure", [](const Expr& e) { return e->purity == Purity::Pure; })
       .def_prop_ro("is_timeless", &is_timeless)
@@ -62,7 +65,14 @@ void bind_nodes(nb::module_& m) {
                  e, [&](const Expr& part) { return is_access(part) && storage_of(part->buffer) == storage_of(read); });
            })
       .def("__str__", [](const Expr& e) { return to_string(e); });
-  buffer.def_prop_ro("name", [](const Buffer& b) { return b->name; });
+  buffer.def_prop_ro("name", [](const Buffer& b) { return b->name; })
+      .def_prop_ro("id", [](const Buffer& b) { return b->id; })
+      .def_prop_ro("type_name", [](const Buffer& b) { return to_string(b->type); })
+      .def_prop_ro("space", [](const Buffer& b) { return b->space; })
+      .def_prop_ro("shape", [](const Buffer& b) { return b->shape; })
+      .def_prop_ro("strides", [](const Buffer& b) { return b->strides; })
+      .def_prop_ro("base", [](const Buffer& b) { return b->base ? std::optional(b->base) : std::nullopt; })
+      .def_prop_ro("loc", [](const Buffer& b) { return b->loc; });
 
   m.def("make_buffer", &make_buffer);
   m.def("make_view", &make_view);
@@ -81,6 +91,8 @@ void bind_constructors(nb::module_& m) {
   m.def("select", &tw::select);
   m.def("pack", &pack);
   m.def("lane", &lane);
+  m.def("with_args", &with_args);
+  m.def("is_math_function", [](std::string_view name) { return find_math_function(name) != nullptr; });
   m.def("math", &math);
   m.def("extern_call", &extern_call);
   m.def("call", [](std::string_view op, Exprs args) { return call(op_named(op), std::move(args)); });

@@ -105,11 +105,11 @@ def test_an_unsupported_name_fails_only_when_used():
     from tilelang.carver.template import MatmulTemplate
     from tilelang.language import no_such_operation
     from tilelang.transform import LowerTileOp
-    from tvm.tirx import stmt_functor
+    from tvm.tirx import analysis
 
     def annotated(template: MatmulTemplate | None): ...
 
-    for use in (MatmulTemplate, no_such_operation, LowerTileOp, stmt_functor.post_order_visit):
+    for use in (MatmulTemplate, no_such_operation, LowerTileOp, analysis.verify_ssa):
         with pytest.raises(UnsupportedError, match=f"{use.__name__}` is not supported"):
             use(1)
     with pytest.raises(UnsupportedError):

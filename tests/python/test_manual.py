@@ -25,7 +25,8 @@ def words(text):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/language.md", "docs/moving.md", "docs/deploying.md"]
+    "page",
+    ["README.md", "docs/tutorial.md", "docs/language.md", "docs/moving.md", "docs/deploying.md", "docs/rewriting.md"],
 )
 def test_examples_run(page, tmp_path, capsys):
     examples = blocks(page, "python")

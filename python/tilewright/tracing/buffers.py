@@ -125,6 +125,14 @@ class Buffer:
                 self._node = ir.make_view(self.name, self.base.node, self.dtype.type, shape, self.loc, strides)
         return self._node
 
+    def standing_for(self, node: ir.Buffer) -> Buffer:
+        """This buffer, as the face of a node that has been made already."""
+        self._node, self.loc = node, node.loc
+        return self
+
+    def same_as(self, other: object) -> bool:
+        return isinstance(other, Buffer) and self.node.id == other.node.id
+
     @property
     def storage(self) -> Buffer:
         return self if self.base is None else self.base.storage
@@ -140,7 +148,7 @@ class Buffer:
         return math.prod(self.shape)
 
     def scope(self) -> str:
-        return _SCOPES[self.space]
+        return "local.var" if self.space is ir.Space.Local and not self.shape else _SCOPES[self.space]
 
     @property
     def region(self) -> list[Span]:
@@ -319,6 +327,13 @@ class Address(Expr):
         self.element = element
         self.access = access
         self.node = ir.address(element.buffer.node, element.index_nodes, access)
+
+    @property
+    def name(self) -> str:
+        return self.element.buffer.name
+
+    def same_as(self, other: object) -> bool:
+        return isinstance(other, Address) and self.node.equals(other.node)
 
     def frozen(self) -> Address:
         return Address(self.element.frozen(), self.access)

@@ -25,6 +25,8 @@ class PrimFunc:
     attrs: dict[str, Any]
     unsized_kernels: tuple[int, ...] = ()  #: Those whose author gave no `threads`.
 
+    ret_type = span = None
+
     @property
     def name(self) -> str:
         return self.function.name
@@ -46,6 +48,24 @@ class PrimFunc:
         """A copy with one more attribute, or with a dict of them. `global_symbol` is the program's name."""
         attrs = {**self.attrs, **(key if isinstance(key, dict) else {key: value})}
         return dataclasses.replace(self, function=self.function.renamed(str(attrs[NAME])), attrs=attrs)
+
+    def without_attr(self, key: str) -> PrimFunc:
+        attrs = {name: value for name, value in self.attrs.items() if name != key or name == NAME}
+        return dataclasses.replace(self, attrs=attrs)
+
+    # The view loads only for the few programs that look at themselves.
+
+    @functools.cached_property
+    def body(self) -> Any:
+        """The program as a tree of `tvm.tirx`'s statements."""
+        from tilewright.tvm._reading import read_program
+
+        return read_program(self)
+
+    def with_body(self, new_body: Any, span: Any = None) -> PrimFunc:
+        from tilewright.tvm._building import build_program
+
+        return build_program(self.params, new_body, self.buffer_map, self.attrs)
 
     def for_cpu(self) -> PrimFunc:
         """The program as written for the `c` target, where `threads` defaults to 1 rather than 128."""

@@ -2,5 +2,5 @@
 
 from tilewright.tvm import tirx
 
-__all__ = tirx.__all__
+__all__, __path__ = tirx.__all__, tirx.__path__
 globals().update({name: getattr(tirx, name) for name in __all__})

@@ -1,0 +1,13 @@
+"""Visitors and mutators with a method for each class of node."""
+
+from tilewright.tvm._functors import PyStmtExprMutator, PyStmtExprVisitor
+
+__all__ = ["PyStmtExprMutator", "PyStmtExprVisitor", "mutator", "visitor"]
+
+
+def visitor(cls: type) -> type:
+    """Marks a subclass, which here works as it stands."""
+    return cls
+
+
+mutator = visitor
