@@ -36,7 +36,7 @@ def test_shared_buffers_of_run_time_size(anywhere):
 
 
 def test_sizes_that_do_not_fit_are_refused_at_the_call(anywhere):
-    with pytest.raises((ValueError, RuntimeError), match="bytes"):
+    with pytest.raises(RuntimeError, match="bytes"):
         anywhere(reversed_rows())(np.zeros((1100, 1100), np.int32))
 
 
