@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "ir/effects.h"
 #include "ir/text.h"
 #include "ir/tile_ops.h"
 #include "ir/verify.h"
@@ -160,6 +161,8 @@ void bind_statements(nb::module_& m) {
       .def_prop_ro("loc", [](const Stmt& s) { return s->loc; })
       .def("uses", [](const Stmt& s, const Expr& var) { return any_expr(s, [&](const Expr& e) { return e == var; }); })
       .def("fields", [](const Stmt& s) { return std::visit(Describer(), s->op); });
+  m.def("may_change", [](const Stmt& s, const Expr& value) { return conflict(effects_of(s), effects_of(value)); });
+  m.def("writes", [](const Stmt& s, const Buffer& b) { return effects_of(s).writes.contains(storage_of(b)); });
 
   m.def("with_fresh_vars", &with_fresh_vars);
   m.def("seq", &seq);

@@ -390,18 +390,18 @@ def test_a_tile_moves_onto_itself(anywhere, space, operation):
 
 
 def smuggling(what):
-    """A Python list carries `what` out of the loop that made it."""
+    """A list of the surrounding Python carries `what` out of the loop that made it."""
+    kept = []
 
     @T.prim_func
     def main(X: T.Tensor((4,), T.float32), Y: T.Tensor((1,), T.float32)):
         with T.Kernel(1, threads=1):
-            kept = []
             for step in T.serial(4):
                 value = X[step]
                 cell = T.alloc_local((1,), T.float32)
                 cell[0] = value + 1
                 kept.append({"step": step, "value": value, "cell": cell[0]}[what])
-            Y[0] = kept[0]
+            Y[0] = kept[-1]
 
     return main
 

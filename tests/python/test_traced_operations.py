@@ -35,12 +35,12 @@ def test_copies_find_their_regions(device):
             S = T.alloc_shared((8, 16), T.float32)
             T.copy(X[1, 6:14, 2, :], S)
             T.copy(S, Y[0, 1, 0])
-            T.copy(S, Y[1, 0:n, :])  # The tile decides, whatever the slice's end.
+            T.copy(S, Y[1, 0:n, :])
             T.copy(X[0, 0, 0, 1], Y[2, 3, 4])
 
     x, y, expected = numbered(2, 12, 3, 16), np.zeros((3, 10, 16), np.float32), np.zeros((3, 10, 16))
     device.compile(main)(x, 2, y)
-    expected[0, 1:7] = expected[1, :6] = x[1, 6:, 2]
+    expected[0, 1:7], expected[1, :2] = x[1, 6:, 2], x[1, 6:8, 2]
     expected[2, 3, 4] = x[0, 0, 0, 1]
     np.testing.assert_array_equal(y, expected)
 

@@ -13,7 +13,8 @@ from tilewright.language._options import options_of
 from tilewright.layout import Fragment
 from tilewright.tracing import state
 from tilewright.tracing.buffers import as_shape, provably, show_shape, simplified, unflatten
-from tilewright.tracing.expressions import Expr, Index, as_condition, as_expr, as_index, call, require_int
+from tilewright.tracing.dtypes import INT32
+from tilewright.tracing.expressions import Expr, Folded, Index, as_condition, as_index, call, require_int
 from tilewright.tracing.frames import Branch, Frame, Loop, index_names, open_guard, pick_names
 from tilewright.tracing.loops import ParallelLoop, SerialLoop
 from tilewright.tracing.state import BlockKind, Operation, Trace
@@ -166,7 +167,8 @@ class Persistent(Loop):
         ticket = trace.snapshot("ticket", wave * self._wave_size + self._index)
         first, *middle, last = unflatten(ticket, shape)
         chosen = pick_names(names, index_names(len(self._domain)))
-        values = [as_expr(simplified(value)) for value in (*middle, first * group + last)]
+        indices = [simplified(as_index(value)) for value in (*middle, first * group + last)]
+        values = [Folded(INT32, value) if isinstance(value, int) else value for value in indices]
         coordinates = [trace.snapshot(name, value) for name, value in zip(chosen, values, strict=True)]
         if not provably(width % group == 0):
             open_guard(trace, coordinates[-1] < width)

@@ -25,9 +25,11 @@ from tilewright.tracing.buffers import (
     is_one,
     provably,
     show_shape,
+    simplified,
 )
-from tilewright.tracing.expressions import Expr, Var, convert, nodes_of
+from tilewright.tracing.expressions import Expr, Index, Var, as_index, call, convert, nodes_of
 from tilewright.tracing.loops import for_each
+from tilewright.tracing.snapshots import Mark
 from tilewright.tracing.state import Operation, effect, guarded
 
 __all__ = ["async_copy", "c2d_im2col", "clear", "copy", "fill", "im2col", "tma_copy", "transpose"]
@@ -91,10 +93,38 @@ def paired_regions(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
     if isinstance(src, Buffer) and isinstance(dst, Buffer) and not all(provably(a == b) for a, b in pairs):
         raise mismatch("two whole buffers need equal shapes; slice the larger, or give a start point in it")
     if source_decides:
-        return source, target.resized(source.varying)
-    if any(provably(b < a) for a, b in pairs):
+        extents = _within(target, source.varying)
+    elif any(provably(b < a) for a, b in pairs):
         raise mismatch("the destination is smaller than the source; slice the source to fit")
-    return source.resized(target.varying), target
+    else:
+        extents = _within(source, target.varying)
+        # The rest of a shared tile that nothing has set is undefined, and a whole tile can go by TMA.
+        if (
+            any(map(operator.is_not, extents, target.varying))
+            and target.buffer.space is ir.Space.Shared
+            and not _is_written(target.buffer)
+        ):
+            extents = target.varying
+    return source.resized(extents), target.resized(extents)
+
+
+def _within(region: Region, extents: list[Index]) -> list[Index]:
+    """`extents`, cut to those of `region`. Where that ends with its tensor, the usual checks of the edge serve."""
+    spans = [pair for pair in zip(region.region, region.buffer.shape, strict=True) if not is_one(pair[0].extent)]
+    is_checked = region.buffer.space is ir.Space.Global
+
+    def cut(extent: Index, span: Span, size: Index) -> Index:
+        if span.extent is extent or provably(span.extent >= extent):
+            return extent
+        if is_checked and provably(span.extent >= call("min", extent, size - span.min)):
+            return extent
+        return simplified(as_index(call("min", extent, span.extent)))
+
+    return [cut(extent, *pair) for extent, pair in zip(extents, spans, strict=True)]
+
+
+def _is_written(buffer: Buffer) -> bool:
+    return any(ir.writes(s, buffer.node) for block in state.current().blocks for s in Mark(block, 0).statements_since())
 
 
 def assign_each(
@@ -167,6 +197,11 @@ def tma_copy(
     "emit_arrive", the thread that loads then also arrives at `barrier`.
     """
     source, target = paired_regions(src, dst, "T.tma_copy")
+    if not all(isinstance(extent, int) for extent in target.shape):
+        raise KernelValueError(
+            f"T.tma_copy moves whole boxes, but how much of `{src}` goes to `{dst}` is not known while tracing",
+            "use T.copy, or give a start point to copy the whole tile",
+        )
     loc = state.here()
     given = {"barrier": barrier, "cluster_mask": cluster_mask, "leader_scope_threads": leader_scope_threads}
     options = options_of("T.tma_copy", annotations, **given, emit_arrive=False, is_tma_copy=True)

@@ -91,7 +91,7 @@ class While(Frame):
 def _jump(what: str, kind: ir.JumpKind) -> Operation:
     if not any(block.kind is BlockKind.LOOP for block in state.current(what).blocks):
         raise KernelError(f"{what} is outside every sequential loop", "to end a thread, use T.thread_return()")
-    return Operation(ir.jump(state.here(), kind))
+    return Operation(state.current().jump(kind))
 
 
 def loop_break() -> Operation:

@@ -13,30 +13,25 @@ from tilewright._core import ir
 from tilewright.errors import (
     KernelAssertionError,
     KernelError,
-    KernelTypeError,
     KernelValueError,
     Note,
     UnsupportedError,
 )
-from tilewright.tracing.buffers import Address, Barriers, Buffer, Cell, Element, Region
+from tilewright.tracing.buffers import Buffer, Cell, Element, Region, place_in
 from tilewright.tracing.dtypes import INT32
-from tilewright.tracing.expressions import (
-    Expr,
-    Literal,
-    Var,
-    as_condition,
-    call,
-    is_device_value,
-    is_scalar,
-    node_of,
-    select,
-)
-from tilewright.tracing.frames import Branch, Frame, Loop
+from tilewright.tracing.expressions import Expr, IntImm, call, is_scalar, node_of
+from tilewright.tracing.frames import Branch, Frame, Loop, open_guard
 from tilewright.tracing.loops import SerialLoop
+from tilewright.tracing.names import Names, Scope
+from tilewright.tracing.operators import OPERATORS, Operators, truth
 from tilewright.tracing.parameters import EmptyTensor, TensorParameter
 from tilewright.tracing.rewriter import Pattern
+from tilewright.tracing.snapshots import Contents, snapshot
 from tilewright.tracing.source import SourceFunction
-from tilewright.tracing.state import Block, BlockKind, Operation, Trace
+from tilewright.tracing.state import BlockKind, Operation, Trace
+
+_CONTROL = (BlockKind.BRANCH, BlockKind.LOOP, BlockKind.PARALLEL)
+_UNBOUND = object()
 
 
 class _Keys:
@@ -58,19 +53,58 @@ class _StaticBranch:
         pass
 
 
+class _DeviceBranch(Branch):
+    """Each arm starts from the names as they were before it."""
+
+    def __init__(self, trace: Trace, condition: Expr, scope: Scope) -> None:
+        super().__init__(trace, condition)
+        self._scope = scope
+
+    def then(self) -> bool:
+        super().then()
+        self._scope.enter(self._trace.blocks[self._depth :])
+        return True
+
+    def otherwise(self) -> bool:
+        self._scope.end_path()
+        self._scope.restart()
+        return super().otherwise()
+
+    def end(self) -> None:
+        self._scope.end_path()
+        super().end()
+        self._scope.leave()
+
+
 class _DeviceLoop:
     """Runs the Python body once, inside the blocks that were opened above `depth`."""
 
-    def __init__(self, trace: Trace, depth: int, item: Any) -> None:
-        self._trace, self._depth, self._item = trace, depth, item
+    def __init__(self, trace: Trace, depth: int, item: Any, scope: Scope | None, is_endless: bool = False) -> None:
+        self._trace, self._depth, self._item, self._scope, self._is_endless = trace, depth, item, scope, is_endless
 
     def __iter__(self) -> Iterator[Any]:
         yield self._item
-        self._trace.close_to(self._depth)
+        outermost = self._trace.blocks[self._depth : self._depth + 1]
+        _close(self._trace, self._depth, self._scope)
+        if self._is_endless and not outermost[0].has_break:
+            raise KernelError(
+                "Infinite while loop: its condition is always true",
+                "test a value that the body changes, or leave it by `break`",
+            )
 
     def jump(self, kind: str) -> bool:
-        self._trace.emit(ir.jump(self._trace.loc(), ir.JumpKind[kind]))
+        trace = self._trace
+        is_sequential = any(block.kind is BlockKind.LOOP for block in trace.blocks[self._depth :])
+        trace.emit(trace.jump(ir.JumpKind[kind]) if is_sequential else ir.jump(trace.loc(), ir.JumpKind[kind]))
         return False
+
+
+def _close(trace: Trace, depth: int, scope: Scope | None) -> None:
+    if scope is not None:
+        scope.end_path()
+    trace.close_to(depth)
+    if scope is not None:
+        scope.leave()
 
 
 class _PythonLoop:
@@ -91,21 +125,25 @@ class _PythonLoop:
         return True
 
 
+def _in_place(op: str, old: Any, operand: Any) -> Any:
+    return getattr(operator, "i" + OPERATORS[op].__name__.rstrip("_"))(old, operand)
+
+
 def _names_in(pattern: Pattern) -> list[str]:
     return [pattern] if isinstance(pattern, str) else [name for part in pattern for name in _names_in(part)]
 
 
-class Activation:
-    """One call of a rewritten function. It knows which names hold cells, and in which block each was bound."""
+class Activation(Operators):
+    """One call of a rewritten function."""
 
     keys = _Keys()
+    unbound = _UNBOUND
 
     def __init__(self, trace: Trace, references: frozenset[str] = frozenset()) -> None:
-        self.trace = trace
+        super().__init__(trace)
         self._references = references
         self._depth = len(trace.blocks)
-        self._cells: dict[str, Cell] = {}
-        self._homes: dict[str, tuple[Block, int]] = {}
+        self._names = Names(trace)
         self._undeclared: dict[str, TensorParameter] = {}
 
     def run(self, function: SourceFunction, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
@@ -141,7 +179,7 @@ class Activation:
             value = self._refer(name, value)
         elif isinstance(value, Cell):
             value = value.element
-        return self.bind(name, value) if isinstance(value, Expr) else value
+        return self.bind(name, value) if isinstance(value, Expr) else self._hold(name, value)
 
     def _refer(self, name: str, value: Any) -> Any:
         if isinstance(value, Element):
@@ -159,43 +197,73 @@ class Activation:
 
     def declare(self, name: str, annotation: Any) -> Any:
         parameter = self._undeclared[name]
-        return parameter.declare(annotation) if isinstance(annotation, Buffer) else parameter
+        return self._hold(name, parameter.declare(annotation)) if isinstance(annotation, Buffer) else parameter
 
     def read(self, name: str, value: Any) -> Any:
-        home = self._homes.get(name)
-        if home is None:
+        """`value` is Python's own variable, which knows nothing of device branches and loops."""
+        binding = self._names.bindings.get(name)
+        if binding is None:
+            if value is _UNBOUND:
+                raise UnboundLocalError(f"the local variable '{name}' is read before it has a value")
             return value
-        if not home[0].is_open:
-            raise KernelError(
-                f"Immutable variable `{name}` is used outside its defining region",
-                "to carry a value out of a loop or a branch, create it before with T.alloc_var",
-                notes=[(self.trace.position()[0], home[1], f"`{name}` is bound here, in a region that has ended")],
-            )
+        value = self._names.read(name, binding)
         return value.element if type(value) is Cell else value
 
     def assign(self, name: str, value: Any) -> Any:
-        cell = self._cells.get(name)
-        if cell is not None and self._homes[name][0].is_open and is_scalar(value) and type(value) is not Cell:
+        cell = self._names.cell(name)
+        if cell is not None and is_scalar(value) and type(value) is not Cell:
             cell.element.store(value)
             return cell
         return self.bind(name, value)
 
+    def assign_within(self, name: str, value: Any) -> Any:
+        """`name := value`."""
+        if self.trace.guarded_operands:
+            raise KernelError(
+                f"`{name}` is assigned inside an operand of a device `and`, `or` or conditional expression",
+                "write an `if` statement instead",
+            )
+        return self.read(name, self.assign(name, value))
+
+    def assign_outer(self, name: str, value: Any) -> Any:
+        """To a `global` or `nonlocal` name."""
+        if any(block.kind in _CONTROL for block in self.trace.blocks):
+            raise UnsupportedError(
+                f"`{name}` belongs to the code around the kernel, so a device branch or loop cannot assign to it",
+                "use a local name, or pass a T.alloc_var as a T.Ref",
+            )
+        return Contents(self.trace, name).keep(self.settle(name, value))
+
     def bind(self, name: str, value: Any) -> Any:
         """Gives `name` a new meaning, whatever it held."""
-        value = self.settle(name, value)
-        self._cells.pop(name, None)
-        if name != "_" and isinstance(value, (Expr, Buffer, Region)):
-            self._homes[name] = self.trace.blocks[-1], self.trace.frames[-1].f_lineno
-            if type(value) is Cell:
-                self._cells[name] = value
-        else:
-            self._homes.pop(name, None)
+        return self._hold(name, self.settle(name, value))
+
+    def _hold(self, name: str, value: Any) -> Any:
+        contents = Contents(self.trace, name)
+        value = contents.keep(value)
+        if name != "_":
+            self._names.bind(name, value, contents)
         return value
+
+    def forget(self, name: str) -> None:
+        """Python has deleted the name, or bound it by itself."""
+        self._names.bindings.pop(name, None)
+
+    def refresh(self, *names: str) -> None:
+        """A call may have put values into what these names hold, as `append` does."""
+        for name in names:
+            binding = self._names.bindings.get(name)
+            if binding and not binding.has_expired and not isinstance(binding.value, (Expr, Buffer, Region)):
+                contents = Contents(self.trace, name)
+                contents.keep(binding.value)
+                binding.containers = contents.containers
 
     def settle(self, name: str, value: Any) -> Any:
         """What a name keeps of `value`."""
         if isinstance(value, Expr):
-            return self._settle_expr(name, value)
+            if isinstance(value, Cell) and not value.buffer.shape:
+                value.buffer.take_name(name)
+            return value.value if type(value) is IntImm and value.dtype is INT32 else snapshot(self.trace, name, value)
         if isinstance(value, Buffer):
             value.take_name(name)
         elif isinstance(value, Frame):
@@ -209,26 +277,12 @@ class Activation:
             return None
         return value
 
-    def _settle_expr(self, name: str, value: Expr) -> Any:
-        if isinstance(value, Cell):
-            if not value.buffer.shape:
-                value.buffer.take_name(name)
-            return value
-        if isinstance(value, (Var, TensorParameter)):
-            return value
-        if isinstance(value, Literal):
-            return value.value if value.dtype is INT32 else value
-        if isinstance(value, Address):
-            return value.frozen()
-        if isinstance(value, Element):
-            if isinstance(value.buffer, Barriers):
-                return value.frozen()
-            return self.trace.snapshot(name, value, value)
-        return self.trace.snapshot(name, value)
+    def keep(self, value: Any) -> Any:
+        return Contents(self.trace, "item").keep(value)
 
     def unpack(self, pattern: Pattern, value: Any) -> list[Any]:
         if isinstance(pattern, str):
-            return [self.settle(pattern, value)]
+            return [self.keep(self.settle(pattern, value))]
         if isinstance(value, Frame):
             value = value.open(self.trace, _names_in(pattern))
         items = [value] if isinstance(value, Expr) else list(value)
@@ -240,7 +294,10 @@ class Activation:
         return [leaf for part, item in zip(pattern, items, strict=True) for leaf in self.unpack(part, item)]
 
     def store(self, value: Any, container: Any, key: Any) -> None:
-        container[key] = value
+        if isinstance(container, (Buffer, Region, Element, Cell)):
+            place_in(container, key).store(value)
+        else:
+            container[key] = self.keep(value)
 
     def update(self, op: str, name: str, old: Any, operand: Any) -> Any:
         if isinstance(old, (Buffer, Region)):
@@ -248,72 +305,31 @@ class Activation:
                 f"augmented assignment cannot update the whole buffer `{name}`",
                 f"update its elements, as `{name}[i]`, in a loop",
             )
-        return self.assign(name, getattr(operator, f"i{op}")(old, operand))
+        return _in_place(op, old, operand)
 
-    def update_item(self, op: str, container: Any, key: Any, operand: Any) -> None:
-        old = container[key]
+    def fetch(self, container: Any, key: Any) -> tuple[Any, Any, Any]:
+        """The first half of `container[key] op= ...`: the container, the place in it, and what that holds."""
+        old = place_in(container, key) if isinstance(container, (Buffer, Region, Expr)) else container[key]
         if isinstance(old, Region):
             raise KernelError(
                 f"augmented assignment cannot update the whole tile `{old}`", "update its elements in a loop"
             )
         if isinstance(container, (Buffer, Region, Expr)):
-            place = old if old.node.is_pure else old.frozen()
-            place.store(getattr(operator, f"i{op}")(place, operand))
+            key = old = old if old.node.is_pure else old.frozen()
+        return container, key, old
+
+    def update_item(self, op: str, fetched: tuple[Any, Any, Any], mark: Any, operand: Any) -> None:
+        container, key, old = fetched
+        value = _in_place(op, *self.in_order(old, mark, operand))
+        if isinstance(container, (Buffer, Region, Expr)):
+            key.store(value)
         else:
-            container[key] = getattr(operator, f"i{op}")(old, operand)
+            self.store(value, container, key)
 
-    # Conditions.
-
-    def _test(self, value: Any) -> bool | Expr:
-        if is_device_value(value):
-            condition = as_condition(value)
-            return bool(condition) if isinstance(condition, Literal) else condition
-        if isinstance(value, (Buffer, Region)):
-            raise KernelTypeError(
-                f"the buffer `{value}` cannot be used as a condition", "test one of its elements, or use T.any_of"
-            )
-        return bool(value)
-
-    def _guarded(self, operand: Callable[[], Any]) -> Any:
-        self.trace.guarded_operands += 1
-        try:
-            return operand()
-        finally:
-            self.trace.guarded_operands -= 1
-
-    def both(self, left: Any, right: Callable[[], Any]) -> Any:
-        test = self._test(left)
-        if isinstance(test, bool):
-            return test and right()
-        return call("and", test, self._test(self._guarded(right)))
-
-    def either(self, left: Any, right: Callable[[], Any]) -> Any:
-        test = self._test(left)
-        if isinstance(test, bool):
-            return test or right()
-        return call("or", test, self._test(self._guarded(right)))
-
-    def negate(self, value: Any) -> Any:
-        test = self._test(value)
-        return not test if isinstance(test, bool) else call("not", test)
-
-    def choose(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-        test = self._test(condition)
-        if isinstance(test, bool):
-            return if_true() if test else if_false()
-        return select(test, self._guarded(if_true), self._guarded(if_false))
-
-    def static_filter(self, condition: Any) -> bool:
-        test = self._test(condition)
-        if not isinstance(test, bool):
-            raise KernelTypeError(
-                f"a comprehension runs while tracing, so it cannot test the device value `{test}`",
-                "write a loop with an `if` statement",
-            )
-        return test
+    # Statements.
 
     def check(self, condition: Any, message: Callable[[], Any] | None) -> None:
-        test, trace = self._test(condition), self.trace
+        test, trace = truth(condition), self.trace
         if test is True:
             return
         text = "Assertion failed" if message is None else str(message())
@@ -322,17 +338,31 @@ class Activation:
         if trace.launch is not None or not trace.require(test):
             trace.emit(ir.evaluate(trace.loc(), ir.call("assert", [node_of(test), ir.make_string(text)])))
 
-    # Statements.
-
     def evaluate(self, value: Any) -> None:
         if isinstance(value, Frame):
             value.open(self.trace, ())
         else:
             self.trace.evaluate(value)
 
-    def branch(self, condition: Any) -> Branch | _StaticBranch:
-        test = self._test(condition)
-        return _StaticBranch(test) if isinstance(test, bool) else Branch(self.trace, test)
+    def _scope(self, condition: Expr | None = None, has_else: bool = False) -> Scope | None:
+        # An eager function's first pass only looks for declarations, and its constants are no device values.
+        return Scope(self._names, condition, has_else) if self.trace.constant_symbols is None else None
+
+    def _open(self, frame: Frame, names: list[str]) -> tuple[Any, Scope | None]:
+        depth, scope = len(self.trace.blocks), self._scope()
+        item = frame.open(self.trace, names)
+        blocks = self.trace.blocks[depth:]
+        if scope is None or not any(block.kind in _CONTROL for block in blocks):
+            return item, None
+        scope.enter(blocks, names)
+        return item, scope
+
+    def branch(self, condition: Any, has_else: bool) -> Branch | _StaticBranch:
+        test = truth(condition)
+        if isinstance(test, bool):
+            return _StaticBranch(test)
+        scope = self._scope(test, has_else)
+        return Branch(self.trace, test) if scope is None else _DeviceBranch(self.trace, test, scope)
 
     def device_range(self, function: Any) -> Any:
         return SerialLoop if function is builtins.range else function
@@ -343,28 +373,27 @@ class Activation:
         if not isinstance(iterable, Loop):
             return _PythonLoop(self.trace, iterable)
         depth = len(self.trace.blocks)
-        return _DeviceLoop(self.trace, depth, iterable.open(self.trace, _names_in(pattern)))
+        return _DeviceLoop(self.trace, depth, *self._open(iterable, _names_in(pattern)))
 
     def repeat(self, condition: Callable[[], Any]) -> _DeviceLoop | tuple[()]:
         trace, depth, loc = self.trace, len(self.trace.blocks), self.trace.loc()
-        block = trace.open(BlockKind.LOOP, lambda body: None)
-        test = self._test(condition())
-        if test is True:
-            raise KernelError(
-                "Infinite while loop: its condition is always true",
-                "test a T.alloc_var or an element that the body changes",
-            )
+        scope = self._scope()
+        block = trace.open(BlockKind.LOOP, lambda body: body)
+        if scope is not None:
+            scope.enter([block])
+        test = truth(condition())
         if test is False:
             trace.warn("this loop's condition is always false, so its body never runs")
-            block.finish = lambda body: body
-            trace.close_to(depth)
+            _close(trace, depth, scope)
             return ()
-        head = test.node
-        if block.statements:  # A macro in the condition must run before every test.
-            trace.emit(ir.when(loc, ir.call("not", [head]), ir.jump(loc, ir.JumpKind.Break), ir.seq([])))
+        head = node_of(test)
+        if block.statements and test is not True:  # They must run before every test.
+            open_guard(trace, call("not", test))
+            trace.emit(trace.jump(ir.JumpKind.Break))
+            trace.close_to(depth + 1)
             head = ir.make_bool(True)
         block.finish = lambda body: ir.while_loop(loc, head, body)
-        return _DeviceLoop(trace, depth, None)
+        return _DeviceLoop(trace, depth, None, scope, is_endless=test is True)
 
     def context(self, pattern: Pattern, manager: Any) -> Any:
         return self._inside(manager, _names_in(pattern)) if isinstance(manager, Frame) else manager
@@ -372,8 +401,9 @@ class Activation:
     @contextmanager
     def _inside(self, frame: Frame, names: list[str]) -> Iterator[Any]:
         depth = len(self.trace.blocks)
-        yield frame.open(self.trace, names)
-        self.trace.close_to(depth)
+        item, scope = self._open(frame, names)
+        yield item
+        _close(self.trace, depth, scope)
 
     def depth(self) -> int:
         return len(self.trace.blocks)

@@ -12,6 +12,7 @@ from tilewright.tracing import state
 from tilewright.tracing.dtypes import storage_dtype
 from tilewright.tracing.expressions import (
     Expr,
+    Folded,
     Index,
     StaticInt,
     Var,
@@ -21,6 +22,7 @@ from tilewright.tracing.expressions import (
     is_scalar,
     node_of,
     nodes_of,
+    static_int,
     wrap,
 )
 
@@ -183,9 +185,17 @@ class Buffer:
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_arithmetic
-    __matmul__ = __neg__ = _refuse_arithmetic
+    __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_arithmetic
+
+    def __eq__(self, other: object) -> bool:
+        return self._refuse_arithmetic() if is_scalar(other) and not isinstance(other, Expr) else self is other
+
+    __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Any:
+        return _read(self._part(key))
+
+    def _part(self, key: Any) -> Element | Region:
         parts = key if isinstance(key, (tuple, list)) else (key,)
         if not self.shape and len(parts) == 1 and isinstance(parts[0], int) and parts[0] == 0:
             parts = ()
@@ -201,22 +211,20 @@ class Buffer:
         return Element(self, tuple(map(_wrap_negative, parts, self.shape)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self[key].store(value)
+        _store_from_plain_function(self, key, value)
 
     def _span(self, part: Any, extent: Index) -> Span:
         if not isinstance(part, slice):
             return Span(_wrap_negative(part, extent), StaticInt(1), is_slice=False)
         if part.step is not None and not provably(part.step == 1):
             raise KernelValueError(f"a slice of `{self}` cannot have a step", "copy the elements in a T.Parallel loop")
-        start = as_index(0 if part.start is None else part.start)
+        start, stop = 0 if part.start is None else part.start, part.stop
         origin = _wrap_negative(start, extent)
-        if part.stop is None:
-            return Span(origin, simplified(as_index(extent - origin)))
-        stop = as_index(part.stop)
-        length = simplified(as_index(stop - start))
-        if isinstance(stop, int) and stop < 0 and provably(length < 0):
-            length = simplified(as_index(length + extent))
-        if isinstance(length, int) and length < 0:
+        # In `X[-4:0]`, as in `X[i : i + 4]` with an `i` of -4, the end counts from where the start does.
+        is_to_end = stop is None or (static_int(stop) == 0 and _is_negative(start))
+        end = extent if is_to_end else _wrap_negative(stop, extent)
+        length = simplified(as_index(end - origin))
+        if isinstance(length, int) and length < 0 and stop is not None:
             raise KernelValueError(f"the slice {start}:{stop} of `{self}` ends before it starts")
         return Span(origin, length)
 
@@ -232,9 +240,60 @@ class Barriers(Buffer):
 
 
 def _wrap_negative(index: Any, extent: Index) -> Index:
-    index = as_index(index)
-    highest = index if isinstance(index, int) else state.facts().upper_bound(index.node)
-    return as_index(index + extent) if highest < 0 else index
+    return as_index(as_index(index) + extent if _is_negative(index) else index)
+
+
+def _is_negative(value: Any) -> bool:
+    """By its form, as `-i - 1` is, whatever the extents. `t - 3` is not, even where `t` can only be 0."""
+    index = as_index(value)
+    if isinstance(index, int):
+        return index < 0 and type(value) is not Folded
+    facts = state.facts()
+    return facts.upper_bound(index.node) < 0 and _only_subtracts(facts.expand(index.node))
+
+
+def _read(part: Element | Region) -> Any:
+    """`part`; or, on a line that reads eagerly, a snapshot of it."""
+    trace = state.active()
+    if trace and trace.findings.eager_lines and trace.lines() in trace.findings.eager_lines:
+        if isinstance(part, Element) and not isinstance(part.buffer, Barriers):
+            place = part.frozen()
+            return trace.snapshot("element", place, place)
+        return part.frozen()
+    return part
+
+
+def place_in(container: Any, key: Any) -> Any:
+    """`container[key]`, to store to."""
+    part = container[key]
+    return part.element if type(part) is Var else part
+
+
+def _store_from_plain_function(container: Any, key: Any, value: Any) -> None:
+    trace = state.current("a store")
+    if trace.launch is not None and trace.lines() not in trace.findings.eager_lines:
+        trace.findings.eager_lines.add(trace.lines())
+        trace.is_provisional = True
+    place_in(container, key).store(value)
+
+
+def _only_subtracts(node: ir.Expr, sign: int = 1) -> bool:
+    """Does every variable of the sum `sign * node` come with a minus?"""
+    match node.op, node.args:
+        case "int", _:
+            return True
+        case ("+" | "-") as op, [left, right]:
+            return _only_subtracts(left, sign) and _only_subtracts(right, sign if op == "+" else -sign)
+        case "neg", [operand]:
+            return _only_subtracts(operand, -sign)
+        case "cast", [operand]:
+            return _only_subtracts(operand, sign)
+        case "*", [factor, other] if "int" in (factor.op, other.op):
+            constant, term = (factor, other) if factor.op == "int" else (other, factor)
+            return _only_subtracts(term, sign if constant.integer > 0 else -sign)
+        case "*", [left, right]:
+            return _only_subtracts(left, sign) or _only_subtracts(right, sign)
+    return sign < 0
 
 
 def access_named(mode: Any) -> ir.Access:
@@ -277,13 +336,13 @@ class Element(Expr):
         return Element(self.buffer, [_freeze(index) for index in self.indices])
 
     # A cell's name reads as an element, and may still be subscripted with 0.
-    def __getitem__(self, key: Any) -> Element:
+    def __getitem__(self, key: Any) -> Any:
         if self.indices:
             raise KernelTypeError(f"`{self}` is a single element, so it cannot be indexed")
         return self.buffer[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self[key].store(value)
+        _store_from_plain_function(self, key, value)
 
 
 def _freeze(index: Index) -> Index:
@@ -389,20 +448,30 @@ class Region:
         spans = (f"{s.min}:{simplified(s.min + s.extent)}" if s.is_slice else str(s.min) for s in self.region)
         return f"{self.buffer}[{', '.join(spans)}]"
 
+    def __iter__(self) -> Any:
+        raise KernelTypeError(f"the slice `{self}` is not iterable", "loop over its indices")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (Region, Buffer)) or is_scalar(other):
+            raise KernelTypeError(f"`{self}` is a whole tile, and `==` works on single values", "compare its elements")
+        return False
+
+    __hash__ = object.__hash__
+
     def __getitem__(self, key: Any) -> Any:
         """Indexes from the region's origin, with an index for each dimension or for each slice."""
         parts = list(key) if isinstance(key, tuple) else [key]
         if len(parts) == sum(span.is_slice for span in self.region):
             given = iter(parts)
             parts = [next(given) if span.is_slice else 0 for span in self.region]
-        inner = Buffer(self.shape, self.dtype, name=str(self))[parts]
+        inner = Buffer(self.shape, self.dtype, name=str(self))._part(parts)
         if isinstance(inner, Element):
-            return Element(self.buffer, [s.min + i for s, i in zip(self.region, inner.indices, strict=True)])
+            return _read(Element(self.buffer, [s.min + i for s, i in zip(self.region, inner.indices, strict=True)]))
         spans = zip(self.region, inner.region, strict=True)
         return Region(self.buffer, [span._replace(min=outer.min + span.min) for outer, span in spans])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self[key].store(value)
+        _store_from_plain_function(self, key, value)
 
     def store(self, value: Any) -> None:
         """Stores a vector, or another short slice, to a short slice: in this thread alone, as to an element."""

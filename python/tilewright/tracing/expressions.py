@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelTypeError, KernelValueError
-from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, dtype
+from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, INT64, UINT64, dtype
 
 if TYPE_CHECKING:
     from tilewright.tracing.buffers import Element
@@ -25,7 +26,9 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Any], Any]:
         if not is_scalar(other):
             return NotImplemented
         apply = bitwise if is_bitwise else call
-        return apply(op, other, self) if swapped else apply(op, self, other)
+        result = apply(op, other, self) if swapped else apply(op, self, other)
+        is_folded = type(result) is IntImm and (type(self) is not IntImm or type(other) is Folded)
+        return Folded(result.node) if is_folded else result
 
     return method
 
@@ -54,6 +57,11 @@ class Expr:
         return str(self.node)
 
     def __hash__(self) -> int:
+        if self.dtype is not HANDLE and not _is_identity_meant(self):
+            raise KernelTypeError(
+                f"`{self}` is known only on the device, so Python cannot look it up in a set or a dict",
+                "compare it with each key, in a kernel or a T.macro",
+            )
         return hash(self.node.hash)
 
     def __bool__(self) -> bool:
@@ -100,7 +108,7 @@ class Expr:
         if not is_scalar(other):
             return NotImplemented
         result = call(op, self, other)
-        return result if isinstance(result, Literal) else Equality(result.node, self.same_as(other) == (op == "=="))
+        return result if isinstance(result, Literal) else Equality(result.node, op, self, other)
 
     def equal(self, other: Any) -> Expr:
         return call("==", self, other)
@@ -130,17 +138,31 @@ class Expr:
         return call("not" if self.dtype is BOOL else "bit_not", self)
 
 
+def _is_identity_meant(*values: Any) -> bool:
+    """May the code that called `__hash__` or `__bool__` tell `values` apart by identity? The language's own functions
+    mean just that. An author means their values, unless they are symbols or no program is being traced."""
+    from tilewright.tracing import state
+
+    trace, module = state.active(), sys._getframe(2).f_globals.get("__name__", "")
+    is_ours = module.startswith("tilewright.") and module != "tilewright.tracing.operators"
+    return trace is None or not trace.frames or is_ours or all(trace.is_symbolic(as_expr(value)) for value in values)
+
+
 class Equality(Expr):
-    """`a == b` or `a != b`. Plain Python sees it as a test of identity, which keeps symbols usable as keys."""
+    """`a == b` or `a != b`. Of symbols, plain Python sees it as a test of identity, which keeps them usable as keys."""
 
-    __slots__ = ("_truth",)
+    __slots__ = ("_op", "_sides")
 
-    def __init__(self, node: ir.Expr, truth: bool) -> None:
+    def __init__(self, node: ir.Expr, op: str, a: Expr, b: Any) -> None:
         self.node = node
-        self._truth = truth
+        self._op, self._sides = op, (a, b)
 
     def __bool__(self) -> bool:
-        return self._truth
+        a, b = self._sides
+        is_same = a.same_as(b)
+        if not (is_same or _is_identity_meant(a, b)):
+            return super().__bool__()
+        return is_same == (self._op == "==")
 
 
 class Unwrapped(Expr):
@@ -197,6 +219,12 @@ class IntImm(Literal):
     @property
     def value(self) -> int:
         return self.node.integer % 2**64 if self.dtype is UINT64 else self.node.integer
+
+
+class Folded(IntImm):
+    """What is left of a device value, as of `block % 1`. As an index it never counts from the end."""
+
+    __slots__ = ()
 
 
 class FloatImm(Literal):

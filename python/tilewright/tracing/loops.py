@@ -7,16 +7,29 @@ from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelValueError
-from tilewright.tracing.buffers import simplified
-from tilewright.tracing.dtypes import INT32, INT64
-from tilewright.tracing.expressions import Expr, Index, Var, as_expr, as_index, convert, node_of, nodes_of
+from tilewright.tracing import state
+from tilewright.tracing.buffers import provably, simplified
+from tilewright.tracing.dtypes import INT32, INT64, UINT32, UINT64, dtype
+from tilewright.tracing.expressions import Expr, Index, Var, as_expr, as_index, convert, node_of, nodes_of, select
 from tilewright.tracing.frames import Loop, index_names, pick_names
 from tilewright.tracing.state import BlockKind, Trace
 
 
-def _counter_type(*bounds: Index) -> Any:
+def _counter_type(*bounds: Index) -> dtype:
     """Counters are signed, and wide enough for their bounds."""
-    return INT64 if any(as_expr(bound).dtype.bits == 64 for bound in bounds) else INT32
+
+    def is_wide(bound: Expr) -> bool:
+        return bound.dtype.bits == 64 or (bound.dtype is UINT32 and not provably(convert(bound, INT64) < 2**31))
+
+    return INT64 if any(is_wide(as_expr(bound)) for bound in bounds) else INT32
+
+
+def _as_index_of(bounds: Sequence[Index], name: str, counter: Expr) -> Expr:
+    """As in TileLang, an index is unsigned if its bounds are, so that arithmetic on it wraps."""
+    kinds = {bound.dtype for bound in bounds if isinstance(bound, Expr)}
+    if not kinds or not kinds <= {UINT32, UINT64} or any(isinstance(bound, int) and bound < 0 for bound in bounds):
+        return counter
+    return state.current().snapshot(name, convert(counter, UINT64 if UINT64 in kinds else UINT32))
 
 
 class SerialLoop(Loop):
@@ -43,13 +56,22 @@ class SerialLoop(Loop):
         kind = _counter_type(self.start, self.stop, self.step)
         start, stop, step = (convert(bound, kind) for bound in (self.start, self.stop, self.step))
         if isinstance(self.step, int) and self.step == 1:
-            return self._open_counter(trace, Var(name, kind), start, stop)
-        start, step = trace.snapshot(f"{name}_start", start), trace.snapshot(f"{name}_step", step)
-        backwards = isinstance(self.step, int) and self.step < 0
-        distance, stride = (start - stop, -step) if backwards else (stop - start, step)
-        trips = convert(simplified((distance + (stride - 1)) // stride), kind)
-        counter = self._open_counter(trace, Var(f"{name}_count", kind), convert(0, kind), trips)
-        return trace.snapshot(name, start + counter * step)
+            index: Expr = self._open_counter(trace, Var(name, kind), start, stop)
+        else:
+            start, step = trace.snapshot(f"{name}_start", start), trace.snapshot(f"{name}_step", step)
+            trips = convert(self._trips(start, trace.snapshot(f"{name}_stop", stop), step), kind)
+            counter = self._open_counter(trace, Var(f"{name}_count", kind), convert(0, kind), trips)
+            index = trace.snapshot(name, start + counter * step)
+        return _as_index_of((self.start, self.stop), name, index)
+
+    def _trips(self, start: Expr, stop: Expr, step: Expr) -> Index:
+        """As many as Python's `range` makes, or fewer than none. A step of zero makes none."""
+        if isinstance(self.start, int) and isinstance(self.stop, int) and isinstance(self.step, int):
+            return len(range(self.start, self.stop, self.step))
+        upwards, downwards = (stop - start - 1) // step + 1, (start - stop - 1) // -step + 1
+        if provably(step > 0) or provably(step < 0):
+            return simplified(upwards if provably(step > 0) else downwards)
+        return select(step > 0, upwards, select(step < 0, downwards, 0))
 
     def _open_counter(self, trace: Trace, var: Var, start: Expr, stop: Expr) -> Var:
         loc = trace.loc()
@@ -58,6 +80,7 @@ class SerialLoop(Loop):
             lambda body: ir.for_loop(loc, var.node, start.node, stop.node, body, self.kind, self.factor),
             self,
         )
+        block.always_runs = provably(start < stop)
         block.facts.bind_range(var.node, start.node, stop.node)
         if trace.launch is None and trace.is_host_value(start.node) and trace.is_host_value(stop.node):
             block.host_loop = ir.HostLoop(var.node, start.node, stop.node)
@@ -87,7 +110,8 @@ class ParallelLoop(Loop):
         block = trace.open(BlockKind.PARALLEL, finish, self)
         for var, extent in zip(self.vars, extents, strict=True):
             block.facts.bind_range(var.node, convert(0, var.dtype).node, extent)
-        return self.vars[0] if len(self.vars) == 1 else tuple(self.vars)
+        indices = [_as_index_of([extent], var.name, var) for extent, var in zip(self.extents, self.vars, strict=True)]
+        return indices[0] if len(indices) == 1 else tuple(indices)
 
 
 def parallel_vars(extents: Sequence[Index], names: Sequence[str] = ()) -> list[Var]:

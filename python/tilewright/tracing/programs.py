@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from tilewright._core import ir
-from tilewright.errors import KernelError, KernelTypeError
+from tilewright.errors import KernelError, KernelTypeError, KernelWarning
 from tilewright.tracing import state
 from tilewright.tracing.activation import Activation
 from tilewright.tracing.buffers import Buffer, Cell
@@ -18,7 +19,7 @@ from tilewright.tracing.expressions import Var
 from tilewright.tracing.parameters import TensorParameter, TensorType
 from tilewright.tracing.prim_func import NAME, OUT_IDX, PrimFunc
 from tilewright.tracing.source import SourceFunction
-from tilewright.tracing.state import FirstKernelReached, Launch, Trace
+from tilewright.tracing.state import Findings, FirstKernelReached, Launch, Trace
 
 
 def prim_func(func: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -26,7 +27,7 @@ def prim_func(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     if func is None:
         return prim_func
     source = SourceFunction(func)
-    signature = inspect.signature(source.function)
+    signature = source.signature
     annotations = _runtime_annotations(source, signature)
     for name in signature.parameters:
         if name not in annotations and source.annotation(name) in (int, float, bool):
@@ -37,8 +38,7 @@ def prim_func(func: Callable[..., Any] | None = None, **options: Any) -> Any:
                 f"write `{name}: T.Tensor(shape, dtype)`, `{name}: T.ptr` or `{name}: T.int32`",
                 *source.position,
             )
-    trace = Trace(source.name)
-    return _finish(trace, source, _run(trace, source, signature, annotations, {}))
+    return _traced(source, signature, annotations, {}, None)
 
 
 class Macro:
@@ -50,11 +50,11 @@ class Macro:
 
     @functools.cached_property
     def _references(self) -> frozenset[str]:
-        return frozenset(name for name in self._source.function.__annotations__ if self._is_reference(name))
+        return frozenset(name for name in self._source.annotations if self._is_reference(name))
 
     def _is_reference(self, name: str) -> bool:
         # Only a plain name can be T.Ref. Other annotations mean nothing here, and may not even evaluate.
-        annotation = self._source.function.__annotations__[name]
+        annotation = self._source.annotations[name]
         if type(annotation) is str and annotation.replace(".", "").isidentifier():
             annotation = _try_evaluate(self._source, annotation)
         return annotation is Cell or annotation is Var
@@ -63,13 +63,7 @@ class Macro:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        name = self._source.name
-        trace = state.current(f"the macro `{name}`")
-        if trace.guarded_operands:
-            raise KernelError(
-                f"the macro `{name}` is called inside a device `and`, `or` or conditional expression",
-                "write an `if` statement instead",
-            )
+        trace = state.current(f"the macro `{self._source.name}`")
         return Activation(trace, self._references).run(self._source, args, kwargs)
 
 
@@ -96,7 +90,7 @@ class EagerProgram:
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self._source = SourceFunction(func)
-        self.signature = inspect.signature(self._source.function)
+        self.signature = self._source.signature
 
     @functools.cached_property
     def _annotations(self) -> dict[str, Any]:
@@ -146,9 +140,7 @@ class EagerProgram:
 
     def trace(self, static: Mapping[str, Any], constants: Mapping[str, int]) -> PrimFunc:
         """The second pass. `static` holds all other parameters by name, as `inspect.BoundArguments` does."""
-        trace = Trace(self._source.name)
-        trace.constant_values = dict(constants)
-        return _finish(trace, self._source, _run(trace, self._source, self.signature, self._annotations, static))
+        return _traced(self._source, self.signature, self._annotations, static, dict(constants))
 
 
 def defines_prim_func(func: Callable[..., Any]) -> bool:
@@ -193,7 +185,7 @@ def _signature_annotation(source: SourceFunction, name: str) -> Any:
     try:
         return source.annotation(name)
     except NameError:
-        if "Tensor" in source.function.__annotations__[name]:
+        if "Tensor" in source.annotations[name]:
             raise
         return None  # A static parameter's type, imported only for type checkers.
 
@@ -211,6 +203,30 @@ def _add_parameter(trace: Trace, name: str, annotation: Any) -> Any:
     tensor = TensorParameter(name)
     trace.params.append(tensor)
     return tensor.declare(annotation) if isinstance(annotation, Buffer) else tensor
+
+
+def _traced(
+    source: SourceFunction,
+    signature: inspect.Signature,
+    annotations: Mapping[str, Any],
+    static: Mapping[str, Any],
+    constants: dict[str, int] | None,
+) -> PrimFunc:
+    """Traces the program, and again for as long as that adds to the findings."""
+    findings = Findings()
+    while True:
+        trace = Trace(source.name, findings)
+        trace.constant_values = constants
+        try:
+            result = _run(trace, source, signature, annotations, static)
+        except Exception:
+            if not trace.is_provisional:  # Otherwise, a stand-in may be to blame.
+                raise
+        if not trace.is_provisional:
+            program = _finish(trace, source, result)
+            for message, position in trace.warnings:
+                warnings.warn_explicit(message, KernelWarning, *position)
+            return program
 
 
 def _run(

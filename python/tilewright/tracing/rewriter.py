@@ -2,7 +2,7 @@
 
 Python has no hooks for either, so the kernel's
 
-    if i < n:                       _tw_1 = _tw_.branch(_tw_.read("i", i) < n)
+    if i < n:                       _tw_1 = _tw_.branch(_tw_.read("i", i) < n, False)
         x = A[i]                    if _tw_1.then():
                                         x = _tw_.assign("x", A[_tw_.read("i", i)])
                                     _tw_1.end()
@@ -14,7 +14,7 @@ number is always the author's.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.errors import UnsupportedError
@@ -22,21 +22,6 @@ from tilewright.errors import UnsupportedError
 HOOKS = "_tw_"
 _LOAD, _STORE = ast.Load(), ast.Store()
 _NO_ARGUMENTS = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
-_IN_PLACE = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.MatMult: "matmul",
-    ast.Div: "truediv",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
-    ast.BitOr: "or",
-    ast.BitXor: "xor",
-    ast.BitAnd: "and",
-}
 
 #: The names that a target binds: a name, a tuple of patterns, or "_" for an element.
 Pattern = str | tuple["Pattern", ...]
@@ -45,6 +30,21 @@ Pattern = str | tuple["Pattern", ...]
 def parameters_of(arguments: ast.arguments) -> list[ast.arg]:
     every = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
     return [parameter for parameter in every if parameter is not None]
+
+
+def _calls_language(node: ast.expr) -> bool:
+    """Most calls are spelled `T.name(...)`. None of those is a macro, which spares them some hooks."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=ast.Name("T"))):
+            return True
+    return False
+
+
+def _root(node: ast.expr) -> str | None:
+    """The `a` of `a.b[c].d`."""
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
 
 
 class _Builder:
@@ -70,6 +70,9 @@ class _Builder:
     def hook(self, method: str, *args: Any) -> ast.Call:
         return self.call(HOOKS, method, *args)
 
+    def attribute(self, name: str) -> ast.Attribute:
+        return ast.Attribute(self.name(HOOKS), name, _LOAD, **self.place)
+
     def delayed(self, value: ast.expr) -> ast.Lambda:
         return ast.Lambda(_NO_ARGUMENTS, value, **self.place)
 
@@ -89,6 +92,10 @@ class Rewriter(ast.NodeTransformer):
         self._tracked = set(local_names)
         self._loops: list[str] = []
         self._temporaries = 0
+        self._outer_names: set[str] = set()  # Declared `global` or `nonlocal`.
+        self._named_within: set[str] = set()  # By `:=`.
+        self._calls = 0  # How many of those met so far might be a macro's.
+        self._is_iterable = False  # Whether this is the head of a `for`.
 
     def rewrite(self, function: ast.FunctionDef) -> ast.FunctionDef:
         """`function` without decorators, annotations or defaults, and with the hooks as its first parameter."""
@@ -97,7 +104,9 @@ class Rewriter(ast.NodeTransformer):
         for parameter in parameters_of(function.args):
             parameter.annotation = None
             body.append(at.assign(parameter.arg, at.hook("parameter", parameter.arg, at.name(parameter.arg))))
-        function.body = body + self._block(function.body)
+        statements = self._block(function.body)
+        unset = self._named_within.difference(parameter.arg for parameter in parameters_of(function.args))
+        function.body = body + [at.assign(name, at.attribute("unbound")) for name in sorted(unset)] + statements
         function.decorator_list, function.returns = [], None
         function.args.posonlyargs.insert(0, ast.arg(HOOKS, **at.place))
         function.args.defaults, function.args.kw_defaults = [], [None] * len(function.args.kwonlyargs)
@@ -127,55 +136,129 @@ class Rewriter(ast.NodeTransformer):
             return _Builder(node).hook("read", node.id, node)
         return node
 
-    def _visit_shadowing(self, node: ast.expr, names: Iterable[str]) -> Any:
-        outer = self._tracked
-        self._tracked = outer.difference(names)
-        self.generic_visit(node)
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        node.args = self.visit(node.args)
+        outer, self._tracked = self._tracked, self._tracked.difference(p.arg for p in parameters_of(node.args))
+        node.body = self.visit(node.body)
         self._tracked = outer
         return node
 
-    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
-        return self._visit_shadowing(node, [parameter.arg for parameter in parameters_of(node.args)])
-
     def _visit_comprehension(self, node: Any) -> ast.expr:
-        names = [n.id for clause in node.generators for n in ast.walk(clause.target) if isinstance(n, ast.Name)]
-        self._visit_shadowing(node, names)
+        outer, first = self._tracked, node.generators[0]
+        first.iter = self.visit(first.iter)
+        targets = (part for clause in node.generators for part in ast.walk(clause.target))
+        self._tracked = outer.difference(part.id for part in targets if isinstance(part, ast.Name))
         for clause in node.generators:
-            clause.ifs = [_Builder(test).hook("static_filter", test) for test in clause.ifs]
-        return node
+            clause.iter = clause.iter if clause is first else self.visit(clause.iter)
+            clause.ifs = [_Builder(test).hook("static_filter", self._test(test)) for test in clause.ifs]
+        at = _Builder(node)
+        for field in ("key", "value") if isinstance(node, ast.DictComp) else ("elt",):
+            calls, item = self._calls, self.visit(getattr(node, field))
+            setattr(node, field, at.hook("item", at.hook("mark"), item) if self._calls > calls else item)
+        self._tracked = outer
+        return self._display(node)
 
     visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_comprehension
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        return self._chain(node, "both" if isinstance(node.op, ast.And) else "either", map(self.visit, node.values))
+    def _display(self, node: ast.expr) -> ast.expr:
+        """A loop takes its items one by one, but Python has evaluated them all by then."""
+        return _Builder(node).hook("keep", node) if self._is_iterable else node
 
-    def _chain(self, node: ast.expr, hook: str, operands: Iterable[ast.expr]) -> ast.expr:
-        at = _Builder(node)
-        *others, result = operands
-        for left in reversed(others):
-            result = at.hook(hook, left, at.delayed(result))
-        return result
+    def _operands(self, nodes: Sequence[ast.expr]) -> list[ast.expr]:
+        """The visited operands; or, if a macro may run while an earlier one waits, one starred call that gives them."""
+        visited: list[ast.expr] = []
+        may_be_overtaken = False
+        for node in nodes:
+            calls = self._calls
+            operand = self.visit(node)
+            may_be_overtaken |= self._calls > calls and not all(isinstance(n, ast.Constant) for n in visited)
+            visited.append(operand)
+        if not may_be_overtaken or any(isinstance(node, (ast.Starred, ast.Slice)) for node in visited):
+            return visited
+        at = _Builder(nodes[0])
+        marked = [part for operand in visited for part in (at.hook("mark"), operand)][1:]
+        return [ast.Starred(at.hook("in_order", *marked), _LOAD, **at.place)]
+
+    def _visit_sequence(self, node: ast.Tuple | ast.List) -> ast.expr:
+        node.elts = self._operands(node.elts)
+        return node if any(isinstance(item, ast.Slice) for item in node.elts) else self._display(node)
+
+    visit_Tuple = visit_List = _visit_sequence
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        self.generic_visit(node)
+        return self._display(node)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        is_iterable, self._is_iterable = self._is_iterable, False
+        self.generic_visit(node)
+        self._is_iterable = is_iterable
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        may_be_macro = not _calls_language(node)
+        node.func = self.visit(node.func)
+        count, names = len(node.args), tuple(keyword.arg for keyword in node.keywords)
+        if None in names:
+            node.args, node.keywords = self._operands(node.args), [self.visit(keyword) for keyword in node.keywords]
+        else:
+            values = self._operands([*node.args, *(keyword.value for keyword in node.keywords)])
+            if names and len(values) < count + len(names):
+                node = _Builder(node).hook("invoke", node.func, names, *values)
+            else:
+                node.args = values[: len(values) - len(names)]
+                for keyword, value in zip(node.keywords, values[count:], strict=True):
+                    keyword.value = value
+        self._calls += may_be_macro
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        operands = self._operands([node.left, node.right])
+        if len(operands) == 1:
+            return _Builder(node).hook("apply", type(node.op).__name__, *operands)
+        node.left, node.right = operands
+        return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        self.generic_visit(node)
-        if len(node.ops) == 1:
-            return node
-        place = _Builder(node).place
-        links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
-        return self._chain(node, "both", [ast.Compare(left, [op], [right], **place) for left, op, right in links])
+        at, ops = _Builder(node), [type(op).__name__ for op in node.ops]
+        operands = self._operands([node.left, node.comparators[0]])
+        if len(ops) == 1:
+            return at.hook("apply", ops[0], *operands)
+        links = zip(ops[1:], node.comparators[1:], strict=True)
+        return at.hook(
+            "chain", *operands, ops[0], *(part for op, n in links for part in (op, at.delayed(self.visit(n))))
+        )
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        return self.visit_BoolOp(node, is_test=True) if isinstance(node, ast.BoolOp) else self.visit(node)
+
+    def visit_BoolOp(self, node: ast.BoolOp, is_test: bool = False) -> ast.expr:
+        at, hook = _Builder(node), "both" if isinstance(node.op, ast.And) else "either"
+        *others, result = map(self._test if is_test else self.visit, node.values)
+        for left in reversed(others):
+            result = at.hook(hook, left, at.delayed(result), is_test)
+        return result
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        self.generic_visit(node)
-        return _Builder(node).hook("negate", node.operand) if isinstance(node.op, ast.Not) else node
+        if isinstance(node.op, ast.Not):
+            return _Builder(node).hook("negate", self._test(node.operand))
+        node.operand = self.visit(node.operand)
+        return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        self.generic_visit(node)
         at = _Builder(node)
-        return at.hook("choose", node.test, at.delayed(node.body), at.delayed(node.orelse))
+        return at.hook("choose", self._test(node.test), *(at.delayed(self.visit(n)) for n in (node.body, node.orelse)))
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        node.value = _Builder(node).hook("assign", node.target.id, self.visit(node.value))
-        return node
+        # Python's own variable is left alone, as this may end up in one of our lambdas.
+        name, value = node.target.id, self.visit(node.value)
+        if name not in self._tracked:
+            node.value = value
+            return node
+        self._named_within.add(name)
+        self._calls += 1  # It may store to a cell.
+        return _Builder(node).hook("assign_within", name, value)
 
     def _visit_yield(self, node: ast.expr) -> ast.expr:
         raise self._refuse(node, "a kernel or macro cannot be a generator", "return a list instead")
@@ -197,17 +280,22 @@ class Rewriter(ast.NodeTransformer):
     def _subscript(self, target: ast.Subscript) -> tuple[ast.expr, ast.expr]:
         """The container and the key. A slice is legal only in a subscript, so the key is made in one."""
         at = _Builder(target)
-        keys = ast.Attribute(at.name(HOOKS), "keys", _LOAD, **at.place)
-        return self.visit(target.value), ast.Subscript(keys, self.visit(target.slice), _LOAD, **at.place)
+        return self.visit(target.value), ast.Subscript(
+            at.attribute("keys"), self.visit(target.slice), _LOAD, **at.place
+        )
 
     def _bind(self, target: ast.expr, value: ast.expr, hook: str = "assign") -> list[ast.stmt]:
         at = _Builder(target)
         leaves: list[ast.expr] = []
         pattern = self._pattern(target, leaves)
         if isinstance(target, ast.Name):
+            hook = "assign_outer" if target.id in self._outer_names else hook
             return [at.assign(target.id, at.hook(hook, target.id, value))]
         if isinstance(target, ast.Subscript):
-            return [at.run(at.hook("store", value, *self._subscript(target)))]
+            calls, (container, key) = self._calls, self._subscript(target)
+            if self._calls > calls:
+                value = at.hook("keep", value)
+            return [at.run(at.hook("store", value, container, key))]
         temporaries = [self._temporary() for _ in leaves]
         receivers = ast.Tuple([at.name(name, _STORE) for name in temporaries], _STORE, **at.place)
         statements: list[ast.stmt] = [ast.Assign([receivers], at.hook("unpack", pattern, value), **at.place)]
@@ -220,7 +308,7 @@ class Rewriter(ast.NodeTransformer):
         if len(node.targets) == 1:
             return self._bind(node.targets[0], value)
         at, shared = _Builder(node), self._temporary()
-        statements: list[ast.stmt] = [at.assign(shared, at.hook("settle", "value", value))]
+        statements: list[ast.stmt] = [at.assign(shared, at.hook("keep", at.hook("settle", "value", value)))]
         for target in node.targets:
             statements += self._bind(target, at.name(shared))
         return statements
@@ -235,30 +323,51 @@ class Rewriter(ast.NodeTransformer):
         declared = at.hook("declare", name, self.visit(node.annotation))
         return [at.when(at.hook("is_parameter", name), [at.assign(name, declared)])]
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
-        at, target, op = _Builder(node), node.target, _IN_PLACE[type(node.op)]
+    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        at, target, op = _Builder(node), node.target, type(node.op).__name__
         self._pattern(target, [])
         if isinstance(target, ast.Subscript):
-            return at.run(at.hook("update_item", op, *self._subscript(target), self.visit(node.value)))
+            fetched = at.hook("fetch", *self._subscript(target))
+            return [at.run(at.hook("update_item", op, fetched, at.hook("mark"), self.visit(node.value)))]
         assert isinstance(target, ast.Name)
-        old = at.hook("read", target.id, at.name(target.id))
-        return at.assign(target.id, at.hook("update", op, target.id, old, self.visit(node.value)))
+        return self._bind(target, at.hook("update", op, target.id, *self._operands([at.name(target.id), node.value])))
+
+    def _forget(self, node: ast.AST, names: Iterable[str]) -> list[ast.stmt]:
+        at = _Builder(node)
+        return [at.run(at.hook("forget", name)) for name in names]
 
     def visit_Delete(self, node: ast.Delete) -> list[ast.stmt]:
-        at = _Builder(node)
         names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Del)]
-        return [node, *(at.run(at.hook("bind", name, None)) for name in names)]
+        self.generic_visit(node)
+        return [node, *self._forget(node, names)]
+
+    def _visit_import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+        return [node, *self._forget(node, (alias.asname or alias.name.partition(".")[0] for alias in node.names))]
+
+    visit_Import = visit_ImportFrom = _visit_import
+
+    def _visit_outer(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
+        self._outer_names.update(node.names)
+        return node
+
+    visit_Global = visit_Nonlocal = _visit_outer
 
     # Control flow.
 
-    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
-        at = _Builder(node)
-        return at.run(at.hook("evaluate", self.visit(node.value)))
+    def visit_Expr(self, node: ast.Expr) -> list[ast.stmt]:
+        at, calls = _Builder(node), self._calls
+        handed = (
+            [_root(part) for part in (node.value.func, *node.value.args)] if isinstance(node.value, ast.Call) else []
+        )
+        statements: list[ast.stmt] = [at.run(at.hook("evaluate", self.visit(node.value)))]
+        if self._calls > calls and (names := [name for name in handed if name in self._tracked]):
+            statements.append(at.run(at.hook("refresh", *names)))
+        return statements
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         at, branch = _Builder(node), self._temporary()
         statements: list[ast.stmt] = [
-            at.assign(branch, at.hook("branch", self.visit(node.test))),
+            at.assign(branch, at.hook("branch", self._test(node.test), bool(node.orelse))),
             at.when(at.call(branch, "then"), self._block(node.body)),
         ]
         if node.orelse:
@@ -275,14 +384,17 @@ class Rewriter(ast.NodeTransformer):
         return [at.assign(loop, start), ast.For(at.name(item, _STORE), at.name(loop), body, [], **at.place)]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        at, iterable = _Builder(node), self.visit(node.iter)
-        if isinstance(node.iter, ast.Call):
-            iterable.func = at.hook("device_range", iterable.func)
+        at, head = _Builder(node), node.iter
+        self._is_iterable = not _calls_language(head)
+        if isinstance(head, ast.Call) and self._is_iterable:
+            head.func = at.hook("device_range", head.func)
+        iterable = self.visit(head)
+        self._is_iterable = False
         return self._loop(node, at.hook("loop", self._pattern(node.target, []), iterable), node.target)
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         at = _Builder(node)
-        return self._loop(node, at.hook("repeat", at.delayed(self.visit(node.test))), None)
+        return self._loop(node, at.hook("repeat", at.delayed(self._test(node.test))), None)
 
     def visit_Break(self, node: ast.Break) -> ast.stmt:
         at = _Builder(node)
@@ -306,13 +418,14 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         at, depth = _Builder(node), self._temporary()
         for handler in node.handlers:
-            handler.body.insert(0, at.run(at.hook("recover", at.name(depth))))
+            forgotten = self._forget(node, [handler.name] if handler.name else [])
+            handler.body[:0] = [at.run(at.hook("recover", at.name(depth))), *forgotten]
         return [at.assign(depth, at.hook("depth")), node]
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         at = _Builder(node)
         message = None if node.msg is None else at.delayed(self.visit(node.msg))
-        return at.run(at.hook("check", self.visit(node.test), message))
+        return at.run(at.hook("check", self._test(node.test), message))
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         at = _Builder(node)

@@ -13,7 +13,15 @@ from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from tilewright.errors import KernelError, KernelTypeError
+from tilewright.tracing import source_text
 from tilewright.tracing.rewriter import Rewriter, parameters_of
+from tilewright.tracing.source_text import inner_code
+
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+# From 3.14 on, annotations are evaluated on demand, and those of local names leave no trace in the closure.
+_HAS_LAZY_ANNOTATIONS = sys.version_info >= (3, 14)
 
 
 class _Source:
@@ -24,14 +32,7 @@ class _Source:
         self.file = code.co_filename
         self._local_names = code.co_varnames + code.co_cellvars
         self._compiled: dict[tuple[str, ...], CodeType] = {}
-        try:
-            # Given only the code, `inspect` looks for its module among all that are loaded.
-            lines, first = inspect.findsource(function if function.__globals__.get("__file__") == self.file else code)
-        except OSError:
-            raise OSError(
-                f"the source of `{code.co_name}` is not available ({self.file}), and kernels are traced from their "
-                "source. Put it in a file or a notebook cell, or register the text with `linecache`."
-            ) from None
+        lines, first = source_text.find(function)
         text = "".join(inspect.getblock(lines[first:]))
         # Padding keeps the line numbers, and the `if` keeps the indentation.
         self._is_indented = text[:1].isspace()
@@ -58,8 +59,8 @@ class _Source:
             name, function.name = function.name, "_tw_function"
             module: Any = ast.parse(f"def _tw_outer({', '.join(outer_names)}): pass")
             module.body[0].body = [function]
-            (outer,) = _inner_code(compile(module, self.file, "exec", dont_inherit=True))
-            (code,) = _inner_code(outer)
+            (outer,) = inner_code(compile(module, self.file, "exec", dont_inherit=True))
+            (code,) = inner_code(outer)
             self._compiled[outer_names] = code.replace(co_name=name)
         return self._compiled[outer_names]
 
@@ -79,12 +80,8 @@ def _names_in(annotations: Iterable[ast.expr | None]) -> set[str]:
     return names
 
 
-def _inner_code(code: CodeType) -> list[CodeType]:
-    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-
-
 def _encloses(outer: CodeType, inner: CodeType) -> bool:
-    return any(code is inner or _encloses(code, inner) for code in _inner_code(outer))
+    return any(code is inner or _encloses(code, inner) for code in inner_code(outer))
 
 
 # By identity: code objects from different files, or with different annotations, can compare equal.
@@ -110,8 +107,10 @@ class SourceFunction:
         self.name = function.__name__
         code = function.__code__
         self._cells = dict(zip(code.co_freevars, map(_copy_cell, function.__closure__ or ()), strict=True))
-        is_postponed = code.co_flags & __future__.annotations.compiler_flag
-        if code.co_flags & inspect.CO_NESTED and (is_postponed or str in map(type, function.__annotations__.values())):
+        self.annotations = _annotations_of(function)
+        source_text.remember(function)
+        is_postponed = _HAS_LAZY_ANNOTATIONS or code.co_flags & __future__.annotations.compiler_flag
+        if code.co_flags & inspect.CO_NESTED and (is_postponed or str in map(type, self.annotations.values())):
             self._capture_from_enclosing_frames()
 
     def _capture_from_enclosing_frames(self) -> None:
@@ -135,6 +134,12 @@ class SourceFunction:
     def definition(self) -> ast.FunctionDef:
         return self._source.definition
 
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        if sys.version_info >= (3, 14):
+            return inspect.signature(self.function, annotation_format=annotationlib.Format.FORWARDREF)
+        return inspect.signature(self.function)
+
     @property
     def position(self) -> tuple[str, int]:
         return self._source.file, self.definition.lineno
@@ -151,7 +156,7 @@ class SourceFunction:
 
     def annotation(self, parameter: str) -> Any:
         """The parameter's annotation, evaluated, or None."""
-        value = self.function.__annotations__.get(parameter)
+        value = self.annotations.get(parameter)
         try:
             while type(value) is str:
                 value = self.evaluate(value)
@@ -169,6 +174,16 @@ class SourceFunction:
         result.__kwdefaults__ = self.function.__kwdefaults__
         result.__qualname__ = self.function.__qualname__
         return result
+
+
+def _annotations_of(function: FunctionType) -> dict[str, Any]:
+    """As they are now. If one names something that only type checkers see, they are all left as text."""
+    if sys.version_info >= (3, 14):
+        try:
+            return function.__annotations__
+        except NameError:
+            return annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
+    return function.__annotations__
 
 
 def _is_filled(cell: CellType) -> bool:

@@ -6,19 +6,20 @@ import enum
 import re
 import sys
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright._core import ir
-from tilewright.errors import KernelError, KernelWarning, NotTracingError
+from tilewright.errors import KernelError, NotTracingError
 from tilewright.tracing.expressions import Expr, Index, Literal, Var, as_condition, as_expr, exact, nodes_of
 
 if TYPE_CHECKING:
     from tilewright.tracing.buffers import Buffer, Element
+    from tilewright.tracing.dtypes import dtype
     from tilewright.tracing.parameters import TensorParameter
 
 #: A statement, or a way to make it once its buffer has been given the author's name.
@@ -49,6 +50,9 @@ class Block:
     is_open: bool = True
     condition: ir.Expr | None = None  #: Of a branch.
     host_loop: ir.HostLoop | None = None  #: Of a counted loop outside the kernels.
+    always_runs: bool = False  #: Of a loop: whether it provably has an iteration.
+    has_break: bool = False
+    before_jump: Callable[[], None] | None = None  #: Of a loop: emits what the end of an iteration would.
 
     def run_only_if(self, condition: ir.Expr) -> None:
         self.condition = condition
@@ -77,6 +81,16 @@ class Launch:
         return self.threads[0] * self.threads[1] * self.threads[2]
 
 
+@dataclass
+class Findings:
+    """What a trace learns too late for itself, and the next trace of the program knows from the start."""
+
+    #: For each device branch or loop, the names and items that it carries in cells. See names.py.
+    carried: dict[Hashable, dict[Hashable, dtype]] = field(default_factory=dict)
+    #: The lines that call a plain function that stores. No hook sees what that keeps, so every read is made at once.
+    eager_lines: set[tuple[int, ...]] = field(default_factory=set)
+
+
 class FirstKernelReached(BaseException):
     """Ends the first pass over an eager function."""
 
@@ -89,8 +103,12 @@ MOST_NESTING = 256
 
 
 class Trace:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, findings: Findings | None = None) -> None:
         self.name = name
+        self.findings = findings or Findings()
+        self.is_provisional = False  #: Whether this one has found more, so that it must be made again.
+        self.warnings: list[tuple[str, tuple[str, int]]] = []
+        self._visits: Counter[tuple[int, ...]] = Counter()
         self.blocks = [Block(BlockKind.FUNCTION, ir.Facts(), lambda body: None)]
         self.frames: list[FrameType] = []  #: Of the rewritten functions that are running, outermost first.
         self.params: list[Var | TensorParameter] = []
@@ -127,7 +145,16 @@ class Trace:
         return ir.SourceLoc.at(*self.position()) if self.frames else ir.SourceLoc()
 
     def warn(self, message: str, position: tuple[str, int] | None = None) -> None:
-        warnings.warn_explicit(message, KernelWarning, *(position or self.position()))
+        self.warnings.append((message, position or self.position()))
+
+    def lines(self) -> tuple[int, ...]:
+        return tuple(frame.f_lineno for frame in self.frames)
+
+    def site(self) -> Hashable:
+        """Names this visit to this line, alike in each trace of the program."""
+        lines = self.lines()
+        self._visits[lines] += 1
+        return lines, self._visits[lines]
 
     # Blocks.
 
@@ -154,12 +181,15 @@ class Trace:
             if statement is not None and not statement.is_empty:
                 self.emit(statement)
 
+    def jump(self, kind: ir.JumpKind) -> ir.Stmt:
+        """A `break` or `continue` of the innermost sequential loop, for the caller to emit next."""
+        loop = next(block for block in reversed(self.blocks) if block.kind is BlockKind.LOOP)
+        loop.has_break |= kind is ir.JumpKind.Break
+        if loop.before_jump is not None:
+            loop.before_jump()
+        return ir.jump(self.loc(), kind)
+
     def emit(self, statement: Pending) -> None:
-        if self.guarded_operands:
-            raise KernelError(
-                "a statement cannot run inside an operand of a device `and`, `or` or conditional expression",
-                "write an `if` statement instead",
-            )
         self.statement_count += 1
         if self.statement_count > MOST_STATEMENTS:
             raise KernelError(
@@ -228,6 +258,14 @@ class Trace:
     def is_host_value(self, value: ir.Expr) -> bool:
         """Can the host compute `value` for each launch? Beyond a launch value, it may use the loops around kernels."""
         return self.is_launch_value(value, [loop.var for loop in self.host_loops])
+
+    def is_symbolic(self, value: Expr) -> bool:
+        """Is `value` made of dynamic extents alone? Plain Python may compare those by identity."""
+        if self.launch is None:
+            scalars = {param.node.id for param in self.params if isinstance(param, Var)}
+            return value.node.is_timeless and scalars.isdisjoint(var.id for var in value.node.vars())
+        symbols = {var.id for param in self.params if not isinstance(param, Var) for var in param.symbols()}
+        return value.node.op == "var" and value.node.id in symbols
 
     def is_launch_value(self, value: ir.Expr, given: Sequence[ir.Expr] = ()) -> bool:
         """Is `value` settled by the arguments' shapes and the scalar parameters?"""

@@ -160,7 +160,7 @@ class TensorCoreIntrinEmitter:
             row, column = first_row + i * MICRO_TILE + row, first_column + j * MICRO_TILE + column
             tiled = (row // MICRO_TILE, column // MICRO_TILE, row % MICRO_TILE, column % MICRO_TILE)
             value = C_local_buf.first.advanced((i * self.warp_cols + j) * _ACCUMULATORS + slot)
-            C_buf[tiled if len(C_buf.shape) == 4 else (row, column)] = value
+            C_buf[tiled if len(C_buf.shape) == 4 else (row, column)].store(value)
 
 
 class INT4TensorCoreIntrinEmitter(TensorCoreIntrinEmitter):

@@ -1,0 +1,129 @@
+"""Reading memory when Python would.
+
+`A[i]` only names a load, which happens in the statement that uses it. Wherever Python keeps such a value for later,
+be it under a name, in a container or as an operand that waits for the next, the load must be made first.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tilewright._core import ir
+from tilewright.tracing.buffers import Address, Barriers, Buffer, Cell, Element, Region
+from tilewright.tracing.expressions import Expr, Literal, Var, exact
+from tilewright.tracing.parameters import TensorParameter
+from tilewright.tracing.state import Block, Trace
+
+Container = list[Any] | dict[Any, Any]
+_PLAIN = frozenset((int, float, bool, str, type(None)))
+_NO_INSTANCES = (type, types.ModuleType, types.FunctionType)
+_DEEPEST_OBJECT = 3  # An object may lead to all of a program's data.
+
+
+def snapshot(trace: Trace, name: str, value: Expr) -> Expr:
+    """`value` as it is here and now. An element remembers its place, for a tile operation to start at."""
+    if isinstance(value, (Var, Literal, Cell, TensorParameter)):
+        return value
+    if isinstance(value, Address):
+        return value.frozen()
+    if isinstance(value, Element):
+        place = value.frozen()
+        return place if isinstance(value.buffer, Barriers) else trace.snapshot(name, place, place)
+    return trace.snapshot(name, value)
+
+
+class Contents:
+    """Takes snapshots of what a Python value holds at any depth, in place where it can, and notes what it meets."""
+
+    def __init__(self, trace: Trace, name: str) -> None:
+        self._trace, self._name = trace, name
+        self._seen: set[int] = set()
+        self._can_read = trace.launch is not None
+        self.is_on_device = False  #: Whether anything in it is a device value or a buffer.
+        self.containers: list[Container] = []
+
+    def keep(self, value: Any, objects: int = 0) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, (Expr, Buffer, Region)):
+            self.is_on_device |= not isinstance(value, Literal)
+            return self._keep_part(value) if self._can_read else value
+        if isinstance(value, tuple):
+            items = [self.keep(item, objects) for item in value]
+            is_same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if is_same else tuple.__new__(type(value), items)
+        if id(value) in self._seen:
+            return value
+        self._seen.add(id(value))
+        if isinstance(value, (list, dict)):
+            self._keep_items(value, objects)
+        elif objects < _DEEPEST_OBJECT and _is_authors(value):
+            self._keep_attributes(value, objects + 1)
+        return value
+
+    def _keep_part(self, value: Expr | Buffer | Region) -> Any:
+        if isinstance(value, Region):
+            return value.frozen()
+        if isinstance(value, (Buffer, Cell, TensorParameter)) or value.node.is_timeless:
+            return value
+        return snapshot(self._trace, self._name, value)
+
+    def _keep_items(self, container: Container, objects: int) -> None:
+        if not objects:
+            self.containers.append(container)
+        for key, item in enumerate(container) if isinstance(container, list) else container.items():
+            if type(item) is Var:
+                self.is_on_device = True
+            elif (kept := self.keep(item, objects)) is not item:
+                container[key] = kept
+
+    def _keep_attributes(self, owner: Any, objects: int) -> None:
+        # What an object was given may well outlast the block in which it gets a name.
+        was_on_device = self.is_on_device
+        slots = (slot for kind in type(owner).__mro__ for slot in getattr(kind, "__slots__", ()))
+        for name in [*getattr(owner, "__dict__", ()), *(slot for slot in slots if not slot.startswith("__"))]:
+            item = getattr(owner, name, None)
+            if (kept := self.keep(item, objects)) is not item:
+                object.__setattr__(owner, name, kept)
+                was_on_device = True
+        self.is_on_device = was_on_device
+
+
+def _is_authors(value: object) -> bool:
+    return not isinstance(value, _NO_INSTANCES) and not type(value).__module__.startswith("tilewright.")
+
+
+class Mark(NamedTuple):
+    """A point among the statements."""
+
+    block: Block
+    position: int
+
+    @staticmethod
+    def here(trace: Trace) -> Mark:
+        return Mark(trace.blocks[-1], len(trace.blocks[-1].statements))
+
+    def statements_since(self) -> list[ir.Stmt]:
+        # Those that are still pending only make new buffers.
+        return [statement for statement in self.block.statements[self.position :] if not callable(statement)]
+
+
+def in_order(trace: Trace, marked: Sequence[Any]) -> list[Any]:
+    """Operands alternate with the marks made just after them. A later one may have called a macro that changes what an
+    earlier one reads; that one is then read at its mark."""
+    operands = list(marked[::2])
+    for position in reversed(range(len(operands) - 1)):
+        value, mark = operands[position], marked[2 * position + 1]
+        if len(mark.block.statements) == mark.position or not isinstance(value, Expr):
+            continue
+        if isinstance(value, (Cell, Address, TensorParameter)) or value.node.is_timeless:
+            continue
+        if isinstance(value, Element) and isinstance(value.buffer, Barriers):
+            continue
+        if ir.may_change(ir.seq(mark.statements_since()), value.node):
+            operands[position] = var = Var("operand", value.dtype)
+            var.element = value if isinstance(value, Element) else None
+            mark.block.statements.insert(mark.position, ir.let(trace.loc(), var.node, exact(value).node))
+    return operands
