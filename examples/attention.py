@@ -86,12 +86,13 @@ def attention(
                 for i in T.Parallel(block_M):
                     LogMass[sample, head, bx * block_M + i] = T.log(mass[i]) + peak[i] / math.sqrt(size)
 
-    Rows, Numbers = T.Tensor(shape, dtype), T.Tensor(shape[:3], T.float32)
+    def rows():
+        return T.Tensor(shape, dtype)
 
-    def attend(Q: Rows, K: Rows, V: Rows, Out: Rows):
+    def attend(Q: rows(), K: rows(), V: rows(), Out: rows()):
         walk_keys(Q, K, V, Out, None)
 
-    def attend_and_keep(Q: Rows, K: Rows, V: Rows, Out: Rows, LogMass: Numbers):
+    def attend_and_keep(Q: rows(), K: rows(), V: rows(), Out: rows(), LogMass: T.Tensor(shape[:3], T.float32)):
         walk_keys(Q, K, V, Out, LogMass)
 
     return T.prim_func(attend_and_keep if for_training else attend)

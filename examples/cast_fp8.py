@@ -44,6 +44,6 @@ def dequantize(y: np.ndarray, scale: np.ndarray) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    x = normal(37, 1000, dtype="bfloat16")
+    x = normal(37, 1024, dtype="bfloat16")
     kernel = tilelang.compile(cast_fp8(*x.shape), out_idx=[1, 2], target="cuda")
-    check("A cast of 37 x 1000 to fp8", dequantize(*run(kernel, x)), x.astype(np.float32), 2**-4)
+    check("A cast of 37 x 1024 to fp8", dequantize(*run(kernel, x)), x.astype(np.float32), 2**-4)

@@ -3,6 +3,7 @@
 import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_e4m3fn")
 import numpy as np
 
+from tilewright import JITKernel
 from tilewright.target import gpu_arch
 
 _generator = np.random.default_rng(0)
@@ -19,7 +20,20 @@ def place() -> str:
 
 def run(kernel, *arrays: np.ndarray):
     """Runs a kernel on NumPy arrays: on the GPU if there is one, else in the simulator."""
+    if not isinstance(kernel, JITKernel):
+        return run_with_torch(kernel, arrays)
     return kernel.offload(*arrays) if gpu_arch() else kernel.simulate(*arrays)
+
+
+def run_with_torch(kernel, arrays: tuple[np.ndarray, ...]):
+    """For a kernel that TileLang's own compiler made, which takes only torch's tensors."""
+    import torch
+
+    def as_array(tensor: torch.Tensor) -> np.ndarray:
+        return tensor.cpu().view(torch.uint8).numpy().view(str(tensor.dtype).removeprefix("torch."))
+
+    results = kernel(*(torch.from_numpy(a.view(np.uint8)).view(getattr(torch, a.dtype.name)).cuda() for a in arrays))
+    return as_array(results) if isinstance(results, torch.Tensor) else [as_array(result) for result in results]
 
 
 def assert_close(result: np.ndarray, expected: np.ndarray, tolerance: float) -> None:

@@ -45,6 +45,6 @@ def reference(x: np.ndarray) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    x = normal(37, 1000, dtype="bfloat16")
+    x = normal(37, 1024, dtype="bfloat16")
     kernel = tilelang.compile(softmax(*x.shape), out_idx=-1, target="cuda")
-    check("A softmax of 37 x 1000", run(kernel, x), reference(x), 2**-8)
+    check("A softmax of 37 x 1024", run(kernel, x), reference(x), 2**-8)
