@@ -58,6 +58,22 @@ def private_accesses(k: types.SimpleNamespace, step: int) -> None:
     k.Counts[k.thread + step] = k.shared[k.thread]
 
 
+@T.macro
+def clamps(k: types.SimpleNamespace, step: int) -> None:
+    clamped = T.max(T.min(k.indices[0] + k.block, k.n - step), step % 7)
+    k.indices[0] = clamped
+    k.Counts[clamped] = step
+
+
+@T.macro
+def sorting_network(k: types.SimpleNamespace, step: int) -> None:
+    """One exchange of an odd-even sort."""
+    left = (2 * step + step // 8 % 2) % (len(k.indices) - 1)
+    low, high = T.min(k.indices[left], k.indices[left + 1]), T.max(k.indices[left], k.indices[left + 1])
+    k.indices[left : left + 2] = [low, high]
+    k.Counts[low] = high
+
+
 def repeated(body: Step, steps: int) -> object:
     rows = T.dynamic("rows")
 
@@ -67,6 +83,7 @@ def repeated(body: Step, steps: int) -> object:
             total, shared = T.alloc_fragment((64, 64), T.float32), T.alloc_shared((128,), T.float16)
             thread = T.get_thread_binding()
             k = types.SimpleNamespace(A=A, Counts=Counts, n=n, total=total, shared=shared, block=block, thread=thread)
+            vars(k).update(indices=[(thread * (2 * place + 3) + block) % 128 for place in range(16)])
             T.clear(total)
             for step in list(range(steps)):
                 body(k, step)
@@ -100,6 +117,8 @@ def cases() -> list[Case]:
         "exchanges": exchanges,
         "pipelines": pipelines,
         "private accesses": private_accesses,
+        "clamps": clamps,
+        "sorting network": sorting_network,
     }
     return [
         *(Case("growth", name, functools.partial(growth, body), needs_gpu=False) for name, body in bodies.items()),

@@ -98,7 +98,15 @@ Range Normalizer::range_by_operation(const Expr& e) const {
     return hull;
   }
   if (e->args.size() > 2) return {};
-  const Range a = range(e->args.front()), b = e->args.size() == 2 ? range(e->args[1]) : a;
+  // The normal form orders a sum's terms afresh, so only its total is known to fit its type.
+  const auto is_linear = [](const Expr& x) {
+    return is_index(x->type) &&
+           (x->op == Op::Add || x->op == Op::Sub || x->op == Op::Neg || (x->op == Op::Mul && as_int(x->args[1])));
+  };
+  const auto of = [&](const Expr& arg) {
+    return is_linear(e) && is_linear(arg) ? range_by_operation(arg) : range(arg);
+  };
+  const Range a = of(e->args.front()), b = e->args.size() == 2 ? of(e->args[1]) : a;
   const bool is_shift = b.inside(0, 61);
   const auto powers = [&] { return Range{int64_t{1} << b.min, int64_t{1} << b.max}; };
   switch (e->op) {

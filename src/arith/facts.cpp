@@ -11,6 +11,16 @@ namespace {
 /// Past this, a definition stays a name, or chains of them would grow exponentially.
 constexpr uint32_t kLargestDefinition = 256;
 
+/// Likewise: each of these starts proofs whenever the definition is seen through.
+constexpr int kMostChoices = 6;
+
+bool is_worth_expanding(const Expr& definition) {
+  if (!is_timeless(definition) || definition->size > kLargestDefinition) return false;
+  int choices = 0;
+  walk(definition, [&](const Expr& e) { choices += e->op == Op::Min || e->op == Op::Max || e->op == Op::Select; });
+  return choices <= kMostChoices;
+}
+
 bool is_pure_index(const Expr& e) { return is_index(e->type) && e->purity == Purity::Pure; }
 
 }  // namespace
@@ -65,7 +75,7 @@ void Facts::define(const Expr& var, const Expr& value) {
   const Normalizer normalizer(*this);
   const Expr definition = expand(value);
   Known known{var};
-  if (is_timeless(definition) && definition->size <= kLargestDefinition) known.definition = definition;
+  if (is_worth_expanding(definition)) known.definition = definition;
   try {
     if (is_pure_index(value)) {
       const Sum normal = normalizer.sum(definition);

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kInt32Min = std::numeric_limits<int32_t>::min(), kInt32Max = std::numeric_limits<int32_t>::max();
 constexpr size_t kMostDistributedTerms = 16;
+constexpr uint32_t kLargestSearched = 128;  ///< Of a larger expression, ranges alone say which operand is less.
 
 /// The quotient that every value of the range has, if there is one.
 std::optional<int64_t> common_quotient(const Range& range, int64_t divisor) {
@@ -66,6 +67,19 @@ bool partial_products_fit(const Normalizer& bounds, const Sum& a, const Sum& b, 
   return largest_atom(a) * largest_atom(b) < (type == kInt32 ? 0x1p31 : 0x1p63);
 }
 
+/// Might the order of its terms decide whether a step overflows? It does in `(a - b) * 1000` of two large values.
+bool may_cancel(const Normalizer& bounds, const Sum& sum) {
+  const size_t parts = sum.terms().size() + (sum.constant() != 0 ? 1 : 0);
+  if (parts < 2) return false;
+  size_t unbounded = 0;
+  for (const Term& term : sum.terms()) {
+    if (bounds.range(term.atom).min > kInt32Min) continue;
+    if (std::abs(term.factor) > 1) return true;
+    ++unbounded;
+  }
+  return unbounded > 1 && parts > 2;
+}
+
 }  // namespace
 
 Sum Normalizer::sum(const Expr& e) const { return recombine(raw_sum(e)); }
@@ -83,7 +97,9 @@ Sum Normalizer::opaque(const Expr& e, std::initializer_list<Sum> operands) const
 Sum Normalizer::raw_sum(const Expr& e) const {
   const auto arg = [&](int index) { return raw_sum(e->args[index]); };
   // Each use of a bound normalises it again, and most such proofs fail, so they must fail soon.
-  const auto at_most = [&](const Sum& a, const Sum& b) { return is_nonnegative(b - a, 4); };
+  const auto at_most = [&](const Sum& a, const Sum& b) {
+    return is_nonnegative(b - a, e->size > kLargestSearched ? 0 : 4);
+  };
   switch (e->op) {
     case Op::Int: return Sum() + Sum(e->integer);
     case Op::Var: {
@@ -334,8 +350,16 @@ Expr Normalizer::simplify(const Expr& e) const {
       if (as_int(condition)) return simplify(e->args[is_int(condition, 1) ? 1 : 2]);
       return with_args(e, {condition, given(condition, e->args[1]), given(negation(condition), e->args[2])});
     }
-    if (is_index(e->type)) return sum(e).to_expr(e->type);
-    if (info(e->op).typing == Typing::Comparison && is_index(e->args[0]->type)) return simplify_comparison(e);
+    if (is_index(e->type)) {
+      const Sum total = sum(e);
+      const Expr normal = total.to_expr(e->type);
+      return normal->size >= e->size && may_cancel(*this, total) ? e : normal;
+    }
+    if (info(e->op).typing == Typing::Comparison && is_index(e->args[0]->type)) {
+      const Expr normal = simplify_comparison(e);
+      const auto is_at_risk = [&](const Expr& side) { return may_cancel(*this, as_sum(side)); };
+      return normal->size >= e->size && std::any_of(normal->args.begin(), normal->args.end(), is_at_risk) ? e : normal;
+    }
     if ((e->op == Op::And || e->op == Op::Or) && e->type == kBool) {
       const Expr first = simplify(e->args[0]);
       if (is_int(first, e->op == Op::And ? 0 : 1)) return first;

@@ -1,6 +1,7 @@
 #include "arith/sum.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace tw {
 namespace {
@@ -44,6 +45,12 @@ Sum& Sum::add(const Sum& other, int64_t factor) {
 }
 
 Expr Sum::to_expr(Type type) const {
+  // Constants that were gathered, or multiplied out, need not fit where the value does.
+  const auto is_long = [](int64_t number) { return std::abs(number) > std::numeric_limits<int32_t>::max(); };
+  if (type == kInt32 && !terms_.empty() &&
+      (is_long(constant_) ||
+       std::any_of(terms_.begin(), terms_.end(), [&](const Term& t) { return is_long(t.factor); })))
+    return cast(type, to_expr(kInt64));
   std::vector<Term> terms = terms_;
   std::stable_sort(terms.begin(), terms.end(), [](const Term& a, const Term& b) { return a.factor > b.factor; });
   const bool constant_leads = terms.empty() || (terms.front().factor < 0 && constant_ != 0);

@@ -6,11 +6,10 @@
 #include "cpu/passes.h"
 #include "ir/number.h"
 #include "ir/tile_ops.h"
+#include "layout/indices.h"
 
 namespace tw::cpu {
 namespace {
-
-Expr wide(const Expr& e) { return cast(kInt64, e); }
 
 /// `sum >= 0`, with no negative term on either side.
 Expr is_nonnegative(const Sum& sum) {
@@ -22,19 +21,19 @@ Expr is_nonnegative(const Sum& sum) {
 }
 
 Expr dot(const Exprs& indices, const Exprs& strides) {
-  Expr offset = wide(0);
-  for (size_t d = 0; d < indices.size(); ++d) offset = offset + wide(indices[d]) * wide(strides[d]);
+  Expr offset = in_int64(0);
+  for (size_t d = 0; d < indices.size(); ++d) offset = offset + in_int64(indices[d]) * in_int64(strides[d]);
   return offset;
 }
 
 /// The position in `shape` of the element that `indices` names in `buffer`.
 Exprs reshape(const Buffer& buffer, const Exprs& indices, const Exprs& shape) {
   if (equal(buffer->shape, shape)) return indices;
-  Expr flat = wide(0);
-  for (size_t d = 0; d < indices.size(); ++d) flat = flat * wide(buffer->shape[d]) + wide(indices[d]);
+  Expr flat = in_int64(0);
+  for (size_t d = 0; d < indices.size(); ++d) flat = flat * in_int64(buffer->shape[d]) + in_int64(indices[d]);
   Exprs position(shape.size());
-  for (size_t d = shape.size(); d-- > 0; flat = flat / wide(shape[d]))
-    position[d] = d == 0 ? flat : flat % wide(shape[d]);
+  for (size_t d = shape.size(); d-- > 0; flat = flat / in_int64(shape[d]))
+    position[d] = d == 0 ? flat : flat % in_int64(shape[d]);
   return position;
 }
 
@@ -167,11 +166,11 @@ class Flattener {
       Expr inside = make_bool(true);
       const auto require = [&](const Sum& index, const Expr& extent) {
         inside = inside && check(index, facts);
-        inside = inside && check(facts.sum(wide(extent)) - index - Sum(1), facts);
+        inside = inside && check(facts.sum(in_int64(extent)) - index - Sum(1), facts);
       };
       if (buffer->space != Space::Global) require(offset, element_count(buffer));
       for (size_t d = 0; d < buffer->rank() && buffer->space == Space::Global; ++d) {
-        require(facts.sum(wide(access->args[d])), buffer->shape[d]);
+        require(facts.sum(in_int64(access->args[d])), buffer->shape[d]);
       }
       return {redirect(access, flat(buffer), {expr(offset.to_expr(kInt64), facts)}), inside};
     } catch (const Sum::Overflow&) {
@@ -189,7 +188,7 @@ class Flattener {
     const Exprs position = reshape(buffer, indices, map->shape);
     Bindings bindings;
     for (size_t d = 0; d < position.size(); ++d) bindings[map->vars[d]] = position[d];
-    return wide(substitute(map->offset, bindings));
+    return in_int64(substitute(map->offset, bindings));
   }
 
   /// What is left to test of `slack >= 0` at the access itself.

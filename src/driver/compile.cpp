@@ -176,6 +176,8 @@ Compiled compile(const Function& function, const Target& target, const Options& 
     run({"order-evaluation", order_evaluation}, kernel, context);
     run({"spell-safe-values", spell_safe_values}, kernel, context);
     run({"pool-shared-memory", pool_shared_memory}, kernel, context);
+    run({"widen-indices", widen_indices}, kernel, context);
+    run({"separate-products", separate_products}, kernel, context);
   }
   if (target.kind() == Target::Kind::Cuda) return compile_for_cuda(std::move(ordered), target, options);
   return compile_for_c(std::move(ordered), context);

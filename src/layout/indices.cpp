@@ -60,11 +60,19 @@ Points all_points(const Exprs& vars, const std::vector<int64_t>& shape) {
   return points_of(vars, shape, numbers);
 }
 
+Expr in_int64(const Expr& e) {
+  const bool may_overflow = e->type == kInt32 && (e->op == Op::Add || e->op == Op::Sub || e->op == Op::Mul);
+  return may_overflow ? call(e->op, {in_int64(e->args[0]), in_int64(e->args[1])}) : cast(kInt64, e);
+}
+
 Expr physical_offset(const Buffer& buffer, const Exprs& indices, const std::optional<IndexMap>& map) {
   // A global offset is exact; lowering narrows it where it can.
   const Type type = buffer->space == Space::Global ? kInt64 : kInt32;
   Expr number = make_int(0, type);
-  for (size_t d = 0; d < indices.size(); ++d) number = number + cast(type, indices[d]) * cast(type, buffer->strides[d]);
+  for (size_t d = 0; d < indices.size(); ++d) {
+    const Expr& stride = buffer->strides[d];
+    number = number + cast(type, indices[d]) * (type == kInt64 ? in_int64(stride) : cast(type, stride));
+  }
   if (!map) return number;
   const auto mapped = [&](const Exprs& at) {
     Bindings bindings;

@@ -19,6 +19,9 @@ Points points_of(const Exprs& vars, const std::vector<int64_t>& shape, const Col
 /// Every point of the shape, in row-major order.
 Points all_points(const Exprs& vars, const std::vector<int64_t>& shape);
 
+/// An extent, a stride or an index as an int64: exact, even if it is a product that int32 cannot hold.
+Expr in_int64(const Expr& e);
+
 /// Where an element lies in its storage, in units of `buffer`'s own type, under its storage's `map` if it has one.
 Expr physical_offset(const Buffer& buffer, const Exprs& indices, const std::optional<IndexMap>& map);
 

@@ -12,7 +12,7 @@ constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
 Expr span_of(const Buffer& buffer, const Placement& placement) {
   if (placement.map) return placement.map->size * std::max(storage_of(buffer)->type.bits() / buffer->type.bits(), 1);
   Exprs last;
-  for (const Expr& extent : buffer->shape) last.push_back(extent - 1);
+  for (const Expr& extent : buffer->shape) last.push_back(in_int64(extent) - 1);
   return maximum(physical_offset(buffer, last, std::nullopt) + 1, 0);
 }
 
@@ -85,9 +85,9 @@ Expr Memory::in_bounds(const Expr& access, const Facts& facts) const {
     const int reach = d + 1 == access->args.size() && access->op == Op::Load
                           ? access->type.lanes / access->buffer->type.lanes - 1
                           : 0;
-    inside = inside && le(0, index) &&
-             lt(index + reach, cast(promote(index->type, access->buffer->shape[d]->type.bits() == 64 ? kInt64 : kInt32),
-                                    access->buffer->shape[d]));
+    const Expr& extent = access->buffer->shape[d];
+    const bool is_long = index->type == kInt64 || extent->type.bits() == 64;
+    inside = inside && le(0, index) && lt(index + reach, is_long ? in_int64(extent) : cast(kInt32, extent));
   }
   return facts.simplify(inside);
 }
