@@ -99,13 +99,14 @@ Code unsigned_bits(Type type, const Code& x) {
 Code convert(Type to, Type from, const Code& x) {
   if (to == kBool) return infix(x, "!=", {"0"}, Binding::Comparison);
   if (to == kPointer || from == kPointer) return converted(to, converted(kInt64, x));
+  if (to.scalar == Scalar::TFloat32) return invoke("tw_to_tf32", {convert(kFloat32, from, x)});
   if (to.is_float()) {
     const bool fits_float = computed_in(from) == kFloat32 || from.bits() < 32;
     if (is_narrow_float(to)) return fits_float ? narrowed(to, x) : from_double(to, converted(kFloat64, x));
     return computed_in(from) == computed_in(to) ? x : converted(to, x);
   }
   if (!from.is_float()) return to.bits() < 32 ? narrowed(to, x) : converted(to, x);
-  const Type wide = to.bits() < 32 ? kInt32 : to;
+  const Type wide = to.bits() >= 32 ? to : to.is_signed() ? kInt32 : kUInt32;
   const std::string limit = format("{}INT{}", wide.is_signed() ? "" : "U", wide.bits());
   return narrowed(
       to, invoke(helper_name("saturate", wide), {x, {wide.is_signed() ? limit + "_MIN" : "0"}, {limit + "_MAX"}}));
@@ -160,6 +161,9 @@ class Writer {
       case Op::String: return {string_literal(e->text)};
       case Op::Var: return {names_.of(e.get())};
       case Op::Load:
+        // A caller's mask may hold any byte, and C takes a bool for 0 or 1.
+        if (type == kBool && e->buffer->space == Space::Global)
+          return infix(prefixed("*(const uint8_t*)", pointer(e)), "!=", {"0"}, Binding::Comparison);
         if (!is_packed(e->buffer)) return element(e);
         return reinterpret(type, type, invoke("tw_load_nibble", {base(e->buffer), value(args[0])}));
       case Op::Address: return converted(kPointer, pointer(e));

@@ -215,6 +215,9 @@ static inline float tw_decode(uint32_t code, int exponent, int fraction, uint32_
     {"tw_from_e4m3", "\nstatic inline float tw_from_e4m3(tw_e4m3 x) { return tw_decode(x, 4, 3, 0x7f); }\n"},
     {"tw_to_e2m1", "\nstatic inline tw_e2m1 tw_to_e2m1(float x) { return (tw_e2m1)tw_encode(x, 2, 1, 7); }\n"},
     {"tw_from_e2m1", "\nstatic inline float tw_from_e2m1(tw_e2m1 x) { return tw_decode(x, 2, 1, 8); }\n"},
+    {"tw_to_tf32", R"(
+static inline float tw_to_tf32(float x) { return tw_pick_f32(x != x, x, tw_float((tw_bits(x) + 0x1000) & ~0x1fffu)); }
+)"},
     {"tw_to_bf16", R"(
 static inline tw_bf16 tw_to_bf16(float x) {
   return (tw_bf16)tw_pick_u32(x != x, 0x7fff, (tw_bits(x) + 0x7fff + (tw_bits(x) >> 16 & 1)) >> 16);

@@ -36,7 +36,7 @@ class KernelPrinter {
         options_(options),
         usage_(usage_of(function, kernel)),
         names_(std::move(names)),
-        exprs_(library) {
+        exprs_(library, kernel.body, options) {
     names_.reserve(usage_.callees);
   }
 

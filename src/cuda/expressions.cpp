@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "arith/facts.h"
 #include "cuda/atomics.h"
 #include "cuda/instructions.h"
 #include "cuda/scalars.h"
@@ -23,17 +24,28 @@ std::string carrier(int bytes) {
 
 bool has_operators(Type type) { return type.lanes == 1 && type.bits() >= 32 && type != kPointer; }
 
+bool is_fusable_product(const Expr& e) {
+  return e->op == Op::Mul && e->type.is_float() && e->type.element_bits() >= 32;
+}
+
 /// Is `value` the stored element combined with something, as `+=` and its kin would do it?
 bool is_update(const Store& store) {
   const Expr& value = store.value;
   const bool combines = value->op == Op::Add || value->op == Op::Sub || value->op == Op::Mul || value->op == Op::Div ||
                         value->op == Op::BitXor || value->op == Op::BitOr || value->op == Op::BitAnd;
   if (!combines || !has_operators(value->type) || fused_product(value) || value->purity != Purity::Pure) return false;
+  if (is_fusable_product(value)) return false;
   const Expr& old = value->args[0];
   return old->op == Op::Load && old->buffer == store.target->buffer && equal(old->args, store.target->args);
 }
 
 }  // namespace
+
+ExprPrinter::ExprPrinter(Library& library, const Stmt& body, const Options& options)
+    : library_(library),
+      numbers_(library),
+      clamps_(library.target().sm() == 90 ? Clamps(body) : Clamps()),
+      protects_products_(!options.fast_math) {}
 
 Codes ExprPrinter::print_all(const Exprs& values) {
   Codes codes;
@@ -105,10 +117,13 @@ std::string ExprPrinter::print(const Store& store) {
 
 // Values.
 
+Code ExprPrinter::operand(const Expr& e) { return is_fusable_product(e) ? arithmetic(e) : print(e); }
+
 Code ExprPrinter::arithmetic(const Expr& e) {
   const Type type = e->type;
   if (const std::optional<int> product = fused_product(e)) {
-    Codes terms = print_all({e->args[*product]->args[0], e->args[*product]->args[1], e->args[1 - *product]});
+    const Exprs& factors = e->args[*product]->args;
+    Codes terms = {operand(factors[0]), operand(factors[1]), operand(e->args[1 - *product])};
     if (e->op == Op::Sub) {
       Code& negated = terms[*product == 0 ? 2 : 0];
       negated = numbers_.apply(Op::Neg, type, {negated});
@@ -119,11 +134,19 @@ Code ExprPrinter::arithmetic(const Expr& e) {
     const int64_t divisor = as_int(e->args[1]).value_or(0);
     if (divisor > 0 && std::has_single_bit(static_cast<uint64_t>(divisor))) {
       const bool divides = e->op == Op::FloorDiv;
-      const int64_t operand = divides ? std::countr_zero(static_cast<uint64_t>(divisor)) : divisor - 1;
-      return numbers_.apply(divides ? Op::Shr : Op::BitAnd, type, {print(e->args[0]), integer_literal(operand)});
+      const int64_t bits = divides ? std::countr_zero(static_cast<uint64_t>(divisor)) : divisor - 1;
+      return numbers_.apply(divides ? Op::Shr : Op::BitAnd, type, {print(e->args[0]), integer_literal(bits)});
     }
   }
-  Codes operands = print_all(e->args);
+  if (clamps_.is_tested_by(e)) {
+    const Code differing = invoke(kInt32, "tw::differing_bits", print_all(e->args));
+    return infix(type, differing, info(e->op).name, integer_literal(0));
+  }
+  // Through these, a product could still reach a sum.
+  const bool is_transparent = e->op == Op::Select || e->op == Op::Neg || e->op == Op::Cast;
+  Codes operands;
+  for (const Expr& arg : e->args)
+    operands.push_back(is_transparent && type.element_bits() >= 32 ? print(arg) : operand(arg));
   if (e->op == Op::Select && type == kPointer) {
     for (size_t arm = 1; arm < operands.size(); ++arm) operands[arm] = pointer_to("void", operands[arm]);
   }
@@ -136,6 +159,11 @@ Code ExprPrinter::conversion(const Expr& e) {
     const Codes halves = print_all(value->args);
     return numbers_.convert_pair(e->type, halves[0], halves[1]);
   }
+  // An integer that float32 holds exactly needs no care against rounding twice.
+  constexpr int64_t kExactInFloat32 = 1 << 24;
+  if (is_narrow_float(e->type) && value->type == kInt32 &&
+      Facts().range(value).inside(-kExactInFloat32, kExactInFloat32))
+    return convert(e->type, convert(kFloat32, print(value)));
   return arithmetic(e);
 }
 
@@ -202,6 +230,9 @@ Code ExprPrinter::print(const Expr& e) {
     case Op::Address: return pointer(e);
     case Op::Cast: return conversion(e);
     case Op::Bitcast: return numbers_.bitcast(type, print(args[0]));
+    case Op::Mul:
+      if (!protects_products_ || !is_fusable_product(e)) return arithmetic(e);
+      return numbers_.apply(Op::Math, type, {operand(args[0]), operand(args[1])}, "mul_rn");
     case Op::Math:
     case Op::Select: return arithmetic(e);
     case Op::Pack: return numbers_.pack(type, print_all(args));

@@ -3,15 +3,18 @@
 
 #include <map>
 
+#include "cuda/clamps.h"
 #include "cuda/numbers.h"
 #include "ir/function.h"
 #include "ir/stmt.h"
+#include "target/options.h"
 
 namespace tw::cuda {
 
 class ExprPrinter {
  public:
-  explicit ExprPrinter(Library& library) : library_(library), numbers_(library) {}
+  /// For the expressions of `body`.
+  ExprPrinter(Library& library, const Stmt& body, const Options& options);
 
   /// From now on `var` prints as `code`.
   void bind(const Expr& var, Code code) { vars_[var] = std::move(code); }
@@ -38,6 +41,8 @@ class ExprPrinter {
   Code place(const Expr& access, Type type, std::string_view seen_as = {});
   Code read(const Expr& load);
 
+  /// Of an operation that cannot be fused with it, so that a product needs no protection.
+  Code operand(const Expr& e);
   Code arithmetic(const Expr& e);
   Code conversion(const Expr& e);
   Code shuffle(const Expr& e, std::string_view intrinsic);
@@ -47,6 +52,8 @@ class ExprPrinter {
 
   Library& library_;
   Numbers numbers_;
+  Clamps clamps_;
+  bool protects_products_;  ///< The device compiler would fuse one with any sum that it reaches, even through a name.
   std::map<Expr, Code, ByAge> vars_;
   std::map<Buffer, std::string, ByAge> buffers_;
   std::set<Expr, ByAge> tensor_maps_;

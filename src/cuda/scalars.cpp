@@ -71,6 +71,8 @@ Code math_function(std::string_view name, Type result, const Codes& operands) {
   TW_CHECK(function != nullptr);
   if (name == "minimum" || name == "maximum")
     return invoke(result, format("tw::{}{}", name, is_double ? "" : "f"), operands);
+  if (name == "ldexp")
+    return invoke(result, is_double ? "ldexp" : "ldexpf", {operands[0], as_type(kInt32, operands[1])});
   if (name.starts_with("fma_"))
     return invoke(result, format("__fma{}{}", is_double ? "" : "f", name.substr(name.find('_'))), operands);
   if (name.ends_with("_rn") || function->is_directed())
@@ -101,6 +103,7 @@ Code convert(Type type, const Code& value) {
   const Type from = value.type;
   if (from == type) return value;
   if (is_narrow_float(from)) return convert(type, invoke(kFloat32, format("tw::{}_to_float", ptx_name(from)), {value}));
+  if (type.scalar == Scalar::TFloat32) return invoke(type, "tw::float_to_tf32", {convert(kFloat32, value)});
   if (is_narrow_float(type)) {
     // An integer that float32 cannot hold lies beyond all but these two formats anyway.
     const bool has_wide_range = type.scalar == Scalar::BFloat16 || type.scalar == Scalar::Float8E8M0;

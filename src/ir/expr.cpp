@@ -72,10 +72,32 @@ Type atomic_type(Op op, Exprs& args) {
   return args[1]->type;
 }
 
+/// Sums of bools count, and what is computed from tfloat32 values has all of float32's bits.
+void widen_to_compute(Op op, Exprs& args) {
+  const bool counts = op == Op::Add || op == Op::Sub || op == Op::Neg || info(op).typing == Typing::Integers;
+  const bool rounds =
+      op == Op::Add || op == Op::Sub || op == Op::Mul || op == Op::Div || op == Op::Fma || op == Op::Math;
+  const Type type = promote_all(args);
+  if (!(counts && type.is_bool()) && !(rounds && type.scalar == Scalar::TFloat32)) return;
+  for (Expr& arg : args) arg = cast((type.is_bool() ? kInt32 : kFloat32).with_lanes(type.lanes), arg);
+}
+
+/// By its bits, since arithmetic would not keep a NaN's payload.
+Expr with_sign_of(const Expr& magnitude, const Expr& sign) {
+  const int bits = magnitude->type.element_bits();
+  const Type word = *parse_type(format("uint{}", bits)), words = word.with_lanes(magnitude->type.lanes);
+  const uint64_t top = uint64_t{1} << (bits - 1);
+  const auto part = [&](const Expr& value, uint64_t mask) {
+    return call(Op::BitAnd, {bitcast(words, value), make_int(static_cast<int64_t>(mask), word)});
+  };
+  return bitcast(magnitude->type, call(Op::BitOr, {part(magnitude, top - 1), part(sign, top)}));
+}
+
 /// Converts the operands as the operation's Typing says, and returns the result's type.
 Type check_operands(Op op, Exprs& args) {
   const auto promoted = [&](const auto& allowed, std::string_view kind, std::string remedy) {
-    const Type type = promote_all(args);
+    widen_to_compute(op, args);
+    const Type type = args.front()->type;
     if (!allowed(type))
       throw KernelError({}, format("`{}` needs {}, not {}", info(op).name, kind, type), std::move(remedy));
     return type;
@@ -204,11 +226,13 @@ Expr math(std::string name, Exprs args) {
   if (function == nullptr || function->operands != std::ssize(args)) {
     throw KernelError({}, format("there is no function `{}` of {} operands", name, args.size()));
   }
-  Type type = promote_all(args);
+  widen_to_compute(Op::Math, args);
+  Type type = args.front()->type;
   if (!type.is_float()) {
     type = kFloat32.with_lanes(type.lanes);
     for (Expr& arg : args) arg = cast(type, arg);
   }
+  if (name == "copysign" && type.scalar != Scalar::Float8E8M0) return with_sign_of(args[0], args[1]);
   return finish({.op = Op::Math, .type = type, .args = std::move(args), .text = std::move(name)});
 }
 

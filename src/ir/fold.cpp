@@ -20,8 +20,8 @@ Expr fold_integers(Op op, Type type, const Exprs& args) {
   if (op == Op::BitNot && type.is_bool()) return make_bool(a == 0);
   const std::optional<int64_t> value = apply_integer(op, a, b);
   if (!value) return {};
-  // A product of extents means the number, not its low 32 bits.
-  const bool grows = op == Op::Mul && type == kInt32;
+  // Arithmetic on extents means the number, not its low 32 bits.
+  const bool grows = (op == Op::Add || op == Op::Sub || op == Op::Mul || op == Op::Neg) && type == kInt32;
   return grows ? Expr(*value) : make_int(*value, type);
 }
 
@@ -80,6 +80,29 @@ Expr fold_not(const Expr& e) {
   return e->op == Op::Lt ? le(b, a) : lt(b, a);
 }
 
+/// `e`, computed in the narrow integer `type`, if its leaves are of that type and no step looks at the bits above.
+Expr computed_in(Type type, const Expr& e) {
+  if (e->op == Op::Int) return make_int(e->integer, type);
+  if (e->op == Op::Cast) return e->args[0]->type == type ? e->args[0] : Expr();
+  const bool carries_only_upwards = e->op == Op::Add || e->op == Op::Sub || e->op == Op::Mul || e->op == Op::Neg ||
+                                    (e->op >= Op::BitAnd && e->op <= Op::BitNot);
+  if (!carries_only_upwards) return {};
+  Exprs args;
+  for (const Expr& arg : e->args) {
+    args.push_back(computed_in(type, arg));
+    if (!args.back()) return {};
+  }
+  return call(e->op, std::move(args));
+}
+
+/// A double that every narrower format rounds as it would the integer itself.
+template <class Integer>
+double rounded_to_odd(Integer value) {
+  constexpr Integer kDropped = (1 << 11) - 1;
+  const bool is_inexact = std::abs(static_cast<double>(value)) >= 0x1p53 && (value & kDropped) != 0;
+  return static_cast<double>(is_inexact ? (value & ~kDropped) | (kDropped + 1) : value);
+}
+
 }  // namespace
 
 std::optional<int64_t> apply_integer(Op op, int64_t a, int64_t b) {
@@ -133,11 +156,12 @@ Expr fold_cast(Type type, const Expr& value) {
   if (type.lanes != 1 || type == kPointer) return {};
   if (value->op == Op::Int) {
     if (!type.is_float()) return make_int(value->integer, type);
-    const bool top_half = value->type == kUInt64 && value->integer < 0;
-    return make_float(
-        top_half ? static_cast<double>(static_cast<uint64_t>(value->integer)) : static_cast<double>(value->integer),
-        type);
+    const auto as_float = [&](auto number) {
+      return make_float(type == kFloat64 ? static_cast<double>(number) : rounded_to_odd(number), type);
+    };
+    return value->type == kUInt64 ? as_float(static_cast<uint64_t>(value->integer)) : as_float(value->integer);
   }
+  if (value->type == kInt32 && type.is_integer() && type.bits() < 32) return computed_in(type, value);
   if (value->op != Op::Float) return {};
   if (type.is_float()) return make_float(value->real, type);
   if (type.is_bool()) return make_bool(value->real != 0);

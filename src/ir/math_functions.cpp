@@ -38,6 +38,7 @@ constexpr auto kFunctions = std::to_array<MathFunction>({
     {"rsqrt", 1, [](double x, double) { return 1 / std::sqrt(x); }},
     {"pow", 2, [](double x, double y) { return std::pow(x, y); }},
     {"fmod", 2, [](double x, double y) { return std::fmod(x, y); }},
+    {"ldexp", 2, [](double x, double y) { return std::ldexp(x, static_cast<int>(y)); }},
     {"copysign", 2, [](double x, double y) { return std::copysign(x, y); }},
     {"atan2", 2, [](double x, double y) { return std::atan2(x, y); }},
     // IEEE 754's, which keep a NaN.

@@ -57,6 +57,8 @@ double decode_small(const SmallFloat& format, uint64_t bits) {
   return sign * std::ldexp(steps, std::max(exponent, 1) - format.bias() - format.mantissa_bits);
 }
 
+constexpr uint64_t kTf32Unit = 1 << 13;  ///< Its last place, among float32's bits.
+
 constexpr int kE8M0Bias = 127, kE8M0Nan = 255;
 
 uint64_t encode_e8m0(double value) {
@@ -73,8 +75,11 @@ uint64_t encode_e8m0(double value) {
 uint64_t encode_float(Scalar format, double value) {
   switch (format) {
     case Scalar::Float64: return std::bit_cast<uint64_t>(value);
-    case Scalar::Float32:
-    case Scalar::TFloat32: return std::bit_cast<uint32_t>(static_cast<float>(value));
+    case Scalar::Float32: return std::bit_cast<uint32_t>(static_cast<float>(value));
+    case Scalar::TFloat32: {
+      const uint64_t bits = encode_float(Scalar::Float32, value);
+      return std::isnan(value) ? bits : (bits + kTf32Unit / 2) & -kTf32Unit;
+    }
     case Scalar::Float8E8M0: return encode_e8m0(value);
     default: return encode_small(describe(format), value);
   }
@@ -98,8 +103,8 @@ double decode_float(Scalar format, uint64_t bits) {
 double largest_finite(Scalar format) {
   switch (format) {
     case Scalar::Float64: return std::numeric_limits<double>::max();
-    case Scalar::Float32:
-    case Scalar::TFloat32: return std::numeric_limits<float>::max();
+    case Scalar::Float32: return std::numeric_limits<float>::max();
+    case Scalar::TFloat32: return decode_float(format, 0x7f800000 - kTf32Unit);
     case Scalar::Float8E8M0: return decode_float(format, kE8M0Nan - 1);
     default: return decode_float(format, describe(format).largest);
   }

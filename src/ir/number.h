@@ -8,7 +8,7 @@
 namespace tw {
 
 /// The bits of `value` in a float format, as the language converts: to nearest even, saturating for the 8- and 4-bit
-/// formats, and upwards for e8m0.
+/// formats, upwards for e8m0, and with ties away from zero for tfloat32.
 uint64_t encode_float(Scalar format, double value);
 /// Likewise of a literal, which is no conversion: an infinity stays one in every format that has it.
 uint64_t encode_literal(Scalar format, double value);

@@ -164,7 +164,8 @@ class Flattener {
   Reg convert(Type to, Type from, Reg reg) {
     if (to == from) return reg;
     // Every narrower float is exact in float32.
-    if (from.is_float() && from.bits() < 32 && to != kFloat32) {
+    const bool is_narrow = from.is_float() && from.bits() < 32;
+    if ((is_narrow && to != kFloat32) || (to.scalar == Scalar::TFloat32 && from != kFloat32)) {
       return convert(to, kFloat32, convert(kFloat32, from, reg));
     }
     return compute(Op::Cast, to, {reg}, from);
@@ -263,7 +264,7 @@ class Flattener {
     for (int lane = 0; lane < e->type.lanes; ++lane) {
       Regs operands;
       for (const Regs& arg : args) operands.push_back(element(arg, lane));
-      regs.push_back(e->op == Op::Cast ? convert(plain(e->type), type, operands[0]) : arithmetic(e, type, operands));
+      regs.push_back(e->op == Op::Cast ? convert(e->type.element(), type, operands[0]) : arithmetic(e, type, operands));
     }
     return regs;
   }

@@ -103,7 +103,7 @@ def test_integer_arithmetic(run, dtype):
         "clz": (lambda a, b: T.clz(a), lambda a, b: bits - (a % 2**bits).bit_length()),
     }
     if bits < 32:
-        table["wraps before it divides"] = (lambda a, b: (a * b) // eight, lambda a, b: wrapped(a * b) // 8)
+        table["wraps only when it is stored"] = (lambda a, b: (a - b) // eight, lambda a, b: (a - b) // 8)
 
     def wrapped(value):
         return (value - limits.min) % 2**bits + limits.min

@@ -96,7 +96,7 @@ MISTAKES = [
     ("with T.ws(1): pass", ValueError, "the block has 128 threads"),
     ("with T.Kernel(2): pass", RuntimeError, "inside another"),
     ("x = T.const('x')", RuntimeError, "only in an eager function"),
-    ("N[0] = T.cast(n, 'float16', round='rs')", NotImplementedError, "round='rs'"),
+    ("N[0] = T.cast(n, 'float16', round='rs', rbits=n)", NotImplementedError, "round='rs'"),
 ]
 
 

@@ -50,6 +50,8 @@ class Settings:
         if options.get("fast_math") or nvcc_flags.FAST_MATH in translated:
             options["fast_math"] = True
             translated = [nvcc_flags.FAST_MATH, *(flag for flag in translated if flag != nvcc_flags.FAST_MATH)]
+        if [flag for flag in translated if flag.startswith("--fmad=")][-1:] == ["--fmad=false"]:
+            options["fuse_products"] = False
         if options.get("line_directives") or env.TILEWRIGHT_LINE_INFO or nvcc_flags.LINE_INFO in translated:
             options["line_directives"] = True
             translated = [*(flag for flag in translated if flag != nvcc_flags.LINE_INFO), nvcc_flags.LINE_INFO]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
 from typing import Any
 
 from tilewright._core import ir
-from tilewright.errors import KernelTypeError, KernelValueError, KernelWarning, NotTracingError, UnsupportedError
+from tilewright.errors import KernelTypeError, KernelValueError, UnsupportedError
+from tilewright.language._rounding import MODES, rounded
 from tilewright.tracing.dtypes import BOOL
 from tilewright.tracing.expressions import (
     Expr,
@@ -17,11 +17,13 @@ from tilewright.tracing.expressions import (
     IntImm,
     Literal,
     StaticInt,
+    apply,
     as_condition,
     as_dtype,
     as_expr,
     bitwise,
     call,
+    combine,
     convert,
     exact,
     is_scalar,
@@ -31,10 +33,11 @@ from tilewright.tracing.expressions import (
     static_int,
     wrap,
 )
-from tilewright.tracing.state import current
+from tilewright.tracing.state import once
 
 __all__ = [
     "And",
+    "Broadcast",
     "Cast",
     "FloatImm",
     "IntImm",
@@ -55,6 +58,7 @@ __all__ = [
     "cdiv",
     "ceildiv",
     "clamp",
+    "clamp_symmetric",
     "clz",
     "extract_lane",
     "fabs",
@@ -83,46 +87,67 @@ __all__ = [
 ]
 
 
-def restated(result: Expr, dtype: Any) -> Expr:
-    """A function's `dtype=` only repeats what its operands decide. One that says otherwise is warned of."""
-    if dtype and as_dtype(dtype) != result.dtype:
-        message = f"dtype={dtype} converts nothing, and `{result}` is {result.dtype}: use T.cast on the operands"
-        try:
-            current().warn(message)
-        except NotTracingError:
-            warnings.warn(message, KernelWarning, stacklevel=3)
-    return result
+def in_dtype(function: Callable[..., Expr], dtype: Any, *values: Any) -> Expr:
+    """The result of `function` as the `dtype=` that its caller gave. If that is the wider, it is also computed so."""
+    result = function(*values)
+    if not dtype or as_dtype(dtype) == result.dtype:
+        return result
+    kind = as_dtype(dtype)
+    is_wider = kind.is_float == result.dtype.is_float and kind.bits > result.dtype.bits
+    return convert(function(*(convert(value, kind) for value in values)) if is_wider else result, kind)
 
 
-def _function(op: str) -> Callable[..., Expr]:
-    def function(*values: Any, dtype: Any = None) -> Expr:
-        return restated(call(op, *values), dtype)
+def unary(operation: Callable[[Any], Expr]) -> Callable[..., Expr]:
+    def function(x: Any, dtype: Any = None) -> Expr:
+        return in_dtype(operation, dtype, x)
 
     return function
 
 
-def _bitwise(op: str) -> Callable[..., Expr]:
+def binary(operation: Callable[[Any, Any], Expr]) -> Callable[..., Expr]:
     def function(x: Any, y: Any, dtype: Any = None) -> Expr:
-        return restated(bitwise(op, x, y), dtype)
+        return in_dtype(operation, dtype, x, y)
+
+    return function
+
+
+def _division(operation: Callable[[Any, Any], Expr]) -> Callable[..., Expr]:
+    def function(a: Any, b: Any, dtype: Any = None) -> Expr:
+        return in_dtype(operation, dtype, a, b)
 
     return function
 
 
 def _folding(op: str) -> Callable[..., Expr]:
     def function(a: Any, b: Any, *more: Any, dtype: Any = None) -> Expr:
-        return restated(functools.reduce(functools.partial(call, op), more, call(op, a, b)), dtype)
+        return in_dtype(lambda *values: reduce(partial(call, op), values), dtype, a, b, *more)
 
     function.__qualname__ = op
     return function
 
 
-floordiv, floormod, truncdiv, truncmod = map(_function, ("//", "%", "trunc_div", "trunc_mod"))
-bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = map(_bitwise, ("&", "|", "^", "<<", ">>"))
-popcount, add2, sub2, mul2 = map(_function, ("popcount", "+", "-", "*"))
-abs = fabs = abs2 = _function("abs")
-fma = fma2 = _function("fma")
-min = Min = min2 = _folding("min")
-max = Max = max2 = _folding("max")
+def _remainder(a: Any, b: Any) -> Expr:
+    return apply("fmod", a, b) if as_expr(a).dtype.is_float or as_expr(b).dtype.is_float else call("trunc_mod", a, b)
+
+
+floordiv, floormod, truncdiv = (_division(partial(call, op)) for op in ("//", "%", "trunc_div"))
+truncmod = _division(_remainder)
+bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = (
+    binary(partial(bitwise, op)) for op in ("&", "|", "^", "<<", ">>")
+)
+add2, sub2, mul2, min2, max2 = (binary(partial(call, op)) for op in ("+", "-", "*", "min", "max"))
+abs = fabs = abs2 = unary(partial(call, "abs"))
+popcount = unary(lambda x: call("popcount", exact(as_expr(x))))
+min = Min = _folding("min")
+max = Max = _folding("max")
+
+
+def fma(x: Any, y: Any, z: Any, dtype: Any = None) -> Expr:
+    """x * y + z, rounded once."""
+    return in_dtype(partial(call, "fma"), dtype, x, y, z)
+
+
+fma2 = fma
 
 
 def bitwise_not(x: Any) -> Expr:
@@ -131,12 +156,12 @@ def bitwise_not(x: Any) -> Expr:
 
 def clz(x: Any) -> Expr:
     """The number of zero bits above the highest one."""
-    return convert(call("leading_zeros", x), "int32")
+    return convert(call("leading_zeros", exact(as_expr(x))), "int32")
 
 
 def pow(x: Any, y: Any, dtype: Any = None) -> Expr:
     """A constant exponent that is a natural number multiplies repeatedly."""
-    return restated(power(x, y), dtype)
+    return in_dtype(lambda base: power(base, y), dtype, x)
 
 
 def And(a: Any, b: Any) -> Expr:
@@ -155,9 +180,9 @@ def likely(cond: Any) -> Any:
     return cond
 
 
-def if_then_else(cond: Any, t: Any, f: Any) -> Expr:
+def if_then_else(cond: Any, t: Any, f: Any, dtype: Any = None) -> Expr:
     """`t` or `f`, promoted to one dtype. Only the chosen one is evaluated."""
-    return select(cond, t, f)
+    return in_dtype(partial(select, cond), dtype, t, f)
 
 
 def Select(condition: Any, true_value: Any, false_value: Any) -> Expr:
@@ -183,28 +208,65 @@ def align_up(x: Any, y: Any) -> Any:
 
 def clamp(dst: Any, min_val: Any, max_val: Any) -> Expr:
     """min(max(dst, min_val), max_val), or NaN if any of the three is."""
-    plain = call("min", call("max", dst, min_val), max_val)
     values = [as_expr(value) for value in (dst, min_val, max_val)]
     if all(not x.dtype.is_float or (isinstance(x, Literal) and not math.isnan(x)) for x in values):
-        return plain
-    x, low, high = (convert(value, plain.dtype).node for value in (dst, min_val, max_val))
-    return wrap(ir.math("minimum", [ir.math("maximum", [x, low]), high]))
+        return call("min", call("max", dst, min_val), max_val)
+
+    def build(nodes: list[ir.Expr]) -> ir.Expr:
+        kind = as_dtype(ir.call("min", [ir.call("max", nodes[:2]), nodes[2]]).type_name)
+        x, low, high = (ir.cast(kind.type, node) for node in nodes)
+        return ir.math("minimum", [ir.math("maximum", [x, low]), high])
+
+    return combine(build, (dst, min_val, max_val))
+
+
+def clamp_symmetric(x: Any, limit: Any) -> Expr:
+    """`x` with its magnitude cut to `limit`, which is positive; NaN if either is."""
+    value = once(x)
+    kind = value.dtype
+    if kind.scalar not in ("float16", "bfloat16", "float32"):
+        raise KernelTypeError("T.clamp_symmetric requires float16, bfloat16, or float32 operands")
+    if isinstance(limit, Expr) and limit.dtype.scalar != kind.scalar:
+        raise KernelTypeError("T.clamp_symmetric requires matching operand dtypes", "convert the limit with T.cast")
+    return apply("copysign", apply("minimum", call("abs", value), convert(limit, kind)), value)
 
 
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Expr:
-    """Converts: to an integer by truncating, to a float by rounding to nearest even, saturating at 8 bits or fewer."""
-    target = as_dtype(dtype)
-    if rbits is not None:
-        raise UnsupportedError("T.cast with rbits is not supported", "leave it out, to round to nearest")
-    if round not in ("", "rn", None):
-        raise UnsupportedError(f"T.cast with round={round!r} is not supported", "leave it out, to round to nearest")
+    """Converts: to an integer by truncating, to a float by rounding to nearest, saturating at 8 bits or fewer.
+
+    `round` is "rn" (to nearest even), "rz" (towards zero), "rp" (upwards) or "rm" (downwards).
+    """
+    target, mode = as_dtype(dtype), round or ""
+    if mode not in ("", "rs", *MODES):
+        raise KernelValueError(f"Invalid round {mode!r}", f"use one of {', '.join(MODES)}")
+    if not isinstance(sat, bool):
+        raise KernelValueError(f"Invalid sat {sat!r}", "use True or False")
+    if (mode == "rs") != (rbits is not None):
+        raise KernelValueError(
+            "rbits is required when round='rs'" if rbits is None else "rbits is only valid with round='rs'"
+        )
+    if mode == "rs":
+        raise UnsupportedError(
+            "T.cast with round='rs' and rbits is not supported", "leave them out, to round to nearest"
+        )
     if not sat and target.is_float and target.bits <= 8:
         raise UnsupportedError(f"T.cast to {target} always saturates", "leave out sat=False")
-    return convert(value, target)
+    return rounded(value, target, mode, sat) if mode else convert(value, target)
 
 
-def Cast(dtype: Any, value: Any) -> Expr:
-    return convert(value, dtype)
+def Cast(dtype: Any, value: Any, annotations: Mapping[str, Any] | None = None) -> Expr:
+    """`annotations` holds T.cast's further arguments."""
+    options = {
+        key: given if key == "rbits" else getattr(given, "value", given) for key, given in (annotations or {}).items()
+    }
+    if "sat" in options:
+        options["sat"] = bool(options["sat"])
+    return cast(value, dtype, **options)
+
+
+def Broadcast(value: Any, lanes: int) -> Expr:
+    """A vector with `value` in every lane."""
+    return convert(once(value), as_expr(value).dtype.with_lanes(require_int(lanes, "a vector's number of lanes")))
 
 
 def reinterpret(value: Any, dtype: Any) -> Expr:
@@ -229,7 +291,7 @@ def _limits(dtype: Any) -> tuple[Any, Any]:
     kind = as_dtype(dtype)
     if kind.is_float:
         largest = ir.largest_finite(kind.type)
-        return -largest, largest
+        return 0.0 if kind.scalar == "float8_e8m0fnu" else -largest, largest  # It has no sign, and 0 becomes its least.
     if kind is BOOL:
         return False, True
     if not kind.is_integer:
@@ -244,5 +306,5 @@ def max_value(dtype: Any) -> Expr:
 
 
 def min_value(dtype: Any) -> Expr:
-    """The most negative finite value."""
+    """The least finite value."""
     return convert(_limits(dtype)[0], dtype)

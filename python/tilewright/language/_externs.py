@@ -9,11 +9,10 @@ from tilewright._core import ir
 from tilewright.errors import KernelTypeError
 from tilewright.language import _warps
 from tilewright.language._arithmetic import reinterpret
-from tilewright.language._functions import apply
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Address, Buffer, Region, access_named, as_element
 from tilewright.tracing.dtypes import FLOAT32, HANDLE, UINT32, UINT64, VOID
-from tilewright.tracing.expressions import Expr, as_dtype, call, convert, node_of, select, wrap
+from tilewright.tracing.expressions import Expr, apply, as_dtype, call, convert, node_of, select, wrap
 from tilewright.tracing.state import Operation, once
 
 __all__ = [

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError
-from tilewright.language._arithmetic import restated
+from tilewright.language._arithmetic import binary, in_dtype, unary
+from tilewright.language._rounding import stepped
 from tilewright.tracing.dtypes import FLOAT32, FLOAT64
-from tilewright.tracing.expressions import Expr, as_expr, call, convert, operands, wrap
+from tilewright.tracing.expressions import Expr, apply, as_expr, call, convert, select
 from tilewright.tracing.state import once
 
-_EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fmod copysign atan2 hypot".split() + [
+_EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fast_rcp".split() + [
     f"{inverse}{name}{hyperbolic}"
     for inverse in ("", "a")
     for name in ("sin", "cos", "tan")
@@ -22,24 +23,24 @@ _EXACT = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf fmod copysign atan2
 _APPROXIMATE = "exp exp10 log log2 log10 sin cos tan".split()
 
 
-def apply(name: str, *values: Any) -> Expr:
-    return wrap(ir.math(name, operands(values)))
-
-
-def _function(name: str) -> Callable[..., Expr]:
-    def function(*values: Any, dtype: Any = None) -> Expr:
-        return restated(apply(name, *values), dtype)
-
+def _named(name: str, function: Callable[..., Expr]) -> Callable[..., Expr]:
     function.__name__ = function.__qualname__ = name
     return function
+
+
+def _of_pair(operation: Callable[[Any, Any], Expr]) -> Callable[..., Expr]:
+    def function(x1: Any, x2: Any, dtype: Any = None) -> Expr:
+        return in_dtype(operation, dtype, x1, x2)
+
+    return function
+
+
+def _as_float(x: Any) -> Expr:
+    return as_expr(x) if as_expr(x).dtype.is_float else convert(x, FLOAT32.with_lanes(as_expr(x).dtype.lanes))
 
 
 def _rounding(name: str) -> Callable[..., Expr]:
-    def function(x: Any, dtype: Any = None) -> Expr:
-        return restated(apply(name, x) if as_expr(x).dtype.is_float else as_expr(x), dtype)
-
-    function.__name__ = function.__qualname__ = name
-    return function
+    return _named(name, unary(lambda x: apply(name, x) if as_expr(x).dtype.is_float else as_expr(x)))
 
 
 floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "nearbyint"))
@@ -49,13 +50,31 @@ _ROUNDING_MODES = {"ties-to-even": nearbyint, "ties-away-from-zero": _rounding("
 def round(x: Any, rounding_mode: str = "ties-to-even", dtype: Any = None) -> Expr:
     if rounding_mode not in _ROUNDING_MODES:
         raise KernelValueError(f"{rounding_mode!r} is no rounding mode", f"use {' or '.join(_ROUNDING_MODES)}")
-    return restated(_ROUNDING_MODES[rounding_mode](x), dtype)
+    return _ROUNDING_MODES[rounding_mode](x, dtype)
 
 
-def sigmoid(x: Any, dtype: Any = None) -> Expr:
-    value = as_expr(x) if as_expr(x).dtype.is_float else convert(x, FLOAT32)
-    one = convert(1, value.dtype)
-    return restated(one / (one + apply("exp", -value)), dtype)
+def _sigmoid(x: Any) -> Expr:
+    return 1 / (1 + apply("exp", -_as_float(x)))
+
+
+def _ldexp(x: Any, exponent: Any) -> Expr:
+    value, power = _as_float(x), as_expr(exponent)
+    # Beyond these, every float64 overflows or vanishes anyway.
+    steps = call("max", call("min", convert(power, FLOAT32.with_lanes(power.dtype.lanes)), 4096), -4096)
+    return convert(apply("ldexp", value, steps), value.dtype)
+
+
+def _nextafter(start: Any, goal: Any) -> Expr:
+    start, goal = (once(value) if isinstance(value, Expr) else value for value in (start, goal))
+    # A Python number only shows the way, so it does not widen the result.
+    kinds = [_as_float(value) for value in (start, goal) if isinstance(value, Expr)] or [_as_float(start)]
+    kind = call("max", kinds[0], kinds[-1]).dtype
+    if kind.lanes > 1 or kind == "float8_e8m0fnu":
+        raise KernelTypeError(f"T.nextafter is not supported for {kind}")
+    x, y = convert(start, kind), convert(goal, kind)
+    least = convert(apply("copysign", stepped(convert(0, kind), True), y), kind)
+    neighbour = select(x == 0, least, stepped(x, (x < y) == (x > 0)))
+    return select(call("or", x < y, y < x), neighbour, select(x == x, y, x))
 
 
 def isnan(x: Any) -> Expr:
@@ -109,7 +128,7 @@ def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Expr:
 
 
 def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Expr:
-    return _rounded("div", (convert(1, as_expr(x).dtype), x), rounding_mode)
+    return _rounded("div", (1, x), rounding_mode)
 
 
 def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
@@ -130,10 +149,16 @@ def fmul(x: Any, y: Any) -> Expr:
     return ieee_mul(x, y)
 
 
-_GENERATED = {
-    **{name: _function(name) for name in (*_EXACT, "fast_rcp")},
-    **{f"__{name}": _function(f"fast_{name}") for name in _APPROXIMATE},
+_FUNCTIONS = {
+    **{name: unary(partial(apply, name)) for name in _EXACT},
+    **{f"__{name}": unary(partial(apply, f"fast_{name}")) for name in _APPROXIMATE},
+    **{name: _of_pair(partial(apply, name)) for name in ("copysign", "atan2", "hypot")},
+    "fmod": binary(partial(apply, "fmod")),
+    "ldexp": _of_pair(_ldexp),
+    "nextafter": _of_pair(_nextafter),
+    "sigmoid": unary(_sigmoid),
 }
+_GENERATED = {name: _named(name, function) for name, function in _FUNCTIONS.items()}
 globals().update(_GENERATED)
 
 __all__ = [
@@ -154,6 +179,5 @@ __all__ = [
     "isnan",
     "nearbyint",
     "round",
-    "sigmoid",
     "trunc",
 ]

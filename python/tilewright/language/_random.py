@@ -7,13 +7,13 @@ from typing import Any
 
 from tilewright.errors import KernelError, KernelValueError, UnsupportedError
 from tilewright.language._allocation import lasting_cell
-from tilewright.language._functions import apply
 from tilewright.language._launch import get_block_binding, get_thread_binding, get_thread_extent
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Element
 from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, UINT32, UINT64
-from tilewright.tracing.expressions import Expr, call, convert, select
+from tilewright.tracing.expressions import Expr, apply, call, convert, select
 from tilewright.tracing.frames import Branch, open_guard
+from tilewright.tracing.loops import ParallelLoop
 
 __all__ = ["rng_init", "rng_rand", "rng_rand_float"]
 
@@ -77,14 +77,14 @@ class _Stream:
         """Above 0, and up to `scale`."""
         return convert(self.word(), FLOAT32) * (scale * 2**-32) + scale * 2**-33
 
-    def _fine_uniform(self, scale: float = 1.0) -> Expr:
+    def fine_uniform(self, scale: float = 1.0) -> Expr:
         """As `uniform`, with 53 bits from two words."""
         low, high = convert(self.word(), UINT64), convert(self.word(), UINT64)
         return convert(low ^ high << 21, FLOAT64) * FLOAT64(scale * 2**-53) + FLOAT64(scale * 2**-54)
 
     def normal(self, kind: Any) -> Expr:
         """Box and Muller's method yields two values; the second waits for the next draw."""
-        uniform, speed = (self.uniform, "fast_") if kind is FLOAT32 else (self._fine_uniform, "")
+        uniform, speed = (self.uniform, "fast_") if kind is FLOAT32 else (self.fine_uniform, "")
         spare, has_spare = self._spares[kind]
         result, branch = _cell("normal", kind), Branch(self.trace, ~has_spare)
         result.store(spare)
@@ -115,6 +115,15 @@ def _stream(what: str) -> _Stream:
     return stream
 
 
+def _draws_in_pairs() -> bool:
+    """Does each thread take pairs of iterations here? cuRAND gives 53 bits to doubles drawn in pairs, else 32."""
+    trace = state.current()
+    loop = trace.blocks[-1].owner
+    if not isinstance(loop, ParallelLoop) or not all(isinstance(extent, int) for extent in loop.extents):
+        return False
+    return loop.extents[-1] % 2 == 0 and math.prod(loop.extents) % (2 * trace.kernel("a draw").thread_count) == 0
+
+
 def rng_rand() -> Expr:
     """A random uint32."""
     return _stream("T.rng_rand").word()
@@ -127,4 +136,6 @@ def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Expr:
     stream = _stream("T.rng_rand_float")
     if dist == "normal":
         return stream.normal(FLOAT32 if bit == 32 else FLOAT64)
-    return stream.uniform() if bit == 32 else convert(stream.word(), FLOAT64) * 2**-32 + 2**-32
+    if bit == 32:
+        return stream.uniform()
+    return stream.fine_uniform() if _draws_in_pairs() else convert(stream.word(), FLOAT64) * 2**-32 + 2**-32

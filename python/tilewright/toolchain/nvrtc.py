@@ -9,12 +9,17 @@ import os
 import re
 import sys
 import threading
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 
 from tilewright import _core, target
 from tilewright.env import env
+from tilewright.errors import KernelWarning
 from tilewright.toolchain import Binary, ToolchainError, refusal
+from tilewright.toolchain.miscompiles import has_merged_clamp
+
+_UNOPTIMISED = "--ptxas-options=-O0"
 
 Version = tuple[int, int]
 
@@ -87,6 +92,14 @@ class Nvrtc:
         if not result.succeeded:
             remedy = "CUDA's headers come with a toolkit, or with `pip install 'tilewright[headers]'`"
             raise refusal("NVRTC", name, log, remedy if "open source file" in log else "")
+        if has_merged_clamp(result.cubin, arch) and _UNOPTIMISED not in flags:
+            warnings.warn(
+                f"ptxas miscompiles a comparison of a clamped integer in `{name}`, so it is compiled without ptxas's "
+                "optimiser. For full speed, test the value before it is clamped",
+                KernelWarning,
+                stacklevel=2,
+            )
+            return self.compile(source, name, arch, [*flags, _UNOPTIMISED])
         return Binary(result.cubin, log, result.ptx.decode(errors="replace"))
 
     def _run(self, *arguments: object) -> _core.NvrtcResult:

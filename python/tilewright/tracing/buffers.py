@@ -20,9 +20,9 @@ from tilewright.tracing.expressions import (
     as_index,
     convert,
     is_scalar,
-    node_of,
     nodes_of,
     static_int,
+    stored,
     wrap,
 )
 
@@ -230,9 +230,7 @@ class Buffer:
 
     def write(self, element: Element, value: Any) -> None:
         trace = state.current("a store")
-        if isinstance(value, float) and self.dtype.bits == 64:
-            value = convert(value, self.dtype)
-        trace.emit(ir.store(trace.loc(), self.node, element.index_nodes, node_of(value)))
+        trace.emit(ir.store(trace.loc(), self.node, element.index_nodes, stored(value, self.dtype)))
 
 
 class Barriers(Buffer):

@@ -95,6 +95,15 @@ class dtype(str):
     def is_unsigned(self) -> bool:
         return self.startswith("uint")
 
+    def is_float4(self) -> bool:
+        return self.startswith("float4")
+
+    def is_float4_e2m1fn(self) -> bool:
+        return self.scalar == "float4_e2m1fn"
+
+    def is_float4_e2m1_unpacked(self) -> bool:
+        return self.scalar == "float4_e2m1_unpacked"
+
     def with_lanes(self, lanes: int) -> dtype:
         return dtype(self.scalar if lanes == 1 else f"{self.scalar}x{lanes}")
 

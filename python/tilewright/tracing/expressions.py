@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 import sys
@@ -18,6 +19,15 @@ if TYPE_CHECKING:
 
 as_dtype = dtype  # For functions that have a parameter of that name.
 
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # The least magnitude that rounds to infinity.
+_COMPARISONS = {"==", "!=", "<", "<="}
+#: Operations whose low bits do not depend on whether a constant is taken as signed.
+_MODULAR = {"+", "-", "&", "|", "^", "<<", ">>"}
+#: Operations whose result lies within the type of their integer operands.
+_CLOSED = {*_COMPARISONS, "&", "|", "^", ">>", "%", "trunc_mod", "min", "max", "select"}
+_CLOSED_IF_UNSIGNED, _CLOSED_IF_SIGNED = {"//", "trunc_div", "abs"}, {"bit_not"}
+_ARITHMETIC = {*_MODULAR, *_CLOSED, *_CLOSED_IF_UNSIGNED, *_CLOSED_IF_SIGNED, "*", "/", "neg", "fma"}
+
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Any], Any]:
     is_bitwise = op in ("&", "|", "^", "<<", ">>")
@@ -33,12 +43,32 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Any], Any]:
     return method
 
 
+class Digits:
+    """The float64 form of a float32 value whose only floats are Python's. It serves if the value meets a float64."""
+
+    __slots__ = ("is_needed", "node", "sources")
+
+    def __init__(self, node: ir.Expr, sources: Sequence[Digits] = ()) -> None:
+        self.node, self.sources, self.is_needed = node, sources, False
+
+    def take(self) -> ir.Expr:
+        """Notes that the names on the way to it must be kept in float64 too."""
+        waiting = [self]
+        while waiting:
+            digits = waiting.pop()
+            if not digits.is_needed:
+                digits.is_needed = True
+                waiting += digits.sources
+        return self.node
+
+
 class Expr:
     """A value that the device computes."""
 
     __slots__ = ("node",)
     __array_ufunc__ = None  # Makes NumPy scalars defer to our operators.
     node: ir.Expr
+    digits: Digits | None = None
 
     def __init__(self, node: ir.Expr) -> None:
         self.node = node
@@ -135,7 +165,7 @@ class Expr:
         return call("abs", self)
 
     def __invert__(self) -> Expr:
-        return call("not" if self.dtype is BOOL else "bit_not", self)
+        return call("not" if self.dtype.scalar == BOOL else "bit_not", self)
 
 
 def _is_identity_meant(*values: Any) -> bool:
@@ -166,7 +196,7 @@ class Equality(Expr):
 
 
 class Unwrapped(Expr):
-    """An 8- or 16-bit integer shifted left. As in C, it keeps its high bits until it is named or reinterpreted."""
+    """A result of integers narrower than 32 bits. As in C it is an int32, until it is stored, named or converted."""
 
     __slots__ = ("_dtype",)
 
@@ -177,6 +207,22 @@ class Unwrapped(Expr):
     @property
     def dtype(self) -> dtype:
         return self._dtype
+
+
+class Weak(Expr):
+    """A float32 that would as soon be a float64."""
+
+    __slots__ = ("digits",)
+
+    def __init__(self, node: ir.Expr, digits: Digits) -> None:
+        self.node, self.digits = node, digits
+
+
+class Quotient(Weak):
+    """`/` of unsigned integers. It is a float, as in Python, but an integer's place takes its whole part exactly."""
+
+    __slots__ = ("whole",)
+    whole: Expr
 
 
 class Literal(Expr):
@@ -235,14 +281,22 @@ class FloatImm(Literal):
         return self.node.real
 
 
+class WeakImm(FloatImm):
+    __slots__ = ("digits",)
+
+    def __init__(self, node: ir.Expr, digits: Digits) -> None:
+        self.node, self.digits = node, digits
+
+
 class Var(Expr):
     """A symbol, a scalar parameter, an index or a snapshot."""
 
-    __slots__ = ("element",)
+    __slots__ = ("digits", "element")
 
     def __init__(self, name: str | ir.Expr, dtype: Any = INT32) -> None:
         self.node = ir.make_var(name, as_dtype(dtype).type) if isinstance(name, str) else name
         self.element: Element | None = None  #: What a snapshot was read from: a start point, to a tile operation.
+        self.digits = None
 
     @property
     def name(self) -> str:
@@ -269,8 +323,13 @@ def wrap(node: ir.Expr) -> Expr:
     return _WRAPPERS.get(node.op, Expr)(node)
 
 
+def _is_bool(value: object) -> bool:
+    """Python's, or NumPy's, which is no number to Python."""
+    return type(value).__name__ in ("bool", "bool_")
+
+
 def is_scalar(value: object) -> bool:
-    return isinstance(value, (Expr, int, float, numbers.Real))
+    return isinstance(value, (Expr, int, float, numbers.Real)) or _is_bool(value)
 
 
 def is_device_value(value: object) -> bool:
@@ -278,16 +337,18 @@ def is_device_value(value: object) -> bool:
 
 
 def node_of(value: Any) -> ir.Expr:
-    """A Python int is int32 if it fits, and a Python float is float32."""
+    """A Python int is int32, and a Python float is float32, if it is in that type's range."""
     if isinstance(value, Expr):
         return value.node
-    if isinstance(value, bool):
-        return ir.make_bool(value)
+    if _is_bool(value):
+        return ir.make_bool(bool(value))
     if isinstance(value, (int, numbers.Integral)):
         number = int(value)
         return _integer(number, INT32 if -(2**31) <= number < 2**31 else INT64 if number < 2**63 else UINT64)
     if isinstance(value, (float, numbers.Real)):
-        return ir.make_float(float(value), FLOAT32.type)
+        real = float(value)
+        is_out_of_range = 0 < abs(real) <= 2.0**-150 or _FLOAT32_OVERFLOW <= abs(real) < math.inf
+        return ir.make_float(real, (FLOAT64 if is_out_of_range else FLOAT32).type)
     _refuse_as_scalar(value)
 
 
@@ -307,37 +368,105 @@ def _integer(value: int, kind: dtype) -> ir.Expr:
 
 
 def as_expr(value: Any) -> Expr:
-    return value if isinstance(value, Expr) else wrap(node_of(value))
+    if isinstance(value, Expr):
+        return value
+    node = node_of(value)
+    if node.type_name == FLOAT32:
+        return WeakImm(node, Digits(ir.make_float(float(value), FLOAT64.type)))
+    return wrap(node)
 
 
-def operands(values: Sequence[Any]) -> list[ir.Expr]:
-    """The nodes of values that are about to be combined. Beside a float64, a Python float keeps all its digits."""
-    if float in map(type, values) and any(isinstance(v, Expr) and v.dtype is FLOAT64 for v in values):
-        return [ir.make_float(v, FLOAT64.type) if type(v) is float else node_of(v) for v in values]
-    return [node_of(v) for v in values]
+def _is_plain_int(value: object) -> bool:
+    """An integer of Python's or NumPy's, which has no dtype of its own here."""
+    return type(value) is int or (not isinstance(value, (Expr, bool)) and isinstance(value, numbers.Integral))
+
+
+def _int_beside(number: int, kinds: Sequence[dtype], op: str) -> Expr:
+    """`number` as an operand of `op`, in a type that does not lose it among operands of `kinds`."""
+    floats = [kind for kind in kinds if kind.is_float]
+    if floats:
+        if not -(2**63) <= number < 2**64:
+            return as_expr(float(number))
+        if all(kind.bits < 32 and ir.make_float(number, kind.with_lanes(1).type).real != number for kind in floats):
+            return convert(number, FLOAT32)
+    elif op not in _MODULAR and (number < 0 or (number >= 2**63 and op != "*")):
+        for kind in kinds:
+            if kind.is_integer and kind.bits >= 32 and kind.is_unsigned == (number < 0):
+                if number < 0 and kind.bits == 32 and op not in ("==", "!="):
+                    return convert(number, INT64)
+                raise KernelValueError(
+                    f"{number} is beyond the range of {kind}, with which it is combined here",
+                    f"write T.cast({number}, T.{kind}) for the same bits, or convert the other operand",
+                )
+    return as_expr(number)
+
+
+def _typed(values: Sequence[Any], op: str) -> list[Expr]:
+    typed = [value if _is_plain_int(value) else as_expr(value) for value in values]
+    if all(isinstance(value, Expr) for value in typed):
+        return typed
+    kinds = [value.dtype for value in typed if isinstance(value, Expr)]
+    return [value if isinstance(value, Expr) else _int_beside(int(value), kinds, op) for value in typed]
+
+
+def combine(build: Callable[[list[ir.Expr]], ir.Expr], values: Sequence[Any], op: str = "") -> Expr:
+    """What `build` makes of numbers that are brought to one type. No constant loses its value on the way."""
+    typed = _typed(values, op)
+    kinds = [value.dtype for value in typed]
+    weak = [value.digits for value in typed if value.digits]
+    if not weak:
+        if all(kind.bits < 32 and not kind.is_float for kind in kinds) and op:
+            return _promoted(build, typed, op)
+        return wrap(build([value.node for value in typed]))
+    has_own_float = sum(kind.is_float for kind in kinds) > len(weak)
+    # From 2**24 on, float32 cannot tell an integer from its neighbours.
+    needs_digits = op in _COMPARISONS and not has_own_float and any(abs(d.node.real) >= 2**24 for d in weak)
+    if needs_digits or any(kind.scalar == FLOAT64 for kind in kinds):
+        return wrap(build([value.digits.take() if value.digits else value.node for value in typed]))
+    node = build([value.node for value in typed])
+    if has_own_float or node.type_name != FLOAT32 or not node.is_pure:
+        return wrap(node)
+    digits = Digits(build([value.digits.node if value.digits else value.node for value in typed]), weak)
+    return WeakImm(node, digits) if node.op == "float" else Weak(node, digits)
+
+
+def _promoted(build: Callable[[list[ir.Expr]], ir.Expr], typed: Sequence[Expr], op: str) -> Expr:
+    """C's promotion, of bools and integers narrower than 32 bits. It is left out where it changes no value."""
+    kinds = [value.dtype for value in typed if value.dtype.is_integer]
+    if kinds:
+        narrow = max(kinds, key=lambda kind: (kind.bits, kind.is_unsigned))
+        stays = op in _CLOSED or op in (_CLOSED_IF_UNSIGNED if narrow.is_unsigned else _CLOSED_IF_SIGNED)
+        holds_all = not narrow.is_unsigned or all(kind.is_unsigned for kind in kinds)
+        if not (stays and holds_all) or any(isinstance(value, Unwrapped) for value in typed):
+            wide = wrap(build([ir.cast(INT32.with_lanes(value.dtype.lanes).type, value.node) for value in typed]))
+            if op in _COMPARISONS:
+                return wide
+            result = Unwrapped(wide.node, narrow.with_lanes(wide.dtype.lanes))
+            return exact(result) if isinstance(wide, IntImm) and exact(result).node.integer == wide.value else result
+    return wrap(build([value.node for value in typed]))
 
 
 def call(op: str, *values: Any) -> Expr:
     """The operation that the IR's text form calls `op`."""
-    return wrap(ir.call(op, operands(values)))
+    if op in _ARITHMETIC:
+        return combine(lambda nodes: ir.call(op, nodes), values, op)
+    return wrap(ir.call(op, nodes_of(values)))
 
 
 def bitwise(op: str, a: Any, b: Any) -> Expr:
     """`&`, `|`, `^` or a shift. Here alone, a Python int takes the other operand's dtype, if it fits."""
-    typed = [_like(a, b), _like(b, a)]
-    if Unwrapped in (type(a), type(b)) or (op == "<<" and int in (type(a), type(b))):
-        narrow = call(op, *(exact(as_expr(value)) for value in typed))
-        if narrow.dtype.bits < 32 and narrow.dtype.lanes == 1 and not isinstance(narrow, Literal):
-            return Unwrapped(call(op, *(convert(value, INT32) for value in typed)).node, narrow.dtype)
-    return call(op, *typed)
+    return call(op, _like(a, b), _like(b, a))
 
 
 def _like(value: Any, other: Any) -> Any:
-    if not (isinstance(value, int) and isinstance(other, Expr) and other.dtype.is_integer):
+    if not (_is_plain_int(value) and isinstance(other, Expr) and other.dtype.is_integer):
         return value
-    kind = other.dtype
-    fits = -(2 ** (kind.bits - 1)) <= value < 2 ** (kind.bits - (not kind.is_unsigned))
-    return convert(value, kind) if fits else value
+    kind, number = other.dtype, int(value)
+    if not -(2 ** (kind.bits - 1)) <= number < 2 ** (kind.bits - (not kind.is_unsigned)):
+        return value
+    if number < 0 and kind.is_unsigned and kind.bits < 32:
+        return Unwrapped(node_of(number), kind.with_lanes(1))
+    return convert(number, kind.with_lanes(1))
 
 
 def exact(value: Expr) -> Expr:
@@ -345,12 +474,27 @@ def exact(value: Expr) -> Expr:
     return convert(value, value.dtype) if isinstance(value, Unwrapped) else value
 
 
+def whole(value: Expr) -> Expr:
+    """`value` in a dtype that holds all its bits."""
+    return wrap(value.node) if isinstance(value, Unwrapped) else value
+
+
 def convert(value: Any, to: Any) -> Expr:
     target = dtype(to)
-    if isinstance(value, str) and target.is_float:  # "inf", "-inf" and "nan".
-        value = float(value)
-    node = ir.make_float(value, FLOAT64.type) if isinstance(value, float) and target.bits == 64 else node_of(value)
-    return wrap(ir.cast(target.type, node))
+    if target.is_float and (isinstance(value, str) or (_is_plain_int(value) and not -(2**63) <= value < 2**64)):
+        value = float(value)  # A string is "inf", "-inf" or "nan".
+    source = as_expr(value)
+    if isinstance(source, Quotient) and target.is_integer:
+        source = source.whole
+    if source.digits and (target.scalar == FLOAT64 or isinstance(source, Literal)):
+        return wrap(ir.cast(target.type, source.digits.take()))
+    return wrap(ir.cast(target.type, source.node))
+
+
+def stored(value: Any, kind: dtype) -> ir.Expr:
+    """What a store to elements of `kind` is given. The store itself converts, but it would round a constant twice."""
+    source = value if _is_plain_int(value) else as_expr(value)
+    return convert(source, kind).node if _is_plain_int(source) or source.digits else source.node
 
 
 def as_condition(value: Any) -> Expr:
@@ -359,31 +503,41 @@ def as_condition(value: Any) -> Expr:
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Expr:
-    return wrap(ir.select(as_condition(condition).node, *operands((if_true, if_false))))
+    test = as_condition(condition).node
+    return combine(lambda arms: ir.select(test, *arms), (if_true, if_false), "select")
 
 
 def divide(a: Any, b: Any) -> Expr:
-    kinds = as_expr(a).dtype, as_expr(b).dtype
+    kinds = [INT32 if _is_plain_int(value) else as_expr(value).dtype for value in (a, b)]
     if any(kind.is_float for kind in kinds):
         return call("/", a, b)
-    if any(kind.is_unsigned for kind in kinds):
-        return call("trunc_div", a, b)
-    raise KernelError(
-        f"`/` between the integers `{a}` and `{b}` is ambiguous",
-        "use // for floor division or T.truncdiv for C's, or convert one side to a float",
-    )
+    if not any(kind.is_unsigned for kind in kinds) or any(kind.lanes > 1 for kind in kinds):
+        raise KernelError(
+            f"`/` between the integers `{a}` and `{b}` is ambiguous",
+            "use // for floor division or T.truncdiv for C's, or convert one side to a float",
+        )
+    single, double = (call("/", convert(a, kind), convert(b, kind)).node for kind in (FLOAT32, FLOAT64))
+    quotient = Quotient(single, Digits(double))
+    quotient.whole = call("trunc_div", a, b)
+    return quotient
+
+
+def apply(name: str, *values: Any) -> Expr:
+    """The function of floats that the IR calls `name`. Integers count as float32."""
+    if all(map(_is_plain_int, values)):
+        values = tuple(map(float, values))
+    return combine(lambda nodes: ir.math(name, nodes), values)
 
 
 def power(base: Any, exponent: Any) -> Expr:
     count = static_int(exponent)
     if count is None or count < 0:
-        nodes = operands((base, exponent))
-        if not any(dtype(node.type_name).is_float for node in nodes):
+        if not any(as_expr(value).dtype.is_float for value in (base, exponent)):
             raise KernelTypeError(
                 f"the integer power `{base} ** {exponent}` needs a constant exponent that is not negative",
                 "convert the base to a float, or shift for a power of two",
             )
-        return wrap(ir.math("pow", nodes))
+        return apply("pow", base, exponent)
     factor = as_expr(base)
     if count > 1 and not factor.node.is_pure:
         raise KernelError(f"`{base}` has an effect, so it cannot be repeated", "assign it to a variable first")
@@ -415,6 +569,10 @@ def as_index(value: Any, what: str = "an index") -> Index:
     number = static_int(value)
     if number is not None:
         return StaticInt(number)
+    if isinstance(value, Quotient):
+        return as_index(value.whole)
+    if isinstance(value, Unwrapped):
+        return as_index(whole(value))
     if isinstance(value, Expr):
         kind = value.dtype
         if kind.is_integer:

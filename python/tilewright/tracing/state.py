@@ -15,7 +15,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright._core import ir
 from tilewright.errors import KernelError, NotTracingError
-from tilewright.tracing.expressions import Expr, Index, Literal, Var, as_condition, as_expr, exact, nodes_of
+from tilewright.tracing.expressions import (
+    Digits,
+    Expr,
+    Index,
+    Literal,
+    Var,
+    as_condition,
+    as_expr,
+    exact,
+    nodes_of,
+    whole,
+)
 
 if TYPE_CHECKING:
     from tilewright.tracing.buffers import Buffer, Element
@@ -216,12 +227,17 @@ class Trace:
 
     def snapshot(self, name: str, value: Expr, element: Element | None = None) -> Expr:
         """`value` as it is here and now."""
+        value = exact(value)
         if isinstance(value, (Var, Literal)) or (self.launch is None and value.node.is_timeless):
             return value
-        var, value = Var(name, value.dtype), exact(value)
+        var = Var(name, value.dtype)
         var.element = element
         self.emit(ir.let(self.loc(), var.node, value.node))
         self.facts.define(var.node, value.node)
+        if value.digits:
+            digits = var.digits = Digits(Var(name, "float64").node, [value.digits])
+            let = ir.let(self.loc(), digits.node, value.digits.node)
+            self.blocks[-1].statements.append(lambda: let if digits.is_needed else ir.seq([]))
         return var
 
     # Kernels.
@@ -315,7 +331,7 @@ def guarded(condition: Any, *statements: ir.Stmt) -> ir.Stmt:
 def once(value: Any) -> Expr:
     """`value`, in a form that may be mentioned several times."""
     value = as_expr(value)
-    return value if value.node.is_pure else current().snapshot("value", value)
+    return value if value.node.is_pure else current().snapshot("value", whole(value))
 
 
 class _ThreadState(threading.local):

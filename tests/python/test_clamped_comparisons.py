@@ -1,0 +1,90 @@
+"""For sm_90, ptxas merges a clamp at zero with a test of its result, and gets the test wrong."""
+
+import numpy as np
+import pytest
+from conftest import Device
+
+import tilewright
+import tilewright.language as T
+from tilewright.toolchain import nvrtc
+from tilewright.toolchain.miscompiles import has_merged_clamp
+
+HOPPER = Device("sm_90a")
+X = np.array([-5, 0, 1, 17, 63, 64, 65, 200], np.int32)
+CLAMP = "__device__ int clamp64(int x) { return max(0, min(64, x)); }"
+
+
+@T.macro
+def in_steps(x, bound):
+    count = T.alloc_var("int32", init=x)
+    if count > bound:
+        count = bound
+    if count < 0:
+        count = 0
+    return count
+
+
+@T.macro
+def by_extern_code(x, bound):
+    T.import_source(CLAMP)
+    return T.call_pure_extern("int32", "clamp64", x)
+
+
+def counting(clamp, is_constant=True):
+    @T.prim_func
+    def main(X: T.Tensor((8,), "int32"), limit: T.int32, Y: T.Tensor((3, 8), "int32")):
+        with T.Kernel(8, threads=1) as b:
+            bound = 64 if is_constant else limit
+            count = clamp(X[b], bound)
+            Y[0, b] = count
+            Y[1, b] = 1 if count == bound else 0
+            if count + 1 != X[b] + 1:
+                Y[2, b] = 1
+            else:
+                Y[2, b] = 0
+
+    return main
+
+
+def assert_counts(kernel):
+    clamped = X.clip(0, 64)
+    np.testing.assert_array_equal(HOPPER.run(kernel, X, 64), [clamped, clamped == 64, clamped != X])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize(
+    "clamp",
+    [
+        lambda x, bound: T.max(0, T.min(bound, x)),
+        lambda x, bound: T.clamp(x, 0, bound),
+        lambda x, bound: T.if_then_else(x < 0, 0, T.if_then_else(x > bound, bound, x)),
+        lambda x, bound: T.max(T.int16(0), T.min(T.int16(x), T.int16(bound))),
+        in_steps,
+    ],
+)
+def test_the_two_are_kept_apart(clamp, is_constant):
+    kernel = HOPPER.kernel(counting(clamp, is_constant), out_idx=-1)
+    assert not has_merged_clamp(kernel.cubin, "sm_90a")
+    assert_counts(kernel)
+
+
+def test_the_merged_instruction_is_recognised():
+    plain, merged = (
+        bytes.fromhex(code)[::-1] for code in ("000fc60003fe11000000004000097848", "004fc800038011000000004000097848")
+    )
+    assert has_merged_clamp(plain + merged, "sm_90a") and not has_merged_clamp(plain + b"\0" + merged, "sm_90a")
+
+
+@pytest.mark.filterwarnings("ignore::tilewright.KernelWarning")
+def test_cuda_source_that_ptxas_would_miscompile():
+    source = CLAMP + 'extern "C" __global__ void k(int* x) { int n = clamp64(x[0]); x[1] = n; if (n != 64) x[2] = 1; }'
+    assert not has_merged_clamp(nvrtc.find().compile(source, "k", "sm_90a", []).code, "sm_90a")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::tilewright.KernelWarning")
+def test_a_clamp_in_extern_code():
+    kernel = tilewright.compile(counting(by_extern_code), out_idx=-1, target="cuda")
+    clamped = X.clip(0, 64)
+    np.testing.assert_array_equal(kernel.offload(X, 64), [clamped, clamped == 64, clamped != X])
