@@ -319,6 +319,15 @@ void bind_functions(nb::module_& m) {
       .def_ro("requirements", &Function::requirements, nb::rv_policy::copy)
       .def_ro("kernels", &Function::kernels, nb::rv_policy::copy)
       .def("verify", [](const Function& function) { verify(function, Level::Scoped); })
+      .def("mentions",
+           [](const Function& function, const Buffer& tensor) {
+             return std::any_of(function.kernels.begin(), function.kernels.end(), [&](const Kernel& kernel) {
+               const auto is_of_tensor = [&](const TensorMap& map) { return map.tensor == tensor; };
+               return std::any_of(kernel.tensor_maps.begin(), kernel.tensor_maps.end(), is_of_tensor) ||
+                      any_expr(kernel.body,
+                               [&](const Expr& e) { return is_access(e) && storage_of(e->buffer) == tensor; });
+             });
+           })
       .def("renamed",
            [](Function function, const std::string& name) {
              for (Kernel& kernel : function.kernels) {

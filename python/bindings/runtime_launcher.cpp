@@ -8,6 +8,7 @@
 
 #include "ir/visit.h"
 #include "runtime/bind.h"
+#include "runtime/driver.h"
 #include "runtime/executable.h"
 #include "runtime_arguments.h"
 
@@ -66,6 +67,7 @@ class Launcher {
   /// `object_of` gives the Python object of an input.
   nb::object launch(nb::handle self, nb::handle how, Inputs& inputs, Callback<nb::handle(size_t)> object_of,
                     Stream chosen = {}) {
+    if (!host_mapped_.empty() && how.is_none()) map_host_memory(self, inputs.arguments);
     const std::vector<Argument>& arguments = inputs.arguments;
     ArgumentReader& reader = inputs.reader;
     const int first = first_tensor(arguments);
@@ -104,6 +106,9 @@ class Launcher {
     return output_count == 1 ? nb::borrow(PyList_GetItem(outputs.ptr(), 0)) : outputs;
   }
 
+  /// These inputs are pinned host memory.
+  void set_host_mapped(std::vector<size_t> inputs) { host_mapped_ = std::move(inputs); }
+
  private:
   struct Variant {
     nb::object owner;
@@ -120,6 +125,26 @@ class Launcher {
     Type type;
     nb::object allocate;
   };
+
+  /// Afterwards those inputs are tensors of the GPU that the others are on, or else of the current one.
+  void map_host_memory(nb::handle self, std::vector<Argument>& arguments) const {
+    const nb::object current = self.attr("_gpu_for_host_memory")();
+    if (current.is_none()) return;
+    Device gpu{Device::Kind::Cuda, nb::cast<int>(current)};
+    for (const Argument& argument : arguments) {
+      if (argument.kind == Argument::Kind::Tensor && argument.tensor.device.kind == gpu.kind)
+        gpu = argument.tensor.device;
+    }
+    for (size_t input : host_mapped_) {
+      if (arguments[input].kind != Argument::Kind::Tensor) continue;
+      Tensor& tensor = arguments[input].tensor;
+      if (tensor.device.kind != Device::Kind::Cpu) refuse_device(input, "cpu, in pinned memory", tensor.device);
+      if (tensor.data != nullptr && (tensor.data = mapped_address(tensor.data, gpu.index)) == nullptr)
+        throw CallError(
+            format("kernel {} input {} is host-mapped, but its memory is not pinned", name_, inputs_[input]));
+      tensor.device = gpu;
+    }
+  }
 
   /// Checks that every tensor is where the first one is. Its position, or -1.
   int first_tensor(const std::vector<Argument>& arguments) const {
@@ -213,6 +238,7 @@ class Launcher {
 
   std::string name_;
   std::vector<std::string> inputs_;
+  std::vector<size_t> host_mapped_;
   std::vector<size_t> stored_;
   std::vector<KnownVariant> variants_;
   std::vector<Allocator> allocators_;
@@ -336,6 +362,7 @@ void bind_launcher(nb::module_& m) {
   static const PyType_Slot kSlots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)}, {}};
   nb::class_<Launcher>(m, "Launcher", nb::type_slots(kSlots))
       .def(nb::init<std::string, std::vector<std::string>, std::vector<size_t>>())
+      .def("_set_host_mapped", &Launcher::set_host_mapped)
       .def("_launch", [](Self self, const nb::tuple& args) { return self.p->call(self.h, Py_None, args); })
       .def("_launch_on", [](Self self, Launcher::Stream stream,
                             const nb::tuple& args) { return self.p->call(self.h, Py_None, args, stream); })

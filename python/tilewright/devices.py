@@ -83,3 +83,15 @@ def device_synchronize(device: Any = None) -> None:
 
 def get_available_cpu_count() -> int:
     return len(os.sched_getaffinity(0))
+
+
+class CUDA:
+    """The figures of the GPU that a target stands for."""
+
+    platform, warp_size, reg_cap, smem_cap = "CUDA", 32, _REGISTERS_PER_BLOCK, _STATIC_SHARED_BYTES
+
+    def __init__(self, target: targets.TargetLike = "cuda") -> None:
+        self.target = targets.determine_target(target, return_object=True)
+        self.sm_version = targets.machine(self.target.attrs["arch"]).sm
+        self.compute_capability = str(self.sm_version)
+        self.name, self.compute_max_core = get_device_name(), get_num_sms()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -22,11 +23,27 @@ def next_power_of_2(x: int) -> int:
 
 
 def apply_simplify(program: Any, inline_let: bool = False) -> Any:
-    """Every program is simplified as it is compiled, so there is nothing to do beforehand."""
-    return program
+    """Drops the tensor parameters that the program never mentions. All else is simplified as it is compiled."""
+    if not isinstance(program, PrimFunc):
+        return type(program)({name: apply_simplify(function) for name, function in program.functions.items()})
+    old = program.function
+    is_output = [position in program.out_idx for position in range(len(program.params))]
+    kept = [
+        position
+        for position, handle in enumerate(program.params)
+        if handle not in program.buffer_map or is_output[position] or old.mentions(program.buffer_map[handle].node)
+    ]
+    params = [program.params[position] for position in kept]
+    function = ir.Function(
+        old.name, old.loc, [old.params[at] for at in kept], old.scratch, old.requirements, old.kernels
+    )
+    buffer_map = {handle: program.buffer_map[handle] for handle in params if handle in program.buffer_map}
+    return dataclasses.replace(program, function=function, params=params, buffer_map=buffer_map)
 
 
-simplify_prim_func = apply_simplify
+def simplify_prim_func(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a function that makes a program, with `apply_simplify`."""
+    return functools.wraps(func)(lambda *args, **kwargs: apply_simplify(func(*args, **kwargs)))
 
 
 def get_prim_func_name(func: PrimFunc | None, default: str | None = None) -> str | None:

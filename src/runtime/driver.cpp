@@ -150,6 +150,17 @@ Driver::Handle primary_context(int device) {
   return context;
 }
 
+void* mapped_address(void* host, int device) {
+  static const auto translate = [] {
+    Driver::Status (*found)(void** address, void* host, unsigned flags) = nullptr;
+    Library("libcuda.so.1").find(found, "cuMemHostGetDevicePointer_v2");
+    return found;
+  }();
+  const ContextScope scope(Driver::get(), primary_context(device));
+  void* address = nullptr;
+  return translate(&address, host, 0) == 0 ? address : nullptr;
+}
+
 ContextScope::ContextScope(const Driver& driver, Driver::Handle context) : driver_(driver) {
   Driver::Handle current = nullptr;
   driver.check(driver.current_context(&current), "finding the current GPU");

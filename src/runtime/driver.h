@@ -94,6 +94,8 @@ int driver_version();
 int current_gpu();
 /// The context that every framework shares for a GPU.
 Driver::Handle primary_context(int device);
+/// Where a GPU sees `host`, or null if that is not pinned memory.
+void* mapped_address(void* host, int device);
 
 /// Makes a context current, and afterwards leaves the thread as it was.
 class ContextScope {

@@ -180,3 +180,104 @@ def test_the_cache_is_off_only_inside_without_kernel_cache():
             pass
         assert not tilelang.is_cache_enabled()
     assert tilelang.is_cache_enabled()
+
+
+def test_a_ramp_reads_and_stores_a_vector(anywhere):
+    @T.prim_func
+    def main(X: T.Tensor((16,), "float32"), Y: T.Tensor((2, 8), "float32")):
+        with T.Kernel(1, threads=1):
+            T.clear(Y)
+            start = T.alloc_var("int32", init=1)
+            odd = T.Ramp(start, 2, 4)
+            start = 0
+            Y[0, odd] = X[odd + 8] * 2
+            Y[0, odd] += X[T.Ramp(3, -1, 4)]
+            Y[1, T.Ramp(6, 1, 4)] = 7
+
+    expected = [[0, 21, 0, 24, 0, 27, 0, 30], [0, 0, 0, 0, 0, 0, 7, 7]]
+    assert anywhere(main)(np.arange(16, dtype=np.float32)).tolist() == expected
+
+
+def test_the_warp_group_minus_one_is_the_whole_block(device):
+    @T.prim_func
+    def main(Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=256), T.ws(-1):
+            Y[T.get_thread_binding()] = 5
+
+    assert (device.compile(main, -1)() == 5).all()
+
+
+def test_simplifying_drops_the_tensors_that_a_program_never_mentions(anywhere):
+    @tilelang.transform.simplify_prim_func
+    def add(with_bias):
+        @T.prim_func
+        def main(X: T.Tensor((4,), "int32"), Bias: T.Tensor((4,), "int32"), n: T.int32, Y: T.Tensor((4,), "int32")):
+            with T.Kernel(4, threads=1) as i:
+                Y[i] = X[i] + (Bias[i] if with_bias else 1)
+
+        return main
+
+    x = np.arange(4, dtype=np.int32)
+    assert (anywhere(add(False))(x, 0) == x + 1).all()
+    assert (anywhere(add(True))(x, x, 0) == 2 * x).all()
+
+
+def test_a_constant_that_no_tensor_shows_is_given_by_keyword():
+    @tilelang.jit(target="c")
+    def twice(X):
+        n = T.const("n")
+        X: T.Tensor((n // 2,), "int32")
+        Y = T.empty((n,), "int32")
+        with T.Kernel(n) as i:
+            Y[i] = X[i // 2]
+        return Y
+
+    x = np.arange(2, dtype=np.int32)
+    assert twice(x, n=4).tolist() == twice.compile(n=4)(x).tolist() == [0, 0, 1, 1]
+    with pytest.raises(KernelError, match=r"pass n=\.\.\."):
+        twice(x)
+
+
+def test_the_analyzer_counts_products_and_global_traffic():
+    @T.prim_func
+    def main(A: T.Tensor((128, 96), "float16"), C: T.Tensor((128, 64), "float32")):
+        with T.Kernel(2) as block:
+            a, c = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[block * 64, k * 32], a)
+                T.gemm(a, a, c, transpose_B=True, clear_accum=k == 0)
+            T.copy(c, C[block * 64, 0])
+
+    result = tilelang.tools.Analyzer.analysis(main, tilelang.carver.arch.CUDA("cuda"))
+    assert (result.total_flops, result.total_global_bytes) == (2 * 128 * 64 * 96, 128 * 96 * 2 + 128 * 64 * 4)
+
+
+def adds_one_in_host_memory():
+    @T.prim_func
+    def main(X: T.Tensor((33,), "float32"), Y: T.Tensor((33,), "float32")):
+        T.annotate_host_mapped_buffers(Y)
+        with T.Kernel(1):
+            for i in T.Parallel(33):
+                Y[i] = X[i] + 1
+
+    return main
+
+
+def test_a_host_mapped_tensor_is_the_callers_and_needs_no_pinning_in_the_simulator():
+    x, y = np.arange(33, dtype=np.float32), np.zeros(33, np.float32)
+    tilelang.compile(adds_one_in_host_memory(), target="cuda").simulate(x, y)
+    assert (y == x + 1).all()
+    with pytest.raises(ValueError, match="cannot be in `out_idx`"):
+        tilelang.compile(adds_one_in_host_memory(), out_idx=1)
+
+
+@pytest.mark.gpu
+def test_the_gpu_writes_pinned_memory_in_place():
+    torch = pytest.importorskip("torch")
+    kernel, x = tilelang.compile(adds_one_in_host_memory()), torch.arange(33.0, device="cuda")
+    y = torch.zeros(37, pin_memory=True)
+    kernel(x, y[3:36])
+    torch.cuda.synchronize()
+    assert y.tolist() == [0, 0, 0, *range(1, 34), 0]
+    with pytest.raises(RuntimeError, match="not pinned"):
+        kernel(x, torch.zeros(33))

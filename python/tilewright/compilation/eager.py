@@ -82,6 +82,8 @@ class Binder:
             elif constant.param in runtime:
                 values[constant.name] = int(read_constant(constant, runtime[constant.param]))
                 sources.append(constant)
+            elif not constant.param:
+                raise self._program.unsupplied(constant)
             else:
                 raise ValueError(
                     f"{self._name}() has no value for the constant `{constant.name}`: pass `{constant.param}`, or "

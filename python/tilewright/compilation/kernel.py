@@ -23,6 +23,7 @@ from tilewright.env import env
 from tilewright.errors import KernelWarning, OutOfRoomError, UnsupportedError
 from tilewright.toolchain import Binary
 from tilewright.tracing import PrimFunc
+from tilewright.tracing.prim_func import HOST_MAPPED
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -80,6 +81,7 @@ class JITKernel(_core.Launcher):
         is_stored = _core.stored_params(func.function)
         stored = [index for index, position in enumerate(inputs) if is_stored[position]]
         super().__init__(func.name, [func.params[position].name for position in inputs], stored)
+        self._take_host_memory(inputs)
         self.execution_backend = execution_backend or env.TILELANG_EXECUTION_BACKEND
         self.pass_configs = dict(pass_configs or {})
         self.compile_flags = compile_flags
@@ -105,6 +107,16 @@ class JITKernel(_core.Launcher):
     def __deepcopy__(self, memo: object) -> JITKernel:
         """Like a function, a kernel is shared by the copies of a model that holds it."""
         return self
+
+    def _take_host_memory(self, inputs: list[int]) -> None:
+        mapped, params = set(self.prim_func.attrs.get(HOST_MAPPED, ())), self.prim_func.params
+        if mapped - {params[position].name for position in inputs}:
+            raise ValueError("a host-mapped tensor cannot be in `out_idx`: the caller allocates and pins it")
+        self._set_host_mapped([index for index, position in enumerate(inputs) if params[position].name in mapped])
+
+    def _gpu_for_host_memory(self) -> int | None:
+        """None where host memory needs no mapping, as the kernel runs on the CPU or in the simulator."""
+        return None if self._named_arch == "c" or simulation.active_arch() else targets.current_gpu()
 
     def simulate(self, *arrays: Any) -> Any:
         """As a call, but runs the GPU program in the simulator, on NumPy or torch CPU arrays."""

@@ -24,6 +24,7 @@ from tilewright.language import (
     _reducers,
     _reductions,
     _schedulers,
+    _sparsity,
     _statements,
     _tensors,
     _warps,
@@ -36,6 +37,7 @@ from tilewright.tracing import PrimFunc, Var
 from tilewright.tracing.buffers import Cell as Ref
 from tilewright.tracing.expressions import Expr as PrimExpr
 from tilewright.tracing.programs import macro, prim_func
+from tilewright.tracing.ramps import Ramp
 
 _PARTS = (
     _allocation,
@@ -58,6 +60,7 @@ _PARTS = (
     _reducers,
     _reductions,
     _schedulers,
+    _sparsity,
     _statements,
     _tensors,
     _warps,
@@ -74,6 +77,7 @@ __all__ = [
     "PartialFragment",
     "PrimExpr",
     "PrimFunc",
+    "Ramp",
     "Ref",
     "Var",
     "dtypes",

@@ -25,6 +25,7 @@ from tilewright.language._random import *
 from tilewright.language._reducers import *
 from tilewright.language._reductions import *
 from tilewright.language._schedulers import *
+from tilewright.language._sparsity import *
 from tilewright.language._statements import *
 from tilewright.language._tensors import *
 from tilewright.language._warps import *
@@ -39,6 +40,7 @@ from tilewright.tracing.buffers import Cell
 from tilewright.tracing.expressions import Expr
 from tilewright.tracing.programs import macro as macro
 from tilewright.tracing.programs import prim_func as prim_func
+from tilewright.tracing.ramps import Ramp as Ramp
 
 PrimExpr = Expr
 Ref = Cell

@@ -14,12 +14,13 @@ from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, flatten, provably, show_shape, unflatten
 from tilewright.tracing.expressions import Literal, as_condition, convert, require_int
 from tilewright.tracing.parameters import TensorParameter
-from tilewright.tracing.prim_func import COMPILE_FLAGS, PASS_CONFIGS
+from tilewright.tracing.prim_func import COMPILE_FLAGS, HOST_MAPPED, PASS_CONFIGS
 
 __all__ = [
     "WSID",
     "annotate_compile_flags",
     "annotate_consumer_reg_alloc",
+    "annotate_host_mapped_buffers",
     "annotate_l2_hit_ratio",
     "annotate_layout",
     "annotate_min_blocks_per_sm",
@@ -140,6 +141,16 @@ def annotate_restrict_buffers(*buffers: Buffer) -> None:
     for param in trace.params + trace.outputs:
         if isinstance(param, TensorParameter) and param.buffer in storages:
             param.may_alias = True
+
+
+def annotate_host_mapped_buffers(*buffers: Buffer) -> None:
+    """These inputs are pinned host memory, which the GPU reads and writes in place."""
+    trace = state.current("T.annotate_host_mapped_buffers")
+    inputs = {param.buffer: param.name for param in trace.params if isinstance(param, TensorParameter)}
+    for buffer in buffers:
+        if _as_buffer(buffer, "T.annotate_host_mapped_buffers") not in inputs:
+            raise KernelValueError(f"only a tensor parameter can be host-mapped, and `{buffer}` is none")
+        trace.attrs.setdefault(HOST_MAPPED, []).append(inputs[buffer])
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:

@@ -256,7 +256,7 @@ def team_leader() -> Expr:
 
 
 class ws(Frame):
-    """Runs its body only in the given warp groups, of 128 threads each."""
+    """Runs its body only in the given warp groups, of 128 threads each. The group -1 is the whole block."""
 
     def __init__(self, *warp_group_idx: int) -> None:
         self._groups = sorted({require_int(group, "a warp group's number") for group in warp_group_idx})
@@ -265,6 +265,8 @@ class ws(Frame):
 
     def open(self, trace: Trace, names: Sequence[str]) -> None:
         launch = trace.kernel("T.ws")
+        if -1 in self._groups:
+            return
         if self._groups[0] < 0 or self._groups[-1] * WARP_GROUP_SIZE >= launch.thread_count:
             raise KernelValueError(
                 f"T.ws names the warp groups {self._groups}, but the block has {launch.thread_count} threads",

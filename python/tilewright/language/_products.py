@@ -39,7 +39,7 @@ class GemmWarpPolicy(enum.IntEnum):
         return cls.FullRow if n_warp == 1 < m_warp else cls.FullCol if m_warp == 1 < n_warp else cls.Square
 
 
-def _matrix(operand: Any, name: str) -> Region:
+def matrix_of(operand: Any, name: str) -> Region:
     place = as_place(operand, f"the operand {name} of T.gemm")
     if isinstance(place, Region):
         return place
@@ -53,7 +53,7 @@ def _matrix(operand: Any, name: str) -> Region:
 def _product(
     operands: tuple[Any, Any, Any], transpose_a: Any, transpose_b: Any, policy: Any, clear: Any, wg_wait: Any
 ) -> Operation:
-    a, b, c = (_matrix(operand, name).node for operand, name in zip(operands, "ABC", strict=True))
+    a, b, c = (matrix_of(operand, name).node for operand, name in zip(operands, "ABC", strict=True))
     if policy not in list(GemmWarpPolicy):
         raise KernelValueError(f"`policy` is one of T.GemmWarpPolicy's Square, FullRow and FullCol, not {policy!r}")
     split = ir.Policy[GemmWarpPolicy(policy).name]

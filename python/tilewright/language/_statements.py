@@ -12,8 +12,9 @@ from tilewright.language._options import options_of, pass_over
 from tilewright.language._warps import comm_reducer
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, as_shape
-from tilewright.tracing.expressions import Var, as_condition, convert
+from tilewright.tracing.expressions import Expr, Var, as_condition, convert
 from tilewright.tracing.frames import Frame
+from tilewright.tracing.snapshots import Deferred
 from tilewright.tracing.state import BlockKind, Operation, Trace
 
 __all__ = [
@@ -120,14 +121,11 @@ def let(v: Var, value: Any) -> None:
     trace.facts.define(v.node, node)
 
 
-class meta_var(Frame):
+def meta_var(value: Any) -> Any:
     """`name = T.meta_var(value)` makes the name stand for the expression itself, evaluated at each use."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def open(self, trace: Trace, names: Sequence[str]) -> Any:
-        return self.value
+    if isinstance(value, (tuple, list)):
+        return type(value)(map(meta_var, value))
+    return Deferred(value) if isinstance(value, Expr) and not value.node.is_timeless else value
 
 
 def has_let_value(var: Any) -> bool:

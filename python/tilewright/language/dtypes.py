@@ -13,6 +13,17 @@ _NUMBERS = [name for name in SCALAR_BITS if "int" in name or "float" in name]
 NAMES = (*SCALAR_BITS, *ALIASES, *(f"{name}x{lanes}" for name in _NUMBERS for lanes in (2, 4, 8, 16, 32, 64)))
 globals().update({name: dtype(name) for name in NAMES})
 
+_all_dtypes = NAMES
+
+
+def __getattr__(name: str) -> Any:
+    """Libraries read upstream's private table of torch's dtypes. Making it imports torch."""
+    if name != "_TORCH_DTYPE_TO_STR":
+        raise AttributeError(name)
+    import torch
+
+    return {getattr(torch, scalar): scalar for scalar in SCALAR_BITS if hasattr(torch, scalar)}
+
 
 def is_float4(value: Any) -> bool:
     return dtype(value).startswith("float4")

@@ -91,6 +91,8 @@ class Nvrtc:
         log = result.log.decode(errors="replace")
         if not result.succeeded:
             remedy = "CUDA's headers come with a toolkit, or with `pip install 'tilewright[headers]'`"
+            if 'source file "tl_templates' in log or 'source file "cut' in log:
+                remedy = "TileLang's and CUTLASS's headers are not part of Tilewright: give their folders with -I"
             raise refusal("NVRTC", name, log, remedy if "open source file" in log else "")
         if has_merged_clamp(result.cubin, arch) and _UNOPTIMISED not in flags:
             warnings.warn(

@@ -25,6 +25,7 @@ from tilewright.tracing.expressions import (
     stored,
     wrap,
 )
+from tilewright.tracing.ramps import Lanes, Ramp
 
 _MOST_LANES = 32
 _SCOPES = {
@@ -193,7 +194,11 @@ class Buffer:
     __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Any:
-        return _read(self._part(key))
+        parts = key if isinstance(key, (tuple, list)) else (key,)
+        return Lanes(self, parts) if Ramp in map(type, parts) else _read(self._part(key))
+
+    def element(self, indices: Sequence[Any]) -> Element:
+        return as_element(self._part(indices), "")
 
     def _part(self, key: Any) -> Element | Region:
         parts = key if isinstance(key, (tuple, list)) else (key,)

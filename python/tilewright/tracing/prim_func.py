@@ -13,6 +13,7 @@ from tilewright.tracing.expressions import Var
 # The attributes that mean something.
 NAME, OUT_IDX = "global_symbol", "tilelang_out_idx"
 PASS_CONFIGS, COMPILE_FLAGS = "tilelang_pass_configs", "tilelang_compile_flags"
+HOST_MAPPED = "tilelang_host_mapped_params"  #: By name.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

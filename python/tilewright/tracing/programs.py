@@ -76,7 +76,7 @@ class Constant(NamedTuple):
     """Where a T.const finds its value, unless the call gives it by keyword."""
 
     name: str
-    param: str
+    param: str  #: Empty if no tensor shows it.
     kind: Literal["shape", "stride"]
     axis: int
     scale: int  #: The argument's value times this is the logical one: 4-bit types come two to a byte.
@@ -132,9 +132,13 @@ class EagerProgram:
             for axis, stride in enumerate(buffer.declared_strides or ()):
                 if symbol.same_as(stride):
                     return Constant(symbol.name, param.name, "stride", axis, 1 if axis == last else packing)
-        raise KernelError(
-            f"the constant `{symbol.name}` is not used in any buffer shape or stride, so no argument can supply it",
-            f"declare a dimension or stride as exactly `{symbol.name}`, or make it a parameter",
+        return Constant(symbol.name, "", "shape", 0, 1)
+
+    def unsupplied(self, constant: Constant) -> KernelError:
+        """The error for a call that does not give a constant which no tensor shows."""
+        return KernelError(
+            f"the constant `{constant.name}` is not used in any buffer shape or stride, so no argument can supply it",
+            f"pass {constant.name}=..., or declare a dimension or stride as exactly `{constant.name}`",
             *self._source.position,
         )
 

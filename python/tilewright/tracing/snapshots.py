@@ -22,9 +22,18 @@ _NO_INSTANCES = (type, types.ModuleType, types.FunctionType)
 _DEEPEST_OBJECT = 3  # An object may lead to all of a program's data.
 
 
+class Deferred(Expr):
+    """An expression that its author wants evaluated at each use."""
+
+    __slots__ = ()
+
+    def __init__(self, value: Expr) -> None:
+        self.node = value.node
+
+
 def snapshot(trace: Trace, name: str, value: Expr) -> Expr:
     """`value` as it is here and now. An element remembers its place, for a tile operation to start at."""
-    if isinstance(value, (Var, Literal, Cell, TensorParameter)):
+    if isinstance(value, (Var, Literal, Cell, TensorParameter, Deferred)):
         return value
     if isinstance(value, Address):
         return value.frozen()
@@ -66,7 +75,7 @@ class Contents:
     def _keep_part(self, value: Expr | Buffer | Region) -> Any:
         if isinstance(value, Region):
             return value.frozen()
-        if isinstance(value, (Buffer, Cell, TensorParameter)) or value.node.is_timeless:
+        if isinstance(value, (Buffer, Cell, TensorParameter, Deferred)) or value.node.is_timeless:
             return value
         return snapshot(self._trace, self._name, value)
 

@@ -1,0 +1,1 @@
+from tilewright.tools.analyzer import *

@@ -1,0 +1,1 @@
+from tilewright.devices import CUDA

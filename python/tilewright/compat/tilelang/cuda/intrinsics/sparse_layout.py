@@ -1,0 +1,1 @@
+from tilewright.cuda.intrinsics.sparse import *
