@@ -4,6 +4,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable
+from typing import Any
 
 import stopwatch
 from method import OURS, Case, Result, Settings, race_on_host, seconds_of
@@ -74,6 +75,56 @@ def sorting_network(k: types.SimpleNamespace, step: int) -> None:
     k.Counts[low] = high
 
 
+@T.macro
+def staged_copies(k: types.SimpleNamespace, step: int) -> None:
+    part, staged = T.alloc_fragment((8, 64), T.float16), T.alloc_shared((8, 64), T.float16)
+    T.copy(k.A[16 * step, 0], part)
+    T.copy(part, staged)
+    T.copy(staged, k.A[16 * step + 8, 0])
+
+
+@T.macro
+def pipelined_products(k: types.SimpleNamespace, step: int) -> None:
+    tile = T.alloc_shared((64, 64), T.float16)
+    for trip in T.Pipelined(k.n, num_stages=2):
+        T.copy(k.A[64 * (step + trip), 0], tile)
+        T.gemm(tile, tile, k.total)
+
+
+def nested(depth: int) -> object:
+    """Loops inside one another, each of which passes values between threads."""
+
+    @T.macro
+    def level(shared: Any, Y: Any, n: Any, below: int) -> None:
+        for trip in T.serial(n):
+            shared[T.get_thread_binding()] = Y[trip]
+            if below:
+                level(shared, Y, n, below - 1)
+            Y[T.get_thread_binding()] = shared[(T.get_thread_binding() + trip) % 128]
+
+    @T.prim_func
+    def main(n: T.int32, Y: T.Tensor((128,))):
+        with T.Kernel(1, threads=128):
+            level(T.alloc_shared((128,), T.float32), Y, n, depth - 1)
+
+    return main
+
+
+def replicated(elements: int) -> object:
+    """Every thread holds all of a fragment, as it is indexed outside a parallel loop."""
+
+    @T.prim_func
+    def main(X: T.Tensor((elements,)), Y: T.Tensor((elements,))):
+        with T.Kernel(1, threads=128):
+            row = T.alloc_fragment((elements,), T.float32)
+            T.copy(X, row)
+            for i in T.serial(1, elements):
+                row[i] += row[i - 1]
+            T.copy(row, Y)
+
+    return main
+
+
 def repeated(body: Step, steps: int) -> object:
     rows = T.dynamic("rows")
 
@@ -92,13 +143,17 @@ def repeated(body: Step, steps: int) -> object:
     return main
 
 
-def growth(body: Step, settings: Settings) -> Result:
-    def lower(steps: int, times: int = 1) -> None:
-        for _ in range(times):
-            tilelang.lower(repeated(body, steps), target=stopwatch.HOPPER)
+def growth(make: Callable[[int], object], short: int, long: int, settings: Settings) -> Result:
+    """The promise is one and a half times the time for each unit of length."""
 
+    def lower(length: int, times: int = 1) -> None:
+        for _ in range(times):
+            tilelang.lower(make(length), target=stopwatch.HOPPER)
+
+    times = 3 * long // (2 * short)
+    rival = "15 times a tenth" if times == 15 else f"{times} times {short} of {long}"
     with uncached():
-        return Result(race_on_host({OURS: lambda: lower(500), "15 times a tenth": lambda: lower(50, 15)}, 1), "ms")
+        return Result(race_on_host({OURS: lambda: lower(long), rival: lambda: lower(short, times)}, 1), "ms")
 
 
 def refusal(settings: Settings) -> Result:
@@ -119,8 +174,12 @@ def cases() -> list[Case]:
         "private accesses": private_accesses,
         "clamps": clamps,
         "sorting network": sorting_network,
+        "staged copies": staged_copies,
+        "pipelined products": pipelined_products,
     }
+    programs = {name: (functools.partial(repeated, body), 50, 500) for name, body in bodies.items()}
+    programs |= {"nested loops": (nested, 2, 16), "replicated fragment": (replicated, 22, 229)}
     return [
-        *(Case("growth", name, functools.partial(growth, body), needs_gpu=False) for name, body in bodies.items()),
+        *(Case("growth", name, functools.partial(growth, *sizes), needs_gpu=False) for name, sizes in programs.items()),
         Case("refusal", "too many statements", refusal, needs_gpu=False),
     ]

@@ -169,8 +169,10 @@ class KernelPrinter {
     const std::string_view unused = usage_.read.contains(buffer) ? "" : kMaybeUnused;
     if (is_cell(buffer)) return statement(loc, format("{}{} {}", unused, type, declare(buffer)));
     const int64_t length = std::max<int64_t>(1, ceil_div(element_count(buffer), buffer->type.bits() == 4 ? 2 : 1));
-    statement(loc, format("{}{}{} {}[{}]", unused, usage_.reinterpreted.contains(buffer) ? "__align__(16) " : "", type,
-                          declare(buffer), length));
+    // Before 12.9, ptxas waits after every wgmma of a loop whose accumulator starts unset.
+    const std::string_view start = usage_.accumulators.contains(buffer) ? " = {}" : "";
+    statement(loc, format("{}{}{} {}[{}]{}", unused, usage_.reinterpreted.contains(buffer) ? "__align__(16) " : "",
+                          type, declare(buffer), length, start));
   }
 
   void print(const SourceLoc& loc, const Store& store) { statement(loc, exprs_.print(store)); }

@@ -31,11 +31,25 @@ bool may_have_aliases(const Function& function, const Buffer& tensor) {
   return !function.assumes_disjoint || std::any_of(function.params.begin(), function.params.end(), allows_aliases);
 }
 
+/// Might the kernel reach an argument by an address that it was given as data?
+bool makes_up_pointers(const Stmt& body) {
+  const auto is_address_as_data = [](const Expr& e) {
+    return e->op != Op::Address && e->op != Op::String && !e->type.is_float() && e->type.bits() == 64;
+  };
+  return any_stmt(body, [](const Stmt& s) { return as<Alloc>(s) != nullptr && as<Alloc>(s)->pointer; }) ||
+         any_expr(body, [&](const Expr& e) {
+           const bool follows = e->op == Op::Extern || is_atomic(e->op);
+           return follows && std::any_of(e->args.begin(), is_atomic(e->op) ? e->args.begin() + 1 : e->args.end(),
+                                         is_address_as_data);
+         });
+}
+
 /// Fills in all that does not concern the arguments alone. Returns what threads write.
 BufferSet note_mentions(const Stmt& body, Usage& usage) {
   BufferSet written;
   walk_exprs(body, [&](const Expr& e) {
     if (e->op == Op::Var) usage.vars.insert(e);
+    if (e->op == Op::Wgmma) usage.accumulators.insert(storage_of(e->args[0]->buffer));
     if (e->op == Op::Extern) usage.callees += e->text + " ";
     for (const Expr& operand : e->args) {
       if (operand->op != Op::Address) continue;
@@ -61,13 +75,14 @@ Usage usage_of(const Function& function, const Kernel& kernel) {
   Usage usage;
   const BufferSet written = note_mentions(kernel.body, usage);
   const bool blocks_meet = any_expr(kernel.body, &orders_blocks), threads_meet = any_expr(kernel.body, &orders_threads);
+  const bool has_other_routes = makes_up_pointers(kernel.body);
   for (const Buffer& tensor : kernel.buffer_args) {
     const bool is_written = written.contains(tensor);
     // `__restrict__` would let the device compiler move accesses across the barriers through which threads share it.
     const bool is_exchanged = is_written && (blocks_meet || (threads_meet && usage.read.contains(tensor)));
     if (kernel.dependent || changes_around_tma(kernel, tensor, is_written)) {
       usage.changed_unseen.insert(tensor);
-    } else if (!is_exchanged && !may_have_aliases(function, tensor)) {
+    } else if (!is_exchanged && !has_other_routes && !may_have_aliases(function, tensor)) {
       usage.restricted.insert(tensor);
     }
   }

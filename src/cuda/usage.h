@@ -14,6 +14,7 @@ struct Usage {
   BufferSet mentioned;
   BufferSet read;
   BufferSet reinterpreted;  ///< Accessed other than an element at a time.
+  BufferSet accumulators;   ///< Of wgmma.
   BufferSet restricted;     ///< Arguments whose pointers may be `__restrict__`.
   /// Arguments that may change where the device compiler cannot see it: by an earlier kernel, or around a TMA copy.
   BufferSet changed_unseen;

@@ -25,8 +25,11 @@ struct Pass {
 
 // What is computed, and where.
 constexpr auto kPlanning = std::to_array<Pass>({
+    {"expand-reducers", expand_reducers},
+    {"widen-reductions", widen_reductions},
+    {"split-vectors-at-edges", split_vectors_at_edges},
     {"check-overruns", check_overruns},
-    {"check-lost-updates", check_lost_updates},
+    {"prevent-lost-updates", prevent_lost_updates},
     {"demote-large-fragments", demote_large_fragments},
     {"check-limits", check_limits},  // after the overruns, which can make a fragment grow
     {"complete-async-copies", complete_async_copies},
@@ -40,6 +43,7 @@ constexpr auto kPlanning = std::to_array<Pass>({
     {"widen-tiles", widen_tiles},
     {"add-warpgroup", add_warpgroup},
     {"merge-blocks", merge_blocks},
+    {"guard-overruns", guard_overruns},  // once loops have their extents, and fragments their shapes
     {"settle-annotations", settle_annotations},
     {"choose-products", choose_products},  // first of our layouts: the others follow from the products'
     {"infer-fragment-layouts", infer_fragment_layouts},
@@ -159,7 +163,17 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
 }
 
 Compiled compile_for_c(Function function, const Context& context) {
-  for (Kernel& kernel : function.kernels) run({"hoist-declarations", hoist_declarations}, kernel, context);
+  constexpr auto kPasses = std::to_array<Pass>({
+      {"hoist-declarations", hoist_declarations},
+      {"expand-reducers", expand_reducers},
+      {"widen-reductions", widen_reductions},
+      {"split-vectors-at-edges", split_vectors_at_edges},
+      {"check-overruns", check_overruns},
+      {"guard-overruns", guard_overruns},
+  });
+  for (Kernel& kernel : function.kernels) {
+    for (const Pass& pass : kPasses) run(pass, kernel, context);
+  }
   verify(function, Level::Scoped);
   auto [plan, source] = cpu::emit(function, context.options);
   return {std::move(plan), std::move(source)};
@@ -169,10 +183,13 @@ Compiled compile_for_c(Function function, const Context& context) {
 
 Compiled compile(const Function& function, const Target& target, const Options& options) {
   Function ordered = function;
+  share_scratch_layouts(ordered);
   Report unused;
   const Context context{function, target, options, unused};
   for (Kernel& kernel : ordered.kernels) {
     run({"settle-sync-threads", settle_sync_threads}, kernel, context);
+    run({"follow-chip-pointers", follow_chip_pointers}, kernel, context);
+    run({"reload-polled-memory", reload_polled_memory}, kernel, context);
     run({"order-evaluation", order_evaluation}, kernel, context);
     run({"spell-safe-values", spell_safe_values}, kernel, context);
     run({"pool-shared-memory", pool_shared_memory}, kernel, context);

@@ -7,14 +7,13 @@ void lift_launch_waits(Kernel& kernel, const Context& context) {
   const bool is_scheduled = any_stmt(kernel.body, [](const Stmt& s) {
     return as<Gemm>(s) || (as<For>(s) && as<For>(s)->kind == For::Kind::Pipelined);
   });
-  if (context.target.has(Feature::DependentLaunch) && !is_scheduled) return;
+  const bool overlaps = context.target.has(Feature::DependentLaunch);
+  if (overlaps && !is_scheduled) return;
   kernel.body = rewrite(kernel.body, [&](const Stmt& s) {
-    const bool waits = static_cast<bool>(as_call(s, Op::AwaitEarlierKernel));
-    if (!waits && !as_call(s, Op::AdmitNextKernel)) return s;
+    if (!as_call(s, Op::AwaitEarlierKernel) && (overlaps || !as_call(s, Op::AdmitNextKernel))) return s;
     context.report.chose(s->loc, "launch",
-                         !context.target.has(Feature::DependentLaunch) ? "kernels never overlap before sm_90"
-                         : waits ? "the wait moves to the kernel's start, so that loads may run ahead"
-                                 : "the next kernel is admitted as each block ends, so that blocks may persist");
+                         overlaps ? "the wait moves to the kernel's start, so that loads may run ahead"
+                                  : "kernels never overlap before sm_90");
     return nothing();
   });
 }

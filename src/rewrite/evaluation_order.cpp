@@ -4,6 +4,7 @@
 
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
+#include "layout/indices.h"
 #include "rewrite/rewrite.h"
 
 namespace tw {
@@ -107,6 +108,33 @@ bool is_shifted(const Region& from, const Region& to, const Facts& facts) {
 
 bool goes_to_another_block(const Stmt& s) { return as<Copy>(s) != nullptr && as<Copy>(s)->block; }
 
+/// A tensor's region may be this large and still be read whole before it is written.
+constexpr int64_t kLargestSnapshot = 1 << 14;
+
+/// A copy within a tensor goes in pieces, each read before it is written, and starts at the end that it moves towards.
+Stmt moved_in_pieces(SourceLoc loc, const Copy& copy) {
+  constexpr int kPiece = 2048;
+  Expr backwards = make_bool(false);
+  Exprs extents;
+  for (size_t d = copy.to.extents.size(); d-- > 0;) {
+    const Expr &from = copy.from.start()[d], &to = copy.to.start()[d];
+    backwards = lt(from, to) || (eq(from, to) && backwards);
+  }
+  for (const Expr& extent : varying_extents(copy.to)) extents.push_back(maximum(cast(kInt64, extent), 0));
+  const Expr total = product(extents), pieces = ceil_div(total, Expr(kPiece)), step = make_var("piece", kInt64);
+  const Buffer piece =
+      make_buffer(copy.to.buffer()->name + "_piece", copy.from.buffer()->type, Space::Fragment, {kPiece}, loc);
+  const auto each = [&](bool writes) {
+    const Expr i = make_var("i"), number = select(backwards, pieces - 1 - step, step) * kPiece + i;
+    const Exprs position = delinearize(number, extents);
+    const Stmt move = writes ? when(loc, lt(number, total),
+                                    store(loc, copy.to.buffer(), element_at(copy.to, position), load(piece, {i})))
+                             : store(loc, piece, {i}, load(copy.from.buffer(), element_at(copy.from, position)));
+    return make_stmt(loc, Parallel{{i}, {kPiece}, move});
+  };
+  return seq({make_stmt(loc, Alloc{piece}), loop(loc, step, pieces, seq({each(false), each(true)}))});
+}
+
 template <class Operation>
 Stmt with_operands_first(const Stmt& s, const Facts& facts) {
   const Buffer& result = storage_of(regions_of(s).back()->buffer());
@@ -122,9 +150,15 @@ Stmt with_operands_first(const Stmt& s, const Facts& facts) {
       map_own_exprs(s, [&](const Expr& e) { return e->op == Op::Address ? map_args(e, settled) : settled(e); });
   Operation operation = *as<Operation>(named);
   const auto is_overwritten = [&](const Region& region) {
-    return storage_of(region.buffer()) == result && result->space != Space::Global &&
-           std::all_of(region.extents.begin(), region.extents.end(), as_int);
+    return storage_of(region.buffer()) == result && std::all_of(region.extents.begin(), region.extents.end(), as_int) &&
+           (result->space != Space::Global || as_int(product(region.extents)).value_or(0) <= kLargestSnapshot);
   };
+  if constexpr (std::is_same_v<Operation, Copy>) {
+    const Region &from = operation.from, &to = operation.to;
+    if (from.buffer() == to.buffer() && result->space == Space::Global && !is_overwritten(from) &&
+        equal(from.extents, to.extents) && is_shifted(from, to, facts))
+      return steps.then(moved_in_pieces(s->loc, operation));
+  }
   if constexpr (std::is_same_v<Operation, Gemm>) {
     for (Region* operand : {&operation.a, &operation.b}) {
       if (is_overwritten(*operand)) *operand = steps.snapshot(*operand);

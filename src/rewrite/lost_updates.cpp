@@ -1,44 +1,248 @@
+// Iterations of a Parallel loop are meant to be independent. Where they plainly are not, they run in order instead.
 #include <algorithm>
 
+#include "arith/coverage.h"
+#include "arith/dependents.h"
+#include "ir/buffer_uses.h"
+#include "ir/effects.h"
+#include "ir/tile_ops.h"
+#include "layout/indices.h"
 #include "rewrite/rewrite.h"
 
 namespace tw {
 namespace {
 
-/// The first store in `body` that adds to, or otherwise updates, an element of memory that `var` has no say in.
-Stmt find_shared_update(const Stmt& body, const Expr& var) {
-  VarSet varying = {var};
-  const auto varies = [&](const Expr& e) { return uses_any(e, varying) || !is_timeless(e); };
-  for (const Stmt& s : statements_of(body)) {
-    if (const Let* let = as<Let>(s); let != nullptr && varies(let->value)) varying.insert(let->var);
-    if (any_stmt(s, [](const Stmt& inner) { return as<Jump>(inner) != nullptr; })) break;
-    const Store* write = as<Store>(s);
-    if (write == nullptr) continue;
-    const Expr& target = write->target;
-    if (target->buffer->space != Space::Global && target->buffer->space != Space::Shared) continue;
-    const auto is_old_value = [&](const Expr& e) {
-      return e->buffer == target->buffer && equal(e->args, target->args);
-    };
-    if (std::none_of(target->args.begin(), target->args.end(), varies) && any_node(write->value, is_old_value))
-      return s;
-  }
-  return {};
+constexpr int64_t kMostEnumerated = 1 << 16;
+
+/// Would running the loop's iterations elsewhere change what they mean?
+bool sees_threads(const Parallel& loop, const Scope& scope) {
+  return loop.table || any_expr(loop.body, [&](const Expr& e) {
+           return e->op == Op::Var ? uses(scope.facts.expand(e), scope.thread)
+                                   : info(e->op).purity == Purity::Ordered || is_synchronization(e->op);
+         });
 }
+
+/// A store in a Parallel loop whose value comes from the element that it overwrites.
+class Update {
+ public:
+  Update(const Parallel& loop, const Expr& target, const Scope& scope, const Dependents& varying)
+      : loop_(loop), dealt_(loop.vars.begin(), loop.vars.end()), scope_(scope) {
+    for (const Expr& index : target->args) {
+      Sum own;
+      const Sum sum = scope.facts.sum(index);
+      for (const Term& term : sum.terms()) {
+        if (!varying.holds(term.atom)) continue;
+        is_known_ &= is_dealt(term.atom);
+        own.add(term);
+      }
+      indices_.push_back(own);
+    }
+    add_guard(scope.path);
+  }
+
+  /// The variables in which two iterations that update one element may differ.
+  VarSet rivals() const {
+    VarSet rivals, unclear;
+    for (const Expr& var : is_known_ ? loop_.vars : Exprs()) {
+      const auto is_alone = [&](const Sum& index) { return index.terms().size() == 1 && index.terms()[0].atom == var; };
+      const auto has_say = [&](const Sum& index) { return uses(index.to_expr(kInt64), var); };
+      const Range range = scope_.facts.range(var);
+      if (range.max <= range.min || pinned_.contains(var) || std::any_of(indices_.begin(), indices_.end(), is_alone))
+        continue;
+      (std::any_of(indices_.begin(), indices_.end(), has_say) || uses(guard_, var) ? unclear : rivals).insert(var);
+    }
+    if (!unclear.empty()) rivals.merge(by_enumeration(unclear));
+    return rivals;
+  }
+
+ private:
+  bool is_dealt(const Expr& e) const {
+    return is_timeless(e) &&
+           !any_node(e, [&](const Expr& node) { return node->op == Op::Var && !dealt_.contains(node); });
+  }
+
+  void add_guard(const Expr& condition) {
+    if (condition->op == Op::And) {
+      for (const Expr& part : condition->args) add_guard(part);
+    } else if (is_dealt(condition)) {
+      guard_ = guard_ && condition;
+    } else if (condition->op == Op::Eq && condition->args[0]->type.is_integer()) {
+      // As in `i == k`: with the others fixed, one value of the variable passes.
+      const Sum difference = scope_.facts.sum(condition->args[0]) - scope_.facts.sum(condition->args[1]);
+      for (const Term& term : difference.terms()) {
+        if (dealt_.contains(term.atom)) pinned_.insert(term.atom);
+      }
+    }
+  }
+
+  VarSet by_enumeration(const VarSet& candidates) const {
+    double count = 1;
+    for (const Expr& extent : loop_.extents) count *= static_cast<double>(as_int(extent).value_or(kMostEnumerated + 1));
+    if (count > kMostEnumerated || count < 1) return {};
+    const auto size = static_cast<size_t>(count);
+    const Points points = all_points(loop_.vars, as_ints(loop_.extents));
+    const std::optional<Column> runs = evaluate(guard_, points, size);
+    if (!runs) return {};
+    std::vector<Column> elements(size);
+    for (const Sum& index : indices_) {
+      const std::optional<Column> values = evaluate(index.to_expr(kInt64), points, size);
+      if (!values) return {};
+      for (size_t point = 0; point < size; ++point) elements[point].push_back((*values)[point]);
+    }
+    VarSet rivals;
+    std::map<Column, size_t> first;
+    for (size_t point = 0; point < size; ++point) {
+      if ((*runs)[point] == 0) continue;
+      const size_t other = first.try_emplace(std::move(elements[point]), point).first->second;
+      for (const Expr& var : candidates) {
+        if (points.at(var)[point] != points.at(var)[other]) rivals.insert(var);
+      }
+    }
+    return rivals;
+  }
+
+  const Parallel& loop_;
+  VarSet dealt_;
+  const Scope& scope_;
+  std::vector<Sum> indices_;  ///< What the iteration adds to each.
+  bool is_known_ = true;
+  Expr guard_ = make_bool(true);
+  VarSet pinned_;
+};
+
+Stmt with_memory_updated_in_order(const Stmt& s, const Parallel& loop, const Scope& scope, Report& report) {
+  const Effects effects = effects_of(loop.body);
+  const auto is_reread = [&](const Buffer& buffer) {
+    return (buffer->space == Space::Global || buffer->space == Space::Shared) && effects.reads.contains(buffer);
+  };
+  if (std::none_of(effects.writes.begin(), effects.writes.end(), is_reread)) return s;
+  const VarSet dealt(loop.vars.begin(), loop.vars.end());
+  const Dependents varying(loop.body, [&](const Expr& e) {
+    return e == scope.thread || (e->op == Op::Var && dealt.contains(e)) || info(e->op).purity != Purity::Pure ||
+           (e->op == Op::Load && effects.writes.contains(storage_of(e->buffer)));
+  });
+  VarSet rivals;
+  Stmt culprit;
+  walk(loop.body, scope.inside(s), [&](const Stmt& inner, const Scope& at) {
+    const Store* write = as<Store>(inner);
+    if (write == nullptr || !is_reread(storage_of(write->target->buffer))) return;
+    const Expr& target = write->target;
+    VarSet found = Update(loop, target, at, varying).rivals();
+    if (found.empty()) return;
+    const Dependents old(loop.body, [&](const Expr& e) {
+      return e->op == Op::Load && e->buffer == target->buffer && equal(e->args, target->args);
+    });
+    if (!old.holds(write->value) && !old.governs(inner)) return;
+    rivals.merge(found);
+    if (!culprit) culprit = inner;
+  });
+  if (!culprit) return s;
+
+  const std::string fault = format("several values of `{}` in a parallel loop update one element of `{}`",
+                                   *rivals.begin(), as<Store>(culprit)->target->buffer->name);
+  const std::string remedy = "use T.atomic_add, a reduction or a serial loop";
+  if (sees_threads(loop, scope)) throw KernelError(culprit->loc, fault + ", so updates may be lost", remedy);
+  report.warn(culprit->loc, "race",
+              format("{}. As updates may be lost otherwise, one thread runs those in order; {}", fault, remedy));
+  Parallel rest{.body = loop.body};
+  for (size_t d = loop.vars.size(); d-- > 0;) {
+    if (rivals.contains(loop.vars[d])) {
+      rest.body = tw::loop(s->loc, loop.vars[d], loop.extents[d], rest.body);
+    } else {
+      rest.vars.insert(rest.vars.begin(), loop.vars[d]);
+      rest.extents.insert(rest.extents.begin(), loop.extents[d]);
+    }
+  }
+  return make_stmt(s->loc, rest);
+}
+
+/// A local buffer that a loop's iterations build up ends with only its own thread's share.
+class Shares {
+ public:
+  explicit Shares(const Kernel& kernel) : kernel_(kernel) {}
+
+  /// One that the program goes on to use as if it held what all iterations made of it; else null.
+  Buffer taken_for_whole(const Stmt& s, const Scope& scope, bool repeats) {
+    const Parallel& loop = *as<Parallel>(s);
+    if (std::all_of(loop.extents.begin(), loop.extents.end(), [](const Expr& e) { return is_int(e, 1); })) return {};
+    for (const Buffer& cell : outer_writes(loop.body)) {
+      if (cell->space == Space::Local && is_built_up(cell, s, scope) && !is_used_as_a_share(cell, s, scope, repeats))
+        return cell;
+    }
+    return {};
+  }
+
+ private:
+  static bool is_built_up(const Buffer& cell, const Stmt& s, const Scope& scope) {
+    const Stmt& body = as<Parallel>(s)->body;
+    if (element_count(cell) > 1) return false;
+    if (effects_of(body).reads.contains(cell)) return find_unset_read(body, cell, scope.inside(s)).has_value();
+    const Stmts members = statements_of(body);
+    return std::none_of(members.begin(), members.end(),
+                        [&](const Stmt& one) { return as<Store>(one) && mentions(one, cell); });
+  }
+
+  /// Also true if nothing else uses it.
+  bool is_used_as_a_share(const Buffer& cell, const Stmt& s, const Scope& scope, bool repeats) {
+    if (!varying_) varying_ = thread_dependents(kernel_);
+    const auto is_cell = [&](const Expr& e) { return e->op == Op::Load && storage_of(e->buffer) == cell; };
+    const Dependents shares(kernel_.body, is_cell);
+    const Exprs& extents = as<Parallel>(s)->extents;
+    bool is_used = false, is_share = false;
+    rewrite(kernel_.body, scope, [&](const Stmt& other, const Scope& at) {
+      const Parallel* loop = as<Parallel>(other);
+      const auto leaves_thread = [&](const Expr& e) {
+        const bool escapes = e->op == Op::Address && storage_of(e->buffer) == cell && reads(e->access);
+        return escapes || ((info(e->op).purity != Purity::Pure || e->op == Op::Extern) && shares.holds(e));
+      };
+      if (loop != nullptr) {
+        is_share |= any_expr(other, leaves_thread);
+        if (other == s || !any_expr(other, is_cell) || !find_unset_read(loop->body, cell, at.inside(other)))
+          return other;
+        // With a thread to an iteration, the cell gathers that iteration's terms over the serial loop around it.
+        is_share |= repeats && equal(loop->extents, extents) && at.facts.proves(le(product(extents), at.team.count));
+        is_used |= effects_of(other).writes != BufferSet{cell};
+        return other;
+      }
+      for_own_exprs(other, [&](const Expr& e) {
+        is_used |= any_node(e, is_cell);
+        is_share |= any_node(e, leaves_thread);
+      });
+      const Store* write = as<Store>(other);
+      if (write != nullptr && write->target->buffer->space != Space::Local && shares.holds(write->value))
+        is_share |= varying_->holds(write->target);
+      return Stmt();
+    });
+    return is_share || !is_used;
+  }
+
+  const Kernel& kernel_;
+  std::optional<Dependents> varying_;
+};
 
 }  // namespace
 
-void check_lost_updates(Kernel& kernel, const Context& context) {
-  walk_each<Parallel>(kernel.body, [&](const Stmt&, const Parallel& loop) {
-    for (size_t d = 0; d < loop.vars.size(); ++d) {
-      const Stmt update = is_int(loop.extents[d], 1) ? Stmt() : find_shared_update(loop.body, loop.vars[d]);
-      if (!update) continue;
-      return context.report.warn(
-          update->loc, "race",
-          format("every `{}` of a parallel loop updates the same element of `{}`, so updates may be lost; use "
-                 "T.atomic_add, a reduction or a serial loop",
-                 loop.vars[d], as<Store>(update)->target->buffer->name));
+void prevent_lost_updates(Kernel& kernel, const Context& context) {
+  Shares shares(kernel);
+  const auto visit = [&](const auto& self, const Stmt& s, const Scope& scope, bool repeats) -> Stmt {
+    const Parallel* loop = as<Parallel>(s);
+    if (loop == nullptr) {
+      return map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) {
+        return self(self, body, inner, repeats || as<For>(s) || as<While>(s));
+      });
     }
-  });
+    const Buffer cell = shares.taken_for_whole(s, scope, repeats);
+    if (!cell) return with_memory_updated_in_order(s, *loop, scope, context.report);
+    const std::string fault =
+        format("the iterations of this parallel loop build up `{}`, of which each thread has its own", cell->name);
+    const std::string remedy = "use T.reduce_sum and its like, or T.alloc_reducer";
+    if (sees_threads(*loop, scope) || any_expr(s, [](const Expr& e) { return e->purity != Purity::Pure; }))
+      throw KernelError(s->loc, fault + ", so updates may be lost", remedy);
+    context.report.warn(s->loc, "race",
+                        format("{}. As updates may be lost otherwise, each thread runs them all; {}", fault, remedy));
+    return loop_nest(s->loc, loop->vars, loop->extents, loop->body);
+  };
+  kernel.body = visit(visit, kernel.body, context.scope(kernel), false);
 }
 
 }  // namespace tw

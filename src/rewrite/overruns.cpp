@@ -7,15 +7,15 @@
 namespace tw {
 namespace {
 
-/// Visits each access to the chip's own memories that is made whenever its statement's loops run.
-void for_certain_accesses(const Kernel& kernel, const Scope& top,
-                          Callback<void(const Stmt&, const Expr&, const Facts&)> visitor) {
+/// Visits each access to the chip's own memories that `s` makes whenever it runs, and its loops do.
+void for_certain_accesses(const Stmt& body, Scope top, Callback<void(const Stmt&, const Expr&, const Facts&)> visitor) {
   const auto visit = [&](const auto& self, const Stmt& s, const Expr& e, const Facts& facts) -> void {
     if (is_access(e) && e->buffer->space != Space::Global) visitor(s, e, facts);
     if (is_lazy(e->op)) return self(self, s, e->args[0], facts);
     for (const Expr& arg : e->args) self(self, s, arg, facts);
   };
-  walk(kernel.body, top, [&](const Stmt& s, const Scope& scope) {
+  top.conditional = false;
+  walk(body, top, [&](const Stmt& s, const Scope& scope) {
     if (!scope.conditional) for_own_exprs(s, [&](const Expr& e) { visit(visit, s, e, scope.facts); });
   });
 }
@@ -53,48 +53,88 @@ void check_far_end(const Stmt& s, const Expr& e, const VarSet& dealt, const Fact
   }
 }
 
+/// Deals with the Parallel loops that sweep past the end of a buffer.
+class Sweeps {
+ public:
+  Sweeps(const Kernel& kernel, Report& report) : report_(report), rigid_(escaping_buffers(kernel.body)) {
+    walk_exprs(kernel.body, [&](const Expr& e) {
+      if (is_access(e) && (e->buffer->base || kernel.placement(e->buffer).table)) rigid_.insert(storage_of(e->buffer));
+    });
+    walk_each<Gemm>(kernel.body, [&](const Stmt& s, const Gemm&) {
+      for (const Region* operand : regions_of(s)) multiplied_.insert(storage_of(operand->buffer()));
+    });
+  }
+
+  std::map<Buffer, Buffer, ByAge> grown;
+
+  Stmt visit(const Stmt& s, const Scope& scope) {
+    Parallel loop = *as<Parallel>(s);
+    for_certain_accesses(s, scope, [&](const Stmt& at, const Expr& e, const Facts& facts) {
+      const Buffer& buffer = e->buffer;
+      for (size_t d = 0; d < e->args.size() && buffer->space != Space::Local; ++d) {
+        const size_t axis = std::find(loop.vars.begin(), loop.vars.end(), e->args[d]) - loop.vars.begin();
+        Exprs shape = (grown.contains(buffer) ? grown.at(buffer) : buffer)->shape;
+        if (axis == loop.vars.size() || as_int(loop.extents[axis]).value_or(0) <= shape[d]->integer) continue;
+        const int64_t last = facts.range(e->args[d]).max;
+        if (last < shape[d]->integer) continue;
+        const std::string fault = overrun(buffer, d, last);
+        const bool is_rigid = rigid_.contains(storage_of(buffer));
+        if (buffer->space == Space::Fragment && is_rigid && !scope.conditional) refuse(at, buffer, fault);
+        if (buffer->space == Space::Shared || loop.table) {
+          report_.warn(at->loc, "overrun", fault);
+        } else if (is_rigid || multiplied_.contains(buffer)) {
+          report_.warn(at->loc, "overrun", fault + "; the loop stops at its end");
+          loop.extents[axis] = shape[d];
+        } else {
+          report_.warn(at->loc, "overrun", fault + "; it is made large enough");
+          shape[d] = last + 1;
+          grown[buffer] = make_buffer(buffer->name, buffer->type, Space::Fragment, shape, buffer->loc);
+        }
+      }
+    });
+    return loop.extents == as<Parallel>(s)->extents ? s : make_stmt(s->loc, loop);
+  }
+
+ private:
+  Report& report_;
+  BufferSet rigid_;
+  BufferSet multiplied_;
+};
+
 }  // namespace
 
 void check_overruns(Kernel& kernel, const Context& context) {
+  const Scope top = context.scope(kernel);
+  Sweeps sweeps(kernel, context.report);
   VarSet dealt;
-  walk_each<Parallel>(kernel.body, [&](const Stmt&, const Parallel& loop) {
-    for (size_t d = 0; d < loop.vars.size(); ++d) {
-      if (as_int(loop.extents[d])) dealt.insert(loop.vars[d]);
-    }
-  });
-  BufferSet rigid = escaping_buffers(kernel.body);
-  walk_exprs(kernel.body, [&](const Expr& e) {
-    if (is_access(e) && (e->buffer->base || kernel.placement(e->buffer).table)) rigid.insert(storage_of(e->buffer));
-  });
-
-  std::map<Buffer, Buffer, ByAge> grown;
-  for_certain_accesses(kernel, context.scope(kernel), [&](const Stmt& s, const Expr& e, const Facts& facts) {
-    const Buffer& buffer = e->buffer;
-    for (size_t d = 0; d < e->args.size(); ++d) {
-      Exprs shape = (grown.contains(buffer) ? grown.at(buffer) : buffer)->shape;
-      const Range range = facts.range(e->args[d]);
-      if (range.inside(0, shape[d]->integer - 1) || range.max < range.min) continue;
-      const bool is_swept = dealt.contains(e->args[d]), is_outside = range.min >= shape[d]->integer || range.max < 0;
-      if (!is_outside && !(is_swept && buffer->space != Space::Local)) continue;
-      const std::string fault = overrun(buffer, d, range.max);
-      if (!is_outside && buffer->space == Space::Shared) {
-        context.report.warn(s->loc, "overrun", fault);
-        continue;
+  const auto sweep = [&](const auto& self, const Stmt& body, const Scope& outer) -> Stmt {
+    return rewrite(body, outer, [&](const Stmt& s, const Scope& scope) -> Stmt {
+      const Parallel* loop = as<Parallel>(s);
+      if (loop == nullptr) return {};
+      for (size_t d = 0; d < loop->vars.size(); ++d) {
+        if (as_int(loop->extents[d])) dealt.insert(loop->vars[d]);
       }
-      if (is_outside || rigid.contains(storage_of(buffer))) refuse(s, buffer, fault);
-      context.report.warn(s->loc, "overrun", fault + "; it is made large enough");
-      shape[d] = range.max + 1;
-      grown[buffer] = make_buffer(buffer->name, buffer->type, Space::Fragment, shape, buffer->loc);
-    }
-  });
+      // For the `c` target, loops are still nested.
+      return map_bodies(sweeps.visit(s, scope), scope,
+                        [&](const Stmt& inner, const Scope& at) { return self(self, inner, at); });
+    });
+  };
+  kernel.body = sweep(sweep, kernel.body, top);
+  const std::map<Buffer, Buffer, ByAge>& grown = sweeps.grown;
   kernel.body = rewrite_exprs(kernel.body, [&](const Expr& e) {
     return is_access(e) && grown.contains(e->buffer) ? redirect(e, grown.at(e->buffer), e->args) : e;
   });
   kernel.body = rewrite_each<Alloc>(kernel.body, [&](const Stmt& s, const Alloc& alloc) {
     return grown.contains(alloc.buffer) ? make_stmt(s->loc, Alloc{grown.at(alloc.buffer)}) : s;
   });
-  for_certain_accesses(kernel, context.scope(kernel),
-                       [&](const Stmt& s, const Expr& e, const Facts& facts) { check_far_end(s, e, dealt, facts); });
+  for_certain_accesses(kernel.body, top, [&](const Stmt& s, const Expr& e, const Facts& facts) {
+    for (size_t d = 0; d < e->args.size(); ++d) {
+      const Range range = facts.range(e->args[d]);
+      if (range.min <= range.max && (range.min >= e->buffer->shape[d]->integer || range.max < 0))
+        refuse(s, e->buffer, overrun(e->buffer, d, range.max));
+    }
+    check_far_end(s, e, dealt, facts);
+  });
 }
 
 }  // namespace tw

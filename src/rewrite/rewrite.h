@@ -9,6 +9,15 @@ namespace tw {
 /// that run different code are one barrier of the block: NamedSync 0 with a count of 0, for all that have not exited.
 void settle_sync_threads(Kernel& kernel, const Context& context);
 
+/// Afterwards a scratch tensor has the same layout in every kernel.
+void share_scratch_layouts(Function& function);
+
+/// Afterwards a tensor that was made from a pointer into shared or local memory is a view of that buffer.
+void follow_chip_pointers(Kernel& kernel, const Context& context);
+
+/// Afterwards a `while` that waits for an element of memory to change reads it atomically, and so afresh each time.
+void reload_polled_memory(Kernel& kernel, const Context& context);
+
 /// Afterwards no index, and no operand of an atomic, has an effect. A tile operation's scalars read no fragment, and it
 /// reads nothing on the chip that it has written itself.
 void order_evaluation(Kernel& kernel, const Context& context);
@@ -45,12 +54,27 @@ void normalize(Kernel& kernel, const Context& context);
 /// Only the part of `normalize` that moves declarations, by which a buffer outlives the loop or branch that made it.
 void hoist_declarations(Kernel& kernel, const Context& context);
 
+/// Afterwards reducers are plain fragments, whose updates are stores and reductions.
+void expand_reducers(Kernel& kernel, const Context& context);
+
+/// Afterwards a Reduce has a result whose type holds its terms, and 32 bits at least if it adds floats.
+void widen_reductions(Kernel& kernel, const Context& context);
+
+/// Afterwards a wide access to a tensor lies wholly inside it or wholly outside.
+void split_vectors_at_edges(Kernel& kernel, const Context& context);
+
 /// Refuses an access that certainly lies outside a buffer on the chip. A fragment that a Parallel loop merely sweeps
 /// past the end of grows instead, with a warning: real kernels rely on its size following from its loops.
+/// If a product has fixed its size, the loop is cut short.
 void check_overruns(Kernel& kernel, const Context& context);
 
-/// Warns of a parallel loop whose iterations plainly update one element of shared or global memory.
-void check_lost_updates(Kernel& kernel, const Context& context);
+/// Afterwards a fragment reads as zero outside its shape, and is not written there. So does a shared tile past its
+/// end, in a Parallel loop that is too long for it.
+void guard_overruns(Kernel& kernel, const Context& context);
+
+/// Iterations of a Parallel loop that plainly update one element of memory, or one cell that is then taken for their
+/// total, run in order, with a warning. Refuses where they cannot.
+void prevent_lost_updates(Kernel& kernel, const Context& context);
 
 /// If the options leave them to the compiler and the kernel awaits none, its asynchronous copies become plain ones.
 void complete_async_copies(Kernel& kernel, const Context& context);
@@ -58,8 +82,8 @@ void complete_async_copies(Kernel& kernel, const Context& context);
 /// A scan with few lines becomes a Parallel loop in which several lanes of a warp share each.
 void spread_scans(Kernel& kernel, const Context& context);
 
-/// A kernel may always wait for the one before it sooner, and admit the next later. Where either would hinder the
-/// scheduler, it goes; `restore_launch_wait` then puts the wait at the start of the scheduled kernel.
+/// A kernel may always wait for the one before it sooner. Where the wait would hinder the scheduler, it goes;
+/// `restore_launch_wait` then puts the wait at the start of the scheduled kernel.
 void lift_launch_waits(Kernel& kernel, const Context& context);
 void restore_launch_wait(Kernel& kernel, const Context& context);
 

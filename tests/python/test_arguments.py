@@ -143,27 +143,6 @@ def test_a_scope_moves_neither_a_parameter_nor_a_view(anywhere):
     np.testing.assert_array_equal(anywhere(main)(X), X.ravel()[::-1])
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda tile, address: T.Tensor((8,), data=address, scope="shared"),
-        lambda tile, address: T.StridedTensor((8,), (2,), data=address, scope="shared"),
-        lambda tile, address: T.SharedBuffer((8,), data=address),
-        lambda tile, address: T.Tensor((8,), data=T.address_of(tile[8])),
-        lambda tile, address: T.make_tensor(T.address_of(tile[8]), (8,)),
-    ],
-)
-def test_a_pointer_onto_the_chip_is_warned_of(make):
-    with pytest.warns(KernelWarning, match="counts as global memory.*use a slice or T.view") as caught:
-
-        @T.prim_func
-        def main(address: T.int64):
-            with T.Kernel(1):
-                make(T.alloc_shared((16,), "float32"), address)
-
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("function", [T.exp, T.floor, T.round, T.sigmoid, T.abs])
 def test_a_dtype_that_is_not_the_results_is_warned_of(function):

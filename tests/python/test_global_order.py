@@ -1,4 +1,4 @@
-"""Where the compiler gives one element's accesses to different threads, it orders them; where it does not, it adds nothing."""
+"""Where the compiler gives one element's accesses to different threads, it orders them, and only there."""
 
 import re
 

@@ -154,8 +154,8 @@ def test_the_c_target_refuses_blocks_that_wait_for_each_other(last):
         tilewright.compile(pipelined(last=last), target="c")
 
 
-def test_persistent_blocks_admit_the_next_kernel_only_as_they_end():
-    """A trigger left in place would fire after the first of the program's blocks that each runs."""
+def test_a_kernel_with_a_product_keeps_its_trigger_and_its_blocks():
+    """In a persistent block, the trigger would fire after the first of the program's blocks that it runs."""
 
     @T.macro
     def trigger(k):
@@ -163,7 +163,7 @@ def test_persistent_blocks_admit_the_next_kernel_only_as_they_end():
         T.pdl_trigger()
 
     kernel = HOPPER.kernel(pipelined(last=trigger))
-    assert "blocks" in choices(kernel) and "launch_dependents" not in kernel.get_kernel_source()
+    assert "blocks" not in choices(kernel) and "launch_dependents" in kernel.get_kernel_source()
     np.testing.assert_array_equal(run(kernel)[0], BY_BLOCK)
 
 

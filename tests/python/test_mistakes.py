@@ -98,8 +98,14 @@ def test_an_error_cites_the_line(text, message):
 @pytest.mark.parametrize(
     "body, message",
     [
-        ("for i in T.Parallel(64):\n    N[0] += i", "every `i` of a parallel loop updates the same element of `N`"),
-        ("for i, j in T.Parallel(64, 64):\n    row = i\n    S[row, 0] += A[i, j]", "every `j` of a parallel loop"),
+        (
+            "for i in T.Parallel(64):\n    N[0] += i",
+            "several values of `i` in a parallel loop update one element of `N`",
+        ),
+        (
+            "for i, j in T.Parallel(64, 64):\n    row = i\n    S[row, 0] += A[i, j]",
+            "several values of `j` in a parallel loop",
+        ),
         ("for i, j in T.Parallel(128, 64):\n    S[i, j] = 0", r"index 0 of `S` reaches 127, but its shape is \(64"),
         ("T.copy(F, A)", "`F` is read before it is written"),
     ],

@@ -126,10 +126,10 @@ def test_a_race_is_judged_alike_beside_a_spill(device):
         kernel.simulate(1 - unused, order)
 
 
-def test_an_overrun_of_a_spilled_fragment_is_reported(device):
+def test_an_overrun_of_a_spilled_fragment_reads_zero(device):
     @T.macro
     def store(Y, k, i, value, ones):
         Y[k, i] = value
 
-    with pytest.raises(SimulationError, match="reads element 1000 of `row_exchange`"):
-        cramped(device, store).simulate(np.zeros((2, 64), np.int32), np.full(64, 1000, np.int32))
+    y = cramped(device, store).simulate(np.ones((2, 64), np.int32), np.full(64, 1000, np.int32))
+    assert not np.any(y)

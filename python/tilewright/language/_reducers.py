@@ -1,26 +1,19 @@
-"""Reducers: fragments that gather contributions from the iterations of parallel loops.
-
-A reducer always holds its final value so far. `r[i] = op(r[i], v)` in a parallel loop is right as it stands, as the
-owner of `r[i]` then runs those iterations in order. Where the loop allows, each iteration instead keeps its own term,
-and a reduction after the loop combines them.
-"""
+"""Reducers: fragments that gather contributions from threads and from the iterations of parallel loops."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelTypeError, KernelValueError
 from tilewright.language._allocation import allocate
-from tilewright.language._copies import assign_each, copy, fill
+from tilewright.language._copies import copy
 from tilewright.language._options import options_of
 from tilewright.language._reductions import COMBINERS
 from tilewright.tracing import state
-from tilewright.tracing.buffers import Buffer, Element, Region, Span, as_element, as_region, flatten
-from tilewright.tracing.expressions import Expr, Index, convert, node_of, wrap
-from tilewright.tracing.loops import ParallelLoop
-from tilewright.tracing.state import BlockKind, Operation
+from tilewright.tracing.buffers import Buffer, Element, as_element, as_region
+from tilewright.tracing.expressions import Expr, convert, node_of, wrap
+from tilewright.tracing.state import Operation, effect, operation
 
 __all__ = ["alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update"]
 
@@ -33,61 +26,36 @@ class Reducer(Buffer):
         self.op = op
 
     @property
-    def identity(self) -> Expr:
-        return wrap(ir.identity_of(COMBINERS[self.op], self.dtype.type))
+    def combiner(self) -> int:
+        return int(COMBINERS[self.op].value)
 
-    def combined(self, old: Expr, term: Expr) -> Expr:
-        return wrap(ir.combine(COMBINERS[self.op], old.node, term.node))
+    @property
+    def origin(self) -> Expr:
+        return as_region(self, "").first.address()
+
+    def update(self, element: Element, term: Any) -> None:
+        state.current().emit(effect("reducer_update", element.address(), term, self.combiner))
 
     def write(self, element: Element, value: Any) -> None:
-        term = self._term_in(node_of(value), element)
-        partial = None if term is None else self._partial_for(element)
-        if term is None or partial is None:
+        terms = self._terms_in(node_of(value), element)
+        if not terms:
             super().write(element, value)
-        else:
-            partial.store(self.combined(partial, term))
+        for term in terms or ():
+            self.update(element, term)
 
-    def _term_in(self, value: ir.Expr, element: Element) -> Expr | None:
-        """`v`, if `value` is `op(element, v)`."""
-        if value.op == _OPERATORS[self.op]:
-            for old, term in (value.args, value.args[::-1]):
-                if old.equals(element.node) and not term.reads(self.node):
-                    return wrap(term)
+    def _terms_in(self, value: ir.Expr, element: Element) -> list[Expr] | None:
+        """What `value` combines `element` with, if that is all it does."""
+        if value.equals(element.node):
+            return []
+        if value.op == "cast" and value.type.bits > value.args[0].type.bits and value.args[0].equals(element.node):
+            return [] if wrap(value).dtype.is_float == self.dtype.is_float else None
+        subtracts = self.op == "sum" and value.op == "-"
+        if value.op == _OPERATORS[self.op] or subtracts:
+            for old, term in [value.args] if subtracts else [value.args, value.args[::-1]]:
+                earlier = None if term.reads(self.node) else self._terms_in(old, element)
+                if earlier is not None:
+                    return [*earlier, -wrap(term) if subtracts else wrap(term)]
         return None
-
-    def _partial_for(self, element: Element) -> Element | None:
-        """This iteration's own slot for its terms of `element`, if the loop around it can have such slots."""
-        trace = state.current()
-        loops = [block.owner for block in trace.blocks if block.kind is BlockKind.PARALLEL]
-        loop = loops[0] if len(loops) == 1 else None
-        if not isinstance(loop, ParallelLoop) or not all(isinstance(extent, int) for extent in loop.extents):
-            return None
-        # The loop's variables that index the reducer come first, in that order. All others make one last dimension.
-        others = dict(zip(loop.vars, loop.extents, strict=True))
-        kept: dict[Expr, Index] = {}
-        spans = []
-        for index in element.indices:
-            if isinstance(index, Expr) and index in others:
-                kept[index] = others.pop(index)  # type: ignore[call-overload]
-                spans.append(Span(0, kept[index]))
-            elif _is_invariant(node_of(index), loop):
-                spans.append(Span(index, 1))
-            else:
-                return None
-        count = math.prod(others.values())
-        if count == 1:
-            return None
-
-        terms = Buffer((*kept.values(), count), self.dtype, ir.Space.Fragment, name=f"{self.name}_terms")
-        whole, loc = as_region(terms, ""), trace.loc()
-        loop.before += [ir.alloc(loc, terms.node), assign_each(whole, lambda position: self.identity)]
-        loop.after.append(ir.reduce(loc, whole.node, Region(self, spans).node, len(kept), COMBINERS[self.op], False))
-        return Element(terms, [*kept, flatten(list(others), list(others.values()))])
-
-
-def _is_invariant(index: ir.Expr, loop: ParallelLoop) -> bool:
-    # Whatever the loop's body binds is younger than the loop's own variables.
-    return index.is_timeless and all(var.id < loop.vars[0].node.id for var in index.vars())
 
 
 def _as_reducer(buffer: Any, what: str) -> Reducer:
@@ -109,18 +77,20 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
 def reducer_init(reducer: Buffer, init: Any = None) -> Operation:
     """Starts gathering from `init`, or from the operation's identity."""
     gatherer = _as_reducer(reducer, "T.reducer_init")
-    return fill(gatherer, gatherer.identity if init is None else init)
+    start = wrap(ir.identity_of(COMBINERS[gatherer.op], gatherer.dtype.type)) if init is None else init
+    return operation("reducer_init", gatherer.origin, convert(start, gatherer.dtype), gatherer.combiner)
 
 
 def reducer_update(target: Any, value: Any) -> None:
     """Contributes `value` to an element of a reducer."""
     element = as_element(target, "the target of T.reducer_update")
     reducer = _as_reducer(element.buffer, "T.reducer_update")
-    element.store(reducer.combined(element, convert(value, reducer.dtype)))
+    reducer.update(element, convert(value, reducer.dtype))
 
 
 def finalize_reducer(reducer: Buffer, dst: Any = None, batch: int = 1, annotations: Any = None) -> Operation | None:
     """Ends gathering. The result can then be read from `dst`, or without one from the reducer."""
     options_of("T.finalize_reducer", annotations)
-    _as_reducer(reducer, "T.finalize_reducer")
+    gatherer = _as_reducer(reducer, "T.finalize_reducer")
+    state.current().emit(effect("reducer_finalize", gatherer.origin, gatherer.combiner))
     return None if dst is None else copy(reducer, dst)

@@ -39,13 +39,6 @@ __all__ = [
 ptr = HANDLE
 
 
-def _warn_of_pointer_on_chip() -> None:
-    state.current().warn(
-        "a tensor made from a pointer counts as global memory, so no barrier is placed for it and tile operations may "
-        "fault on it: on the chip, use a slice or T.view"
-    )
-
-
 def _require_plain(elem_offset: Any, buffer_type: str, axis_separators: Any) -> None:
     if not (elem_offset is None or provably(elem_offset == 0)):
         raise UnsupportedError("a buffer cannot have an `elem_offset`", "index it from that offset, or pass a slice")
@@ -78,8 +71,12 @@ def _describe(space: ir.Space) -> TensorType:
             return buffers.Buffer(shape, dtype, space, strides or None)
         if isinstance(data, Address) and all(provably(index == 0) for index in data.element.indices):
             return _view(data.element.buffer, shape, dtype, strides or None)
-        if not isinstance(data, Address) and (space is not ir.Space.Global or scope not in (None, "global")):
-            _warn_of_pointer_on_chip()
+        on_chip = space is not ir.Space.Global or scope not in (None, "global")
+        if on_chip and (isinstance(data, TensorParameter) or state.current().is_launch_value(node_of(data))):
+            raise KernelValueError(
+                f"`{data}` comes from outside the kernel, so it cannot point into the chip's memory",
+                "make the buffer from the address of an element, or leave out the scope",
+            )
         return make_tensor(data, shape, dtype, strides or None)
 
     return TensorType(describe)
@@ -156,8 +153,6 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     pointer = as_expr(ptr)
     if pointer.dtype.bits != 64 or pointer.dtype.is_float:
         raise KernelTypeError(f"T.make_tensor needs a pointer or a 64-bit address, but `{ptr}` is {pointer.dtype}")
-    if isinstance(ptr, Address) and ptr.element.buffer.space is not ir.Space.Global:
-        _warn_of_pointer_on_chip()
     node = pointer.node if pointer.dtype is HANDLE else ir.bitcast(HANDLE.type, pointer.node)
     trace.declare(lambda: ir.alloc(tensor.loc, tensor.node, node))
     return tensor

@@ -1,0 +1,53 @@
+#include "arith/dependents.h"
+
+#include "ir/effects.h"
+
+namespace tw {
+
+Dependents::Dependents(const Stmt& body, std::function<bool(const Expr&)> is_source)
+    : is_source_(std::move(is_source)) {
+  for (size_t known = 0;; known = vars_.size() + registers_.size()) {
+    visit(body, false, false);
+    if (vars_.size() + registers_.size() == known) break;
+  }
+}
+
+bool Dependents::holds(const Expr& e) const {
+  return any_node(e, [&](const Expr& node) {
+    return is_source_(node) || (node->op == Op::Var && vars_.contains(node)) ||
+           (node->op == Op::Load && registers_.contains(storage_of(node->buffer)));
+  });
+}
+
+/// Returns whether a dependent value decides if what follows `s` runs.
+bool Dependents::visit(const Stmt& s, bool is_governed, bool in_parallel) {
+  if (is_governed) governed_.insert(s.get());
+  if (as<Jump>(s)) return is_governed;
+  bool depends = false;
+  for_own_exprs(s, [&](const Expr& e) { depends = depends || holds(e); });
+  if (const Let* let = as<Let>(s); let != nullptr && depends) vars_.insert(let->var);
+  if (const For* serial = as<For>(s); serial != nullptr && depends) vars_.insert(serial->var);
+  // What threads offer a reducer comes back the same to all.
+  if ((depends || is_governed) && !as_call(s, Op::ReducerUpdate)) {
+    for_own_exprs(s, [&](const Expr& e) {
+      for (const Buffer& written : effects_of(e).writes) {
+        const bool is_shared_out = in_parallel || is_collective(s);
+        if (written->space == Space::Local || (written->space == Space::Fragment && !is_shared_out))
+          registers_.insert(written);
+      }
+    });
+  }
+  bool leaves = false;
+  for_bodies(s, [&](const Stmt& body) {
+    leaves |= visit(body, is_governed || depends || (leaves && as<Seq>(s)), in_parallel || as<Parallel>(s));
+  });
+  return leaves;
+}
+
+Dependents thread_dependents(const Kernel& kernel) {
+  return {kernel.body, [thread = kernel.thread](const Expr& e) {
+            return e == thread || e->op == Op::Extern || (info(e->op).purity != Purity::Pure && e->type != kVoid);
+          }};
+}
+
+}  // namespace tw

@@ -1,0 +1,140 @@
+// Accesses that reach past the edge of a buffer touch only the elements that exist.
+#include "layout/indices.h"
+#include "rewrite/rewrite.h"
+
+namespace tw {
+namespace {
+
+/// Is a vector of `lanes` at `access` wholly inside its row, or wholly outside it? Vectors are aligned.
+Expr is_unbroken(const Expr& access, int lanes, const Facts& facts) {
+  const Buffer& buffer = access->buffer;
+  if (lanes == 1 || !is_access(access) || buffer->space != Space::Global || buffer->type.lanes != 1 ||
+      buffer->rank() == 0 || facts.divides(lanes, buffer->shape.back()))
+    return make_bool(true);
+  const Expr first = cast(kInt64, access->args.back());
+  return facts.simplify(le(0, first) && le(first + lanes, buffer->shape.back()));
+}
+
+Expr advanced(const Expr& access, int lane) {
+  Exprs indices = access->args;
+  indices.back() = indices.back() + lane;
+  return access->op == Op::Load ? load(access->buffer, indices) : redirect(access, access->buffer, indices);
+}
+
+/// One lane of a wide load or atomic.
+Expr single(const Expr& wide, int index) {
+  if (wide->op == Op::Load) return advanced(wide, index);
+  Exprs args = wide->args;
+  args[0] = advanced(args[0], index);
+  for (size_t i = 1; i < args.size(); ++i) args[i] = args[i]->type.lanes > 1 ? lane(args[i], index) : args[i];
+  return call(wide->op, args);
+}
+
+Expr by_lanes_at_edges(const Expr& e, const Facts& facts) {
+  if (e->type.lanes == 1 || (e->op != Op::Load && !is_atomic(e->op))) return e;
+  const Expr unbroken = is_unbroken(e->op == Op::Load ? e : e->args[0], e->type.lanes, facts);
+  if (is_int(unbroken, 1)) return e;
+  Exprs lanes;
+  for (int index = 0; index < e->type.lanes; ++index) lanes.push_back(single(e, index));
+  return select(unbroken, e, pack(lanes));
+}
+
+/// True of a shared tile unless the loop's `dealt` variables are sure to take the access past its end.
+Expr is_inside(const Expr& access, const VarSet& dealt, const Facts& facts) {
+  const Buffer& buffer = access->buffer;
+  Expr inside = make_bool(true);
+  if (buffer->space == Space::Fragment) {
+    for (size_t d = 0; d < buffer->rank(); ++d) {
+      const Expr& index = access->args[d];
+      if (facts.range(index).inside(0, buffer->shape[d]->integer - 1)) continue;
+      const Expr exact = index->type == kInt32 ? index : cast(kInt64, index);
+      inside = inside && facts.simplify(le(0, exact) && lt(exact, buffer->shape[d]));
+    }
+  } else if (buffer->space == Space::Shared && !dealt.empty() && buffer->rank() > 0) {
+    // An inner index that leaves its dimension runs on into the next row.
+    const Expr offset = physical_offset(buffer, access->args, std::nullopt);
+    const auto is_swept = [&](const Expr& index) { return index->op == Op::Var && dealt.contains(index); };
+    const auto overruns = [&](size_t d) {
+      return is_swept(access->args[d]) && facts.range(access->args[d]).max >= buffer->shape[d]->integer;
+    };
+    for (size_t d = 0; d < buffer->rank(); ++d) {
+      if (overruns(d)) return facts.simplify(lt(offset, element_count(buffer)));
+    }
+  }
+  return inside;
+}
+
+Expr guarded(const Expr& e, const Facts& facts, const VarSet& dealt) {
+  if (!e->touches_memory) return e;
+  size_t position = 0;
+  const Expr inner = map_args(e, [&](const Expr& arg) {
+    if (position++ == 0 || !is_lazy(e->op) || !arg->touches_memory) return guarded(arg, facts, dealt);
+    Facts narrower = facts;
+    narrower.assume((position == 2) != (e->op == Op::Or) ? e->args[0] : negation(e->args[0]));
+    return guarded(arg, narrower, dealt);
+  });
+  if (inner->op != Op::Load || inner->type == kPointer) return inner;
+  const Expr exists = is_inside(inner, dealt, facts);
+  return is_int(exists, 1) ? inner : select(exists, inner, make_const(0, inner->type));
+}
+
+Stmt guarded(const Stmt& s, const Scope& scope, const VarSet& dealt) {
+  VarSet inner_dealt = dealt;
+  if (const Parallel* loop = as<Parallel>(s)) {
+    for (size_t d = 0; d < loop->vars.size(); ++d) {
+      if (as_int(loop->extents[d])) inner_dealt.insert(loop->vars[d]);
+    }
+  }
+  const Stmt inside =
+      map_bodies(s, scope, [&](const Stmt& body, const Scope& at) { return guarded(body, at, inner_dealt); });
+  if (inside->op.index() != s->op.index()) return inside;
+  const Store* write = as<Store>(inside);
+  const Expr exists = write != nullptr ? is_inside(write->target, dealt, scope.facts) : make_bool(true);
+  if (is_int(exists, 1)) return map_own_exprs(inside, [&](const Expr& e) { return guarded(e, scope.facts, dealt); });
+  if (write->value->purity == Purity::Pure) {
+    const Facts facts = scope.given(exists).facts;
+    return when(s->loc, guarded(exists, scope.facts, dealt),
+                map_own_exprs(inside, [&](const Expr& e) { return guarded(e, facts, dealt); }));
+  }
+  const Expr value = make_var("value", write->value->type);
+  return guarded(seq({make_stmt(s->loc, Let{value, write->value}), make_stmt(s->loc, Store{write->target, value})}),
+                 scope, dealt);
+}
+
+}  // namespace
+
+void split_vectors_at_edges(Kernel& kernel, const Context& context) {
+  if (!any_expr(kernel.body, [](const Expr& e) { return e->type.lanes > 1; })) return;
+  const auto visit = [](const auto& self, const Stmt& s, const Scope& scope) -> Stmt {
+    const Stmt inside = map_bodies(s, scope, [&](const Stmt& body, const Scope& at) { return self(self, body, at); });
+    const auto split = [&](const Expr& own) {
+      return rewrite(own, [&](const Expr& e) { return by_lanes_at_edges(e, scope.facts); });
+    };
+    const Eval* statement = as<Eval>(inside);
+    const Store* write = as<Store>(inside);
+    if (statement != nullptr && is_atomic(statement->value->op)) {
+      const Expr wide = map_args(statement->value, split),
+                 unbroken = is_unbroken(wide->args[0], wide->type.lanes, scope.facts);
+      Stmts singles;
+      for (int index = 0; index < wide->type.lanes && !is_int(unbroken, 1); ++index)
+        singles.push_back(make_stmt(s->loc, Eval{single(wide, index)}));
+      return when(s->loc, unbroken, make_stmt(s->loc, Eval{wide}), seq(singles));
+    }
+    const Expr unbroken =
+        write != nullptr ? is_unbroken(write->target, write->value->type.lanes, scope.facts) : make_bool(true);
+    if (is_int(unbroken, 1)) return map_own_exprs(inside, split);
+    const Expr value = make_var("value", write->value->type), target = split(write->target);
+    Stmts singles;
+    for (int index = 0; index < value->type.lanes; ++index)
+      singles.push_back(make_stmt(s->loc, Store{advanced(target, index), lane(value, index)}));
+    return seq({make_stmt(s->loc, Let{value, split(write->value)}),
+                when(s->loc, unbroken, make_stmt(s->loc, Store{target, value}), seq(singles))});
+  };
+  kernel.body = visit(visit, kernel.body, context.scope(kernel));
+}
+
+void guard_overruns(Kernel& kernel, const Context& context) {
+  kernel.body = guarded(kernel.body, context.scope(kernel), {});
+}
+
+}  // namespace tw

@@ -1,0 +1,130 @@
+"""Memory that a kernel reaches by another route than its name, or that changes behind its back."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilelang
+import tilelang.language as T
+from tilewright.errors import KernelError
+
+F32, I32 = "float32", "int32"
+
+
+@pytest.mark.parametrize("route", ["tensor", "extern"])
+def test_no_argument_is_restricted_beside_an_address(device, route):
+    @T.prim_func
+    def main(Table: T.Tensor((1,), "int64"), A: T.Tensor((128,), F32), Y: T.Tensor((128,), F32)):
+        with T.Kernel(1, threads=128):
+            t = T.get_thread_binding()
+            if route == "tensor":
+                T.make_tensor(Table[0], (128,), F32)[t] = A[t] + 1
+            else:
+                T.import_source("__device__ void put(long long at, float value) { *(float*)at = value; }")
+                T.call_extern("void", "put", Table[0] + 4 * t, A[t] + 1)
+            Y[t] = A[t]
+
+    assert "__restrict__" not in device.kernel(main).get_kernel_source()
+
+
+@pytest.mark.parametrize("start", [0, 32, 5])
+@pytest.mark.parametrize("spelling", ["address", "integer"])
+def test_a_tensor_at_an_address_in_shared_memory(anywhere, start, spelling):
+    @T.prim_func
+    def main(X: T.Tensor((8, 32), I32), Y: T.Tensor((2, 8, 32), I32)):
+        with T.Kernel(1, threads=128):
+            arena = T.alloc_shared((320,), I32)
+            base = T.reinterpret(T.address_of(arena[0]), "uint64")
+            tile = T.make_tensor(
+                T.address_of(arena[start]) if spelling == "address" else base + 4 * start, (8, 32), I32
+            )
+            T.copy(X, tile)
+            for i, j in T.Parallel(8, 32):
+                Y[0, i, j] = tile[7 - i, j]
+                Y[1, i, j] = arena[start + 255 - i * 32 - j]
+
+    x = np.arange(256, dtype=np.int32).reshape(8, 32)
+    assert (anywhere(main)(x) == [x[::-1], x[::-1, ::-1]]).all()
+
+
+def test_an_address_in_shared_memory_that_cannot_be_followed(device):
+    @T.prim_func
+    def main(Y: T.Tensor((32,), I32)):
+        with T.Kernel(1):
+            arena, at = T.alloc_shared((64,), I32), T.alloc_var("uint64")
+            at = T.reinterpret(T.address_of(arena[0]), "uint64")
+            at += 128
+            T.copy(T.make_tensor(at, (32,), I32), Y)
+
+    with pytest.raises(KernelError, match="pointer into the chip's memory"):
+        device.kernel(main)
+
+
+def test_an_argument_cannot_point_into_shared_memory():
+    with pytest.raises(KernelError, match="comes from outside the kernel"):
+
+        @T.prim_func
+        def main(address: T.int64):
+            with T.Kernel(1):
+                T.Tensor((8,), data=address, scope="shared")
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.parametrize("annotated", [0, 1])
+def test_scratch_has_one_layout_in_all_kernels(anywhere, annotated, padding):
+    @T.prim_func
+    def main(X: T.Tensor((8, 16), I32), Y: T.Tensor((8, 16), I32)):
+        scratch = T.alloc_global((8, 16), I32)
+        for number, (source, target) in enumerate([(X, scratch), (scratch, Y)]):
+            with T.Kernel(1):
+                if number == annotated:
+                    T.annotate_layout({scratch: T.Layout((8, 16), lambda i, j: j * (8 + padding) + i)})
+                T.copy(source, target)
+
+    x = np.arange(128, dtype=np.int32).reshape(8, 16)
+    assert (anywhere(main)(x) == x).all()
+
+
+@pytest.mark.parametrize("spelling", ["test", "cell", "break", "timeout"])
+def test_a_loop_that_waits_for_a_flag_reads_it_afresh(device, spelling):
+    """The first warp waits for the second."""
+
+    @T.prim_func
+    def main(Flag: T.Tensor((1,), I32), Y: T.Tensor((1,), I32)):
+        with T.Kernel(1, threads=64):
+            t, seen = T.get_thread_binding(), T.alloc_var(I32)
+            if t == 0:
+                if spelling == "test":
+                    while Flag[0] == 0:
+                        pass
+                elif spelling == "cell":
+                    while seen == 0:
+                        seen = Flag[0]
+                elif spelling == "break":
+                    while seen < 2:
+                        value = Flag[0]
+                        if value != 0:
+                            break
+                else:
+                    while Flag[0] == 0 and seen < 1 << 30:
+                        seen += 1
+                Y[0] = 1
+            elif t == 32:
+                T.atomic_store(Flag[0], 1)
+
+    kernel = device.kernel(main, -1)
+    assert "ld.acquire.gpu" in kernel.get_kernel_source()
+    assert device.run(kernel, np.zeros(1, np.int32)).tolist() == [1]
+
+
+def test_a_loop_that_ends_by_itself_keeps_its_plain_loads():
+    @T.prim_func
+    def main(Ends: T.Tensor((8,), I32), Y: T.Tensor((1,), I32)):
+        with T.Kernel(1, threads=1):
+            i = T.alloc_var(I32)
+            while i < Ends[0] and Ends[i] < 9:
+                i += 1
+            Y[0] = i
+
+    assert not re.search("acquire|volatile", tilelang.lower(main, target="cuda -arch=sm_90a").kernel_source)

@@ -1,0 +1,244 @@
+"""Reducers, the types in which reductions add, and parallel loops whose iterations update one element."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilelang.language as T
+from tilewright.errors import KernelError, KernelWarning
+
+F32, I32 = "float32", "int32"
+
+
+def numbers(*shape, dtype=np.float32):
+    return np.random.default_rng(0).integers(-4, 5, shape).astype(dtype)
+
+
+def test_a_reducer_that_its_loop_reads_holds_the_result_so_far(anywhere):
+    @T.prim_func
+    def main(X: T.Tensor((3, 8), F32), Y: T.Tensor((3, 8), F32)):
+        with T.Kernel(1):
+            r = T.alloc_reducer((3,), F32)
+            T.reducer_init(r, 10)
+            for i, j in T.Parallel(3, 8):
+                r[i] += X[i, j]
+                Y[i, j] = r[i]
+
+    x = numbers(3, 8)
+    assert (anywhere(main)(x) == 10 + x.cumsum(1)).all()
+
+
+def test_guards_keep_updates_inside_the_reducer(anywhere):
+    @T.prim_func
+    def main(X: T.Tensor((8, 64), F32), Y: T.Tensor((2, 4), F32)):
+        with T.Kernel(1):
+            rows, steps = T.alloc_reducer((4,), F32), T.alloc_reducer((4,), F32, op="max")
+            T.clear(rows)
+            T.reducer_init(steps)
+            for i, j in T.Parallel(8, 64):
+                if i < 4:
+                    rows[i] = rows[i] + X[i, j] - 2 * X[i + 4, j]
+            for k in range(8):
+                for j in T.Parallel(64):
+                    if k >= 2 and k < 6:
+                        steps[k - 2] = T.max(X[k, j] + j, steps[k - 2])
+            T.finalize_reducer(rows)
+            T.finalize_reducer(steps)
+            T.copy(rows, Y[0, :])
+            T.copy(steps, Y[1, :])
+
+    x = numbers(8, 64)
+    assert (anywhere(main)(x) == [(x[:4] - 2 * x[4:]).sum(1), (x[2:6] + np.arange(64)).max(1)]).all()
+
+
+def test_parts_are_combined_once_after_a_serial_loop(device):
+    @T.prim_func
+    def main(X: T.Tensor((6, 4, 256), F32), Y: T.Tensor((4,), F32)):
+        with T.Kernel(1):
+            r = T.alloc_reducer((4,), F32)
+            T.clear(r)
+            for k in range(6):
+                for j in T.Parallel(256):
+                    for i in range(4):
+                        r[i] += X[k, i, j]
+            T.finalize_reducer(r)
+            T.copy(r, Y)
+
+    x, kernel = numbers(6, 4, 256), device.kernel(main, -1)
+    assert (device.run(kernel, x) == x.sum((0, 2))).all()
+    loop = re.search(r"\n  for \(int k = .*?\n  }", kernel.get_kernel_source(), re.DOTALL)[0]
+    assert "shfl" not in loop and "sync" not in loop and "threadIdx.x == 0" not in loop
+
+
+def test_a_loop_of_run_time_length_and_a_histogram(anywhere):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), I32), Y: T.Tensor((9,), I32)):
+        with T.Kernel(1):
+            counts = T.alloc_reducer((9,), I32)
+            T.clear(counts)
+            for i in T.Parallel(n):
+                counts[X[i] + 4] += 1
+            T.finalize_reducer(counts)
+            T.copy(counts, Y)
+
+    x = numbers(1001, dtype=np.int32)
+    assert (anywhere(main)(x) == np.bincount(x + 4)).all()
+
+
+def test_each_thread_offers_its_own_term(device):
+    @T.prim_func
+    def main(X: T.Tensor((2, 128), I32), Y: T.Tensor((2, 2, 128), I32)):
+        with T.Kernel(1, threads=128):
+            t, r = T.get_thread_binding(), T.alloc_reducer((2,), I32)
+            for k in range(2):
+                T.fill(r, 1000)
+                r[0] += 1  # The same in every thread, so it counts once.
+                term = X[k, t]
+                r[t % 2] += term
+                if t < 5:
+                    r[1] += 100
+                T.finalize_reducer(r)
+                Y[k, 0, t] = r[0]
+                Y[k, 1, t] = r[1]
+
+    x = numbers(2, 128, dtype=np.int32)
+    expected = x.reshape(2, 64, 2).sum(1) + [1001, 1500]
+    assert (device.compile(main, -1)(x) == expected[:, :, None]).all()
+
+
+@pytest.mark.parametrize("mistake", ["no end", "plain store"])
+def test_a_thread_that_cannot_be_heard_is_refused(device, mistake):
+    @T.prim_func
+    def main(X: T.Tensor((128,), I32), Y: T.Tensor((1,), I32)):
+        with T.Kernel(1, threads=128):
+            r = T.alloc_reducer((1,), I32)
+            T.clear(r)
+            if mistake == "no end":
+                r[0] += X[T.get_thread_binding()]
+            else:
+                r[0] = X[T.get_thread_binding()]
+                T.finalize_reducer(r)
+            Y[0] = r[0]
+
+    with pytest.raises(KernelError, match="each thread .* `r`"):
+        device.kernel(main, -1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "term", "result", "expected"),
+    [
+        ("sum", "float16", 1, "float16", 4096),
+        ("sum", F32, 0.5, I32, 2048),
+        ("sum", F32, 1.0001, "float16", 4096),
+        ("abssum", "int8", -128, "uint32", 524288),
+        ("absmax", I32, -200, "uint8", 200),
+    ],
+)
+def test_a_reduction_adds_in_the_wider_type(anywhere, kind, given, term, result, expected):
+    @T.prim_func
+    def main(X: T.Tensor((4096,), given), Y: T.Tensor((2,), result)):
+        with T.Kernel(1, threads=1):
+            x, total = T.alloc_shared((4096,), given), T.alloc_fragment((1,), result)
+            T.copy(X, x)
+            T.reduce(x, total, kind, 0, True)
+            own, own_total = T.alloc_local((4096,), given), T.alloc_local((1,), result)
+            for i in range(4096):
+                own[i] = X[i]
+            T.reduce(own, own_total, kind, 0, True)
+            Y[0], Y[1] = total[0], own_total[0]
+
+    assert anywhere(main)(np.full(4096, term, given)).tolist() == [expected] * 2
+
+
+UPDATES = {
+    "guarded": (lambda i, j: 0, lambda x: [x[x > 0].sum(), 0, 0, 0]),
+    "by rows": (lambda i, j: i, lambda x: np.maximum(x, 0).sum(1)),
+    "by pairs of rows": (lambda i, j: i // 2, lambda x: [*np.maximum(x, 0).reshape(2, -1).sum(1), 0, 0]),
+    "by diagonals": (
+        lambda i, j: (i + j) % 4,
+        lambda x: np.bincount(np.indices(x.shape).sum(0).ravel() % 4, np.maximum(x, 0).ravel()),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_iterations_that_update_one_element_lose_nothing(device, name):
+    index, expected = UPDATES[name]
+
+    @T.prim_func
+    def main(X: T.Tensor((4, 64), F32), Y: T.Tensor((4,), F32)):
+        with T.Kernel(1):
+            x, sums = T.alloc_fragment((4, 64), F32), T.alloc_shared((4,), F32)
+            T.copy(X, x)
+            T.clear(sums)
+            for i, j in T.Parallel(4, 64):
+                if x[i, j] > 0:
+                    old = sums[index(i, j)]
+                    sums[index(i, j)] = old + x[i, j]
+            T.copy(sums, Y)
+
+    with pytest.warns(KernelWarning, match="updates may be lost"):
+        run = device.compile(main, -1)
+    assert (run(numbers(4, 64)) == expected(numbers(4, 64))).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_update_by_one_iteration_stays_parallel(device):
+    @T.prim_func
+    def main(k: T.int32, Y: T.Tensor((3, 64), F32)):
+        with T.Kernel(1):
+            for i, j in T.Parallel(8, 64):
+                if i == 0:
+                    Y[0, j] += 1
+            for i, j in T.Parallel(8, 64):
+                if i == k:
+                    Y[1, j] += 2
+            for i, j in T.Parallel(8, 8):
+                Y[2, i * 8 + j] += 3
+
+    y = np.zeros((3, 64), np.float32)
+    device.compile(main)(5, y)
+    assert (y == [[1], [2], [3]]).all()
+
+
+def test_cells_that_are_taken_for_the_whole_loop(device):
+    @T.prim_func
+    def main(X: T.Tensor((256,), F32), Y: T.Tensor((257,), F32)):
+        with T.Kernel(1, threads=128):
+            f, total, found = T.alloc_fragment((256,), F32), T.alloc_var(F32), T.alloc_var(I32)
+            T.copy(X, f)
+            for i in T.Parallel(256):
+                total += f[i]
+            for i in T.Parallel(256):
+                if f[i] == 200:
+                    found = i
+            for i in T.Parallel(256):
+                Y[i] = f[i] + total
+            if T.get_thread_binding() == 0:
+                Y[256] = found
+
+    with pytest.warns(KernelWarning, match="updates may be lost"):
+        run = device.compile(main, -1)
+    x = np.arange(256, dtype=np.float32)
+    assert run(x).tolist() == [*(x + x.sum()), 200]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cell_may_hold_its_threads_share(device):
+    @T.prim_func
+    def main(X: T.Tensor((256,), F32), Y: T.Tensor((2,), F32)):
+        with T.Kernel(1, threads=32):
+            f, share, other = T.alloc_fragment((256,), F32), T.alloc_var(F32), T.alloc_var(F32)
+            T.copy(X, f)
+            for i in T.Parallel(256):
+                share += f[i]
+                other += 2 * f[i]
+            Y[0] = T.warp_reduce_sum(share)
+            T.atomic_add(Y[1], other)
+
+    x, y = numbers(256), np.zeros(2, np.float32)
+    device.compile(main)(x, y)
+    assert y.tolist() == [x.sum(), 2 * x.sum()]
