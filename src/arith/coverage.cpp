@@ -151,13 +151,16 @@ class Coverage {
     const Parallel* parallel = as<Parallel>(s);
     const Stmt& body = serial ? serial->body : parallel ? parallel->body : as<While>(s)->body;
     const Scope inside = as<While>(s) ? scope : scope.inside(s);
-    const bool runs_through = !as<While>(s) && !effects_of(body).jumps;
+    const Effects effects = effects_of(body);
+    const bool runs_through = !as<While>(s) && !effects.jumps;
     const bool outer = std::exchange(in_loop_, in_loop_ || parallel == nullptr);
     const Boxes before = set_;
 
     // The first iteration may set all that the others read.
     bool set_at_first = false;
-    if (serial != nullptr && runs_through && is_timeless(serial->start) && is_timeless(serial->stop)) {
+    const int outer_trials = trials_;
+    if (serial != nullptr && runs_through && is_timeless(serial->start) && is_timeless(serial->stop) &&
+        effects.writes.contains(storage_) && trials_++ < kMostNestedTrials) {
       const Scope first = inside.given(le(serial->var, serial->start));
       visit(body, first);
       set_at_first = is_complete(first.facts);
@@ -165,6 +168,7 @@ class Coverage {
     }
     if (!set_at_first && !unset) visit(body, inside);
     in_loop_ = outer;
+    trials_ = outer_trials;
 
     for (const Box& written : std::exchange(set_, before)) {
       std::optional<Box> box = runs_through ? std::optional(written) : std::nullopt;
@@ -254,6 +258,9 @@ class Coverage {
   Boxes set_;
   bool maybe_written_ = false;
   bool in_loop_ = false;
+  /// The loops around whose first iteration is visited apart. Each doubles the time.
+  int trials_ = 0;
+  static constexpr int kMostNestedTrials = 3;
   bool doubtful_ = false;  ///< The first iteration of a loop may skip what is being visited.
 };
 
