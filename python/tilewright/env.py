@@ -45,6 +45,24 @@ def _default_cuda_home() -> str:
     return os.environ.get("CUDA_PATH") or (found if os.path.isdir(found) else "")
 
 
+class CacheState:
+    """The program's own switch for the process cache and the disk cache."""
+
+    _enabled = True
+
+    @classmethod
+    def enable(cls) -> None:
+        cls._enabled = True
+
+    @classmethod
+    def disable(cls) -> None:
+        cls._enabled = False
+
+    @classmethod
+    def is_enabled(cls) -> bool:
+        return cls._enabled
+
+
 class Environment:
     TILELANG_CACHE_DIR = _Variable(_path, lambda: _path("~/.tilelang/cache"))
     TILELANG_TMP_DIR: _Variable[str] = _Variable(_path, lambda: os.path.join(env.TILELANG_CACHE_DIR, "tmp"))
@@ -65,18 +83,15 @@ class Environment:
     TILEWRIGHT_PREBUILT_CACHE = _Variable(_path, lambda: "")
     CUDA_HOME = _Variable(str, _default_cuda_home)
 
-    def __init__(self) -> None:
-        self._cache_enabled = True
-
     def is_cache_enabled(self) -> bool:
         """Are the process cache and the disk cache in use? Each jit function's own memo always is."""
-        return self._cache_enabled and not self.TILELANG_DISABLE_CACHE
+        return CacheState.is_enabled() and not self.TILELANG_DISABLE_CACHE
 
     def enable_cache(self) -> None:
-        self._cache_enabled = True
+        CacheState.enable()
 
     def disable_cache(self) -> None:
-        self._cache_enabled = False
+        CacheState.disable()
 
 
 env: Environment = Environment()

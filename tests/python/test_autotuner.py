@@ -6,7 +6,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang.autotuner import AutoTuner, autotune, set_autotune_inputs
-from tilewright import cache
+from tilewright import cache, target
 from tilewright.profiler import Profiler
 
 CONFIGS = [{"tile": tile} for tile in (8, 16, 32)]
@@ -136,3 +136,57 @@ def test_the_object_form_with_given_inputs_and_pass_configs():
         result = tuner.set_compile_args(out_idx=[-1], target="c").set_profile_args().run(warmup=1, rep=1)
     assert result.config == configs[1] and result.kernel.pass_configs == {"tl.enable_fast_math": True}
     assert result.func.name == "tile_16" and "tile_16_kernel" in result.libcode
+
+
+@pytest.mark.parametrize("last, is_right", [(2.2, True), (0.0, False), (1e30, False), (float("nan"), False)])
+def test_the_few_mismatches_that_are_allowed_are_small(last, is_right):
+    def spoilt(n, tile=4):
+        @T.prim_func
+        def main(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
+            with T.Kernel(1):
+                for i in T.Parallel(n):
+                    B[i] = T.if_then_else(i < n - (tile == 16), 2 * A[i], last)
+
+        return main.with_attr("global_symbol", f"tile_{tile}")
+
+    function = autotune(configs=CONFIGS, ref_prog=lambda a: 2 * a, supply_type=tilelang.TensorSupplyType.One)
+    assert function(tilelang.jit(out_idx=-1, target="c")(spoilt))(1000).config == {"tile": 16 if is_right else 8}
+
+
+def test_a_result_holds_only_for_the_reference_that_checked_it():
+    def times(gain):
+        return lambda a: gain * a
+
+    configs = [{"tile": 16, "gain": 2}, {"tile": 8, "gain": 3}]
+    references = [lambda a: 2 * a, lambda a: 3 * a, times(2), times(3)]
+    assert [tuned(configs, ref_prog=it)(100).config["gain"] for it in references] == [2, 3, 2, 3]
+
+
+def test_a_reference_that_counts_its_calls_is_still_the_same_reference(timed):
+    calls, log = 0, []
+
+    def reference(a):
+        nonlocal calls
+        calls += 1
+        log.append(calls)
+        return 2 * a
+
+    assert tuned(ref_prog=reference)(100).config == tuned(ref_prog=reference)(100).config and timed == [8, 16, 32]
+
+
+def test_a_cpus_timing_never_passes_for_a_gpus(monkeypatch):
+    monkeypatch.setattr(target, "probe_gpus", lambda: ([], "there is none"))
+    function = autotune(configs=CONFIGS)(tilelang.jit(out_idx=-1)(doubler))
+    for kernel in (function(100), function(100)):
+        assert (kernel.latency, kernel.target.kind.name) == (1, "c") and kernel(torch.ones(100)).sum() == 200
+    with pytest.raises(ValueError, match="compiled for c, which sm_90a cannot run"):
+        kernel.precompile("sm_90a")
+    with target.Target("cuda"), pytest.raises(RuntimeError, match="for a GPU, so tuning it needs one"):
+        function(100)
+
+
+def test_inputs_may_be_set_around_the_profile_arguments_alone():
+    tuner = AutoTuner.from_kernel(lambda tile: doubler(T.dynamic("n"), tile), CONFIGS)
+    with set_autotune_inputs(torch.ones(30)):
+        tuner.set_compile_args(out_idx=[-1], target="c").set_profile_args()
+    assert tuner.run().config == {"tile": 16}

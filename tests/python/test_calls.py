@@ -1,5 +1,7 @@
 """The checks of every call. They are the same on each target, so these run on the CPU."""
 
+import ctypes
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -209,3 +211,117 @@ def test_scratch_is_sized_at_each_call_and_an_empty_grid_does_nothing():
     kernel = tilelang.compile(main, out_idx=1, target="c")
     for size in (0, 1, 1000):
         assert kernel(torch.arange(float(size))).tolist() == list(range(size))[::-1]
+
+
+@pytest.mark.parametrize(
+    "declared, given, is_taken",
+    [
+        ("float32", torch.float16, False),
+        ("float16", torch.bfloat16, False),
+        ("float32", torch.int64, False),
+        ("int32", torch.int64, False),
+        ("int32", torch.float32, True),
+        ("bfloat16", torch.int16, True),
+        ("int8", torch.float32, True),
+    ],
+)
+def test_a_pointer_takes_no_tensor_that_it_would_misread(declared, given, is_taken):
+    @T.prim_func
+    def main(P: T.ptr, n: T.int32, Out: T.Tensor((1,), "float32")):
+        values = T.make_tensor(P, (n,), declared)
+        with T.Kernel(1):
+            Out[0] = values[0] + 1
+
+    kernel = tilelang.compile(main, out_idx=-1, target="c")
+    assert kernel(torch.zeros(32, dtype=torch.uint8), 4).item() == 1
+    if is_taken:
+        assert kernel(torch.zeros(4, dtype=given), 4).item() == 1
+    else:
+        with pytest.raises(RuntimeError, match=f"input P dtype expected {declared}, but got"):
+            kernel(torch.zeros(4, dtype=given), 4)
+
+
+def strided_copy(symbols):
+    @tilelang.jit(target="c")
+    def copy(A, B):
+        a, b, c, d = symbols("a, b, c, d")
+        A: T.StridedTensor((2, 3), (a, b), "float32")
+        B: T.StridedTensor((2, 3), (c, d), "float32")
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    return copy
+
+
+@pytest.mark.parametrize("symbols", [T.dynamic, T.const])
+def test_a_tensor_that_overlaps_itself_may_be_read_but_not_written(symbols):
+    copy, memory = strided_copy(symbols), torch.arange(8.0)
+    for strides in [(0, 1), (3, 0), (1, 1), (2, 1)]:
+        overlapping, interleaved = memory.as_strided((2, 3), strides), torch.zeros(8).as_strided((2, 3), (3, 2))
+        copy(overlapping, interleaved)
+        assert torch.equal(overlapping, interleaved)
+        with pytest.raises(RuntimeError, match="input B is written, but several of its elements share one address"):
+            copy(interleaved, overlapping)
+
+
+@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
+def test_an_fnuz_tensor_is_refused(name):
+    @T.prim_func
+    def main(A: T.Tensor((4,), f"float8_{name}"), B: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    kernel, dtype = tilelang.compile(main, out_idx=1, target="c"), f"float8_{name}fnuz"
+    for tensor in (torch.ones(4).to(getattr(torch, dtype)), np.ones(4, getattr(ml_dtypes, dtype))):
+        with pytest.raises(RuntimeError, match=f"input A dtype expected .*, but got .*{dtype}"):
+            kernel(tensor)
+
+
+def test_a_tensor_with_a_4_bit_value_in_each_byte_is_refused():
+    class Padded:
+        def __dlpack_device__(self):
+            return 1, 0
+
+        def __dlpack__(self, **options):
+            capsule = np.zeros(4, np.int8).__dlpack__(max_version=(1, 0))
+            pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+            ctypes.c_uint64.from_address(address + 24).value |= 4  # The flags.
+            ctypes.c_uint8.from_address(address + 53).value = 4  # The bits of an element.
+            return capsule
+
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int4"), B: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    with pytest.raises(RuntimeError, match="one 4-bit value to a byte"):
+        tilelang.compile(main, out_idx=1, target="c")(Padded())
+
+
+def test_autograd_learns_what_a_kernel_wrote_and_only_that():
+    @tilelang.jit(target="cuda")
+    def update(Read, Stored, Added, Lent):
+        Read: T.Tensor((1,), "float32")
+        Stored: T.Tensor((1,), "float32")
+        Added: T.Tensor((1,), "float32")
+        Lent: T.Tensor((1,), "float32")
+        with T.Kernel(1):
+            Stored[0] = Read[0] + T.make_tensor(T.address_of(Lent[0]), (1,), "float32")[0]
+            T.atomic_add(Added[0], 1)
+
+    tensors = [torch.ones(1, requires_grad=True) * 2 for _ in range(4)]
+    loss = (tensors[1] * tensors[1]).sum()
+    update.simulate(*tensors), update.simulate(*(tensor[:1] for tensor in tensors))
+    assert [tensor._version for tensor in tensors] == [0, 2, 2, 0]
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    with torch.inference_mode():
+        update.simulate(*(torch.ones(1) for _ in range(4)))
+
+
+def test_every_warm_call_counts_as_a_write():
+    copy, source, destination = strided_copy(T.const), torch.ones(2, 3), torch.zeros(2, 3)
+    for _ in range(3):
+        copy(B=destination, A=source)
+    assert (source._version, destination._version) == (0, 3)

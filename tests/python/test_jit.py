@@ -172,3 +172,45 @@ def test_nvcc_flags_become_nvrtc_flags():
         *("-DA=1", "-UB", "-I/x", "--pre-include=h.h", "--std=c++20", "--ptxas-options=-v"),
         *("--ptxas-options=--register-usage-level=10", "--use_fast_math", "--fmad=false"),
     ]
+
+
+def test_wrapping_compile_sees_each_compilation_once_and_no_warm_call(monkeypatch):
+    seen, compile = [], tilelang.jit.JITImpl.compile
+    monkeypatch.setattr(
+        tilelang.jit.JITImpl,
+        "compile",
+        lambda self, *args, **kw: seen.append(self.__name__) or compile(self, *args, **kw),
+    )
+    scale, factory = eager_scale(), tilelang.jit(target="c")(scaled)
+    for size in (100, 100, 7, 100, 7):
+        scale(X[:size], 1.0), factory(size)
+    assert seen == ["scale", "scaled"] * 2
+
+
+def test_the_positions_of_outputs_go_through_the_adapter(monkeypatch):
+    from tilelang.jit.adapter.base import BaseKernelAdapter
+
+    legalize = BaseKernelAdapter._legalize_result_idx
+    monkeypatch.setattr(BaseKernelAdapter, "_legalize_result_idx", lambda self, given: legalize(self, given)[::-1])
+    assert tilelang.compile(scaled(100), out_idx=[-2, -1], target="c").out_idx == [2, 1]
+
+
+def test_a_jit_function_takes_a_kernels_options_and_ways_of_running():
+    scale = eager_scale()
+    np.testing.assert_array_equal(scale(X, 2.0, stream=0), 2 * X)
+    np.testing.assert_array_equal(tilelang.jit(scale.func).simulate(X, gain=3.0, tile=64), 3 * X)
+    with pytest.raises(TypeError, match=r"write scaled\(\.\.\.\)\.simulate"):
+        tilelang.jit(scaled).simulate(X)
+    assert len(scale.par_compile([{"n": 4}], executor="process")) == 1
+    with pytest.raises(ValueError, match="Invalid executor"):
+        tilelang.par_compile([], executor="cluster")
+
+
+def test_what_tilelang_programs_ask_of_a_kernel(capsys):
+    kernel, on_cpu = (tilelang.compile(scaled(100), out_idx=[1, 2], target=name) for name in ("cuda", "c"))
+    kernel.print_source_code()
+    assert capsys.readouterr().out == kernel.kernel_source + "\n"
+    assert f"Used {kernel.n_regs} registers" in kernel.compile_log and (kernel.n_spills, on_cpu.n_regs) == (0, None)
+    assert on_cpu.adapter.result_idx == [1, 2] and len(on_cpu.run_once()) == 2
+    for call in (on_cpu.torch_function, on_cpu.adapter.func, on_cpu.adapter):
+        np.testing.assert_array_equal(call(X)[0], 2 * X)

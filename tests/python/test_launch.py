@@ -241,3 +241,41 @@ def test_do_bench_on_a_gpu(torch, backend):
     a = torch.zeros(1 << 20, device="cuda", dtype=torch.float16)
     low, high = tilelang.profiler.do_bench(lambda: increment(a), 1, 5, quantiles=[0.1, 0.9], backend=backend)
     assert 0 < low <= high
+
+
+@pytest.mark.gpu
+def test_a_named_stream_orders_the_call_and_owns_its_outputs(torch):
+    side, a = torch.cuda.Stream(), torch.zeros(1 << 20, dtype=torch.float16, device="cuda")
+    kernel = increment.compile()
+    torch.cuda.synchronize()
+    for stream in (side, side.cuda_stream):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(50_000_000)
+            a += 1
+        results = [kernel(a, stream=stream), increment(a, stream=stream)]
+        side.synchronize()
+        assert all(torch.equal(result, a + 1) for result in results)
+    assert torch.equal(kernel(a, stream=0), a + 1)
+
+
+@pytest.mark.gpu
+def test_tma_reads_a_broadcast_operand(torch):
+    @tilelang.jit
+    def product(A):
+        batch_stride, row_stride = T.dynamic("batch_stride, row_stride")
+        A: T.StridedTensor((2, 64, 128), (batch_stride, row_stride, 1), "float16")
+        C = T.empty((2, 64, 64), "float32")
+        with T.Kernel(2, threads=128) as b:
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[b, 0, step * 64], tile)
+                T.gemm(tile, tile, total, transpose_B=True)
+            T.copy(total, C[b, 0, 0])
+        return C
+
+    assert "tensor_map" in product.compile().get_host_source() or target.gpu_arch() != "sm_90a"
+    memory = torch.randint(-2, 3, (2 * 64 * 128,), device="cuda").half()
+    for strides in [(0, 128, 1), (128, 0, 1), (0, 0, 1), (8, 16, 1)]:
+        a = memory.as_strided((2, 64, 128), strides)
+        assert torch.equal(product(a), a.float() @ a.float().mT)

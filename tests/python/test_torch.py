@@ -338,3 +338,37 @@ def test_inductor_replays_kernels_in_cuda_graphs():
         x = numbers(5, columns)
         torch.testing.assert_close(function(x), 6 * x.sum(0) + 1)
     assert counters["inductor"]["cudagraph_skips"] == skips
+
+
+@tilelang.jit
+def add_into(X, Total):
+    step = T.dynamic("step")
+    X: T.Tensor((n,), T.float32)
+    Total: T.StridedTensor((n,), (step,), T.float32)
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(n):
+            Total[i] += X[i]
+
+
+@pytest.mark.parametrize(
+    "backend, dynamic, offset",
+    [("inductor", True, 0), ("aot_eager", False, 16), pytest.param("inductor", False, 16, marks=pytest.mark.gpu)],
+)
+def test_each_view_is_written_in_its_own_place(backend, dynamic, offset):
+    registered = tilewright.torch.op(add_into, mutates="Total")
+
+    def step(x, cache):
+        for layer in range(3):
+            add_into(x, cache[layer])
+        registered(x, cache[3])
+        add_into(x, cache[:, 1])
+        add_into(x[1:], cache[0, 1:])
+        add_into(cache[0], cache.view(-1)[x.shape[0] + 1 : 2 * x.shape[0] + 1])
+
+    def result(function):
+        memory = torch.arange(64.0, device=DEVICE)
+        function(torch.ones(4, device=DEVICE), memory[offset : offset + 16].view(4, 4))
+        return memory.tolist()
+
+    torch._dynamo.reset()
+    assert result(torch.compile(step, fullgraph=True, backend=backend, dynamic=dynamic)) == result(step)

@@ -8,9 +8,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright import frameworks, target
-from tilewright.autotuner.inputs import outline
-from tilewright.autotuner.search import AutotuneResult, Candidate, Config, Search, Trial
+from tilewright.autotuner.inputs import get_autotune_inputs, outline, set_autotune_inputs
+from tilewright.autotuner.search import AutotuneResult, Candidate, Config, Search
+from tilewright.autotuner.trial import Trial
 from tilewright.compilation import JITImpl, JITKernel, memo
+from tilewright.compilation.methods import MayBeMethod
 
 Configs = Iterable[Config] | Callable[..., Iterable[Config]]
 
@@ -26,7 +28,7 @@ def _checked(configs: Iterable[Config], function: JITImpl) -> list[Config]:
     return listed
 
 
-class AutoTuneImpl:
+class AutoTuneImpl(MayBeMethod):
     """A jit function whose tuned parameters are filled in by a search, once for each choice of the others."""
 
     def __init__(self, function: JITImpl, configs: Configs, trial: Trial, do_not_specialize: Iterable[str]) -> None:
@@ -40,22 +42,23 @@ class AutoTuneImpl:
         self._winners: dict[Hashable, tuple[Candidate, AutotuneResult] | None] = {}
         self._handle = frameworks.new_handle(self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("__return_kernel", False):
             return self.compile(*args, **kwargs)
         if frameworks.is_read_by_dynamo() or frameworks.is_exporting():
             from tilewright.torch import tracers
 
             return tracers.call_function(self, args, kwargs)
+        options = self.jit_impl._binder.take_options(kwargs) if self.jit_impl._runtime_params() else {}
         arguments = self._by_name(args, kwargs)
         winner = self._winner(arguments, args, kwargs)
         if winner is None:
-            return self.jit_impl(*args, **kwargs)
+            return self.jit_impl(*args, **kwargs, **options)
         if winner[0].function.mode == "lazy":
             return self._kernel(arguments, *winner)
-        return winner[0].function(**{**arguments, **winner[0].arguments})
+        return winner[0].function(**{**arguments, **winner[0].arguments}, **options)
 
-    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         arguments = self._by_name(args, kwargs)
         winner = self._winner(arguments, args, kwargs)
         return self.jit_impl.compile(*args, **kwargs) if winner is None else self._kernel(arguments, *winner)
@@ -82,7 +85,7 @@ class AutoTuneImpl:
         """None if the caller has chosen for themselves."""
         inputs = self.jit_impl._runtime_params()
         specialised = {
-            name: outline(value)
+            name: (outline(value), getattr(value, "is_cuda", False))
             for name, value in sorted(arguments.items())
             if name not in self._ignored and not (name in inputs and isinstance(value, (int, float)))
         }
@@ -117,6 +120,7 @@ class AutoTuner:
         self.fn, self.configs = fn, configs
         self._options: dict[str, Any] = {}
         self._trial = Trial()
+        self._inputs: Sequence[Any] | None = None
 
     @classmethod
     def from_kernel(cls, kernel: Callable[..., Any], configs: Configs) -> AutoTuner:
@@ -128,8 +132,8 @@ class AutoTuner:
         return self
 
     def set_profile_args(self, **trial: Any) -> AutoTuner:
-        """Takes the fields of `Trial`."""
-        self._trial = Trial(**trial)
+        """Takes the fields of `Trial`, and the inputs of an enclosing `set_autotune_inputs`."""
+        self._trial, self._inputs = Trial(**trial), get_autotune_inputs()
         return self
 
     def run(
@@ -148,7 +152,8 @@ class AutoTuner:
         trial = dataclasses.replace(self._trial, **{name: value for name, value in given.items() if value is not None})
         function = self.fn if isinstance(self.fn, JITImpl) and not self._options else self._jitted()
         configs = _checked(self.configs() if callable(self.configs) else self.configs, function)
-        return Search(function, {}, configs, trial).run()[1]
+        with set_autotune_inputs(get_autotune_inputs() or self._inputs or []):
+            return Search(function, {}, configs, trial).run()[1]
 
     __call__ = run
 

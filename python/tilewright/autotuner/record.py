@@ -1,52 +1,67 @@
-"""What a search has found so far, kept in the disk cache."""
+"""What a search has found so far, kept in the disk cache and never evicted."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Sequence
 
-from tilewright import cache
+from tilewright import _core, cache
 from tilewright.env import env
-from tilewright.tracing import PrimFunc
 
-FORMAT = "autotuning 1"
+FORMAT = "autotuning 2"
 
 
-def digest(program: PrimFunc) -> str:
+def digest(text: str) -> str:
     import hashlib  # It loads OpenSSL, which `import tilelang` should not wait for.
 
-    return hashlib.sha256(program.script().encode()).hexdigest()
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def are_kept() -> bool:
+    return env.is_cache_enabled() and not env.TILELANG_AUTO_TUNING_DISABLE_CACHE
 
 
 @dataclasses.dataclass
 class Record:
     """Candidates are known by their place in the list of configurations. Those that failed are not kept."""
 
-    key: bytes | None  #: None for a search that is not to be kept.
     latencies: dict[int, float] = dataclasses.field(default_factory=dict)
     programs: dict[int, str] = dataclasses.field(default_factory=dict)  #: The digest of each one that was timed.
     ref_latency: float | None = None
     is_complete: bool = False
+    #: Another build may print the same program differently, so its digests prove nothing if they differ.
+    is_from_this_build: bool = True
 
     @staticmethod
-    def load(*key_parts: object) -> Record:
-        if env.TILELANG_AUTO_TUNING_DISABLE_CACHE or not env.is_cache_enabled():
-            return Record(None)
-        key = cache.make_key("timings of a search", FORMAT, *key_parts)
+    def decode(sections: Sequence[bytes] | None) -> Record | None:
+        """Reads every format so far."""
         try:
-            (text,) = cache.read(key) or []
+            (text,) = sections or []
             stored = json.loads(text)
             latencies = {int(index): float(latency) for index, _, latency in stored["timed"]}
             programs = {int(index): program for index, program, _ in stored["timed"]}
-            return Record(key, latencies, programs, stored["ref_latency"], bool(stored["complete"] and latencies))
+            is_complete, is_ours = bool(stored["complete"] and latencies), stored.get("build") == _core.build_id()
+            return Record(latencies, programs, stored["ref_latency"], is_complete, is_ours)
         except (ValueError, TypeError, KeyError):  # Absent, or not what `save` wrote.
-            return Record(key)
+            return None
 
-    def save(self) -> None:
-        if self.key is not None:
-            timed = [(index, self.programs[index], latency) for index, latency in self.latencies.items()]
-            stored = {"timed": timed, "ref_latency": self.ref_latency, "complete": self.is_complete}
-            cache.disk().write(self.key, [json.dumps(stored).encode()])
+    def save(self, keys: Sequence[bytes]) -> None:
+        timed = [(index, self.programs[index], latency) for index, latency in self.latencies.items()]
+        stored = {"timed": timed, "ref_latency": self.ref_latency, "complete": self.is_complete}
+        for key in keys:
+            cache.disk().write(key, [json.dumps({**stored, "build": _core.build_id()}).encode()])
 
     def best(self) -> int:
         return min(self.latencies, key=self.latencies.__getitem__)
+
+
+def keys_for(conditions: str, traced: str, written: str) -> list[bytes]:
+    """A record is kept twice. The digest of the traced program outlasts an edit that changes nothing, and that of what
+    the author wrote outlasts an upgrade.
+    """
+    return [cache.make_key(cache.TIMINGS, FORMAT, conditions, *it) for it in (("traced", traced), ("written", written))]
+
+
+def load(keys: Sequence[bytes]) -> Record | None:
+    return next(filter(None, (Record.decode(cache.read(key)) for key in keys)), None)

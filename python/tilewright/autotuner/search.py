@@ -6,49 +6,24 @@ import contextvars
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tilewright import _core, simulation, target
+from tilewright import _core, frameworks, simulation, target
+from tilewright.autotuner import first_format
+from tilewright.autotuner import record as records
 from tilewright.autotuner.inputs import get_autotune_inputs, outline, restored
 from tilewright.autotuner.record import Record, digest
+from tilewright.autotuner.spelling import spell, spell_with_dependencies
+from tilewright.autotuner.trial import Trial
 from tilewright.compilation import JITImpl, JITKernel
 from tilewright.compilation.hooks import CompileForbidden
 from tilewright.env import env
 from tilewright.log import logger
-from tilewright.profiler import Profiler, TensorSupplyType
+from tilewright.profiler import Profiler
 from tilewright.tracing import PrimFunc
 
 Config = Mapping[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    """How a candidate is checked and timed."""
-
-    warmup: float = 25
-    rep: float = 100
-    timeout: float = 100
-    supply_type: TensorSupplyType = TensorSupplyType.Auto
-    ref_prog: Callable[..., Any] | None = None
-    supply_prog: Callable[..., Any] | None = None
-    rtol: float = 1e-2
-    atol: float = 1e-2
-    max_mismatched_ratio: float = 0.01
-    skip_check: bool = False
-    manual_check_prog: Callable[..., Any] | None = None
-    cache_input_tensors: bool = False
-    backend: str = "event"
-    early_stop: bool = False
-    early_stop_factor: float = 2.0
-
-    def describe_check(self) -> object:
-        if self.ref_prog is None or self.skip_check:
-            return None
-        names = [
-            getattr(check, "__qualname__", type(check).__name__) for check in (self.ref_prog, self.manual_check_prog)
-        ]
-        return names, self.rtol, self.atol, self.max_mismatched_ratio
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +45,9 @@ class AutotuneResult:
 class Candidate:
     """A jit function with one configuration's pass configs, and that configuration's arguments."""
 
-    def __init__(self, function: JITImpl, config: Config) -> None:
+    def __init__(self, function: JITImpl, config: Config, keeps_to_cpu: bool) -> None:
         self.config = dict(config)
-        self.function = function._with_options(config.get("pass_configs") or {})
+        self.function = function._with_options(config.get("pass_configs") or {}, keeps_to_cpu)
         self.arguments = {name: value for name, value in config.items() if name != "pass_configs"}
 
 
@@ -103,15 +78,18 @@ class Search:
         call_inputs: Sequence[Any] | None = None,
     ) -> None:
         """`call_inputs` are those of the eager call that starts the search, which beat invented ones."""
-        self.candidates = [Candidate(function, config) for config in configs]
         self._function, self._arguments, self._trial = function, arguments, trial
         self._name = getattr(function, "__name__", "kernel")
         self._inputs = get_autotune_inputs() or (None if trial.supply_prog else call_inputs)
+        self._gpu = self._choose_gpu()
+        keeps_to_cpu = self._gpu is None and not simulation.active_arch()
+        self.candidates = [Candidate(function, config, keeps_to_cpu) for config in configs]
+        self._keys: list[bytes] = []  #: Under which the record is kept.
         self._supplied: dict[str, Sequence[Any]] = {}
         self._failures: dict[int, Exception] = {}
 
     def run(self) -> tuple[Candidate, AutotuneResult]:
-        record = Record(None) if simulation.active_arch() else self._load_record()
+        record = self._recall() if records.are_kept() and not simulation.active_arch() else Record()
         if not (record.is_complete and self._is_current(record, record.best())):
             self._fill(record)
         best = record.best()
@@ -125,28 +103,75 @@ class Search:
     def _compile(self, index: int) -> JITKernel:
         return self.candidates[index].function.compile(**self._arguments_of(index))
 
-    def _digest(self, index: int) -> str | None:
+    def _choose_gpu(self) -> int | None:
+        """The one on which candidates will be timed. None for the CPU, and for the simulator."""
+        named = target.requested(self._function.target)
+        if simulation.active_arch() or (named is not None and named.kind.name == "c"):
+            return None
+        given = [value.device.index for value in self._inputs or () if getattr(value, "is_cuda", False)]
+        if named is None and not given and (frameworks.are_on_host(self._inputs or ()) or target.gpu_arch() is None):
+            return None
+        if target.current_gpu() is None:
+            raise RuntimeError(f"`{self._name}` is for a GPU, so tuning it needs one, but {target.probe_gpus()[1]}")
+        return given[0] if given else target.current_gpu()
+
+    def _trace(self, index: int) -> PrimFunc | None:
         try:
-            return digest(self.candidates[index].function.get_tir(**self._arguments_of(index)))
+            return self.candidates[index].function.get_tir(**self._arguments_of(index))
         except Exception:
             return None  # The search reports it, when it compiles this candidate.
 
     def _is_current(self, record: Record, index: int) -> bool:
-        return index in record.programs and record.programs[index] == self._digest(index)
+        program = self._trace(index) if index in record.programs else None
+        return program is not None and record.programs[index] == digest(program.script())
 
-    def _load_record(self) -> Record:
+    def _recall(self) -> Record:
         """One traced candidate stands for the program, so that a finished search is found without tracing them all."""
-        program = next(filter(None, map(self._digest, range(len(self.candidates)))), None)
-        gpu, function = target.current_gpu(), self._function
-        return Record.load(
-            _core.build_id(),
-            program,
-            [candidate.config for candidate in self.candidates],
-            (target.requested(function.target), function.out_idx, function.pass_configs, function.compile_flags),
-            None if gpu is None else (target.gpu_at(gpu).name, target.gpu_at(gpu).sm_count),
-            [(outline(value), str(getattr(value, "device", ""))[:3]) for value in self._inputs or ()],
-            self._trial.describe_check(),
+        program = next(filter(None, map(self._trace, range(len(self.candidates)))), None)
+        if program is None:
+            return Record()
+        function, configs = self.candidates[0].function, [candidate.config for candidate in self.candidates]
+        options = (
+            target.requested(function.target),
+            function.out_idx,
+            self._function.pass_configs,
+            function.compile_flags,
         )
+        gpu = None if self._gpu is None else (target.gpu_at(self._gpu).name, target.gpu_at(self._gpu).sm_count)
+        conditions = spell([configs, str(options[0]), options[1:], gpu, self._inputs, digest(self._trial.spelled())])
+        static = {name: it for name, it in self._arguments_of(0).items() if name not in function._runtime_params()}
+        written = spell(static) + spell_with_dependencies(function._traced_function, [static, configs])
+        self._keys = records.keys_for(conditions, digest(program.script()), digest(written))
+
+        if (record := records.load(self._keys)) is not None:
+            is_doubted = (
+                record.is_complete and not record.is_from_this_build and not self._is_current(record, record.best())
+            )
+            return self._best_of([record.best()]) if is_doubted else record
+        inputs = [(outline(value), str(getattr(value, "device", ""))[:3]) for value in self._inputs or ()]
+        old_conditions = [configs, options, gpu or ..., inputs, self._trial.check_in_first_format()]
+        arch = target.named_arch(options[0]) or target.default_arch()
+        return self._take_over(first_format.find(program, old_conditions, arch))
+
+    def _take_over(self, found: Sequence[first_format.Found]) -> Record:
+        if not found:
+            return Record()
+        record = found[0].record
+        # That format knew a reference by its name alone, so its winner is checked again.
+        if record.is_complete and (self._trial.has_check or not self._is_current(record, record.best())):
+            record = self._best_of([it.record.best() for it in found])
+        if record.is_complete:
+            next(it for it in found if it.record.best() == record.best()).claim()
+            record.save(self._keys)
+        return record
+
+    def _best_of(self, hints: Sequence[int]) -> Record:
+        """Checks and times only the winners under an earlier version. The record is empty if none of them works."""
+        record = Record()
+        self._try_all(self._compile_all([it for it in range(len(self.candidates)) if it in hints]), record)
+        record.is_complete = bool(record.latencies)
+        record.save(self._keys)
+        return record
 
     def _fill(self, record: Record) -> None:
         record.latencies = {i: latency for i, latency in record.latencies.items() if self._is_current(record, i)}
@@ -164,7 +189,7 @@ class Search:
                 f"The first to fail was {self.candidates[index].config}: {error}"
             ) from error
         record.is_complete = True
-        record.save()
+        record.save(self._keys)
 
     def _compile_all(self, indices: Sequence[int]) -> dict[int, JITKernel]:
         from concurrent.futures import ThreadPoolExecutor
@@ -188,6 +213,10 @@ class Search:
         for index, kernel in _progress(kernels.items(), len(kernels), f"Timing {self._name}"):
             profiler = kernel.get_profiler(self._trial.supply_type)
             inputs = self._inputs_for(profiler)
+            if self._gpu is not None and frameworks.are_on_host(inputs):
+                raise ValueError(
+                    f'`{self._name}` is tuned for a GPU, but its inputs are on the CPU: move them, or set target="c"'
+                )
             try:
                 record.latencies[index] = self._try(profiler, inputs, record)
             except _GpuLost as error:
@@ -195,8 +224,8 @@ class Search:
             except Exception as error:
                 self._fail(index, error)
             else:
-                record.programs[index] = digest(kernel.prim_func)
-                record.save()
+                record.programs[index] = digest(kernel.prim_func.script())
+                record.save(self._keys)
 
     def _fail(self, index: int, error: Exception) -> None:
         self._failures[index] = error
@@ -214,12 +243,8 @@ class Search:
         trial, kernel = self._trial, profiler.func
         with restored(kernel, inputs):
             first = self._run_once(kernel, inputs)
-        if trial.ref_prog is not None and not trial.skip_check:
-            with restored(kernel, inputs):
-                if trial.manual_check_prog is not None:
-                    profiler.manual_assert_close(trial.ref_prog, inputs, trial.manual_check_prog)
-                else:
-                    profiler.assert_allclose(trial.ref_prog, inputs, trial.atol, trial.rtol, trial.max_mismatched_ratio)
+        with restored(kernel, inputs):
+            trial.check(profiler, inputs)
         if simulation.active_arch():
             record.ref_latency = first if trial.ref_prog else None
             return first

@@ -213,7 +213,7 @@ class Build:
         compiler = cc.find() if machine == "c" else nvrtc.find(machine, source)
         make = functools.partial(compiler.compile, source, self._func.name, machine, flags)
         report = self._reporter("machine code", variant)
-        if reads_own_headers(source, flags, compiler.has_own_folders):
+        if reads_own_headers(source, flags):
             report("cache unused, as the author's headers may have changed")
             return make()
         key = make_key(f"machine code of `{self._func.name}` ({machine})", "format 1", compiler.identity, flags, source)

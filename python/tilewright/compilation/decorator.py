@@ -66,6 +66,7 @@ class JITImpl(MayBeMethod):
         self.signature = self._program.signature
         self._binder = eager.Binder(self._program, self._name)
         self._memo = memo.Memo()
+        self._keeps_to_cpu = False  #: Its kernels were tuned there, so they must not pass for a GPU's.
         self._handle = frameworks.new_handle(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,12 +104,8 @@ class JITImpl(MayBeMethod):
             family, objects = self._factory_family(args, kwargs)
             return self._memoised(family, objects, (), lambda: traced or self._run_factory(args, kwargs))
         call = self._bind(args, kwargs)
-        token = is_for_host.set(frameworks.are_on_host(call.runtime.values()))
-        try:
-            trace = functools.partial(self._program.trace, call.static, call.constants)
-            return self._memoised(call.family, call.objects, memo.key_of(call.constants), trace)
-        finally:
-            is_for_host.reset(token)
+        trace = functools.partial(self._program.trace, call.static, call.constants)
+        return self._memoised(call.family, call.objects, memo.key_of(call.constants), trace, call.runtime.values())
 
     def simulate(self, /, *args: Any, **kwargs: Any) -> Any:
         """As a call of an eager function, but by its kernel's `simulate`."""
@@ -145,11 +142,11 @@ class JITImpl(MayBeMethod):
         ]
         return in_parallel(jobs, num_workers, ignore_error, executor)
 
-    def _with_options(self, pass_configs: Mapping[Any, Any], target: targets.TargetLike = None) -> JITImpl:
-        """The same function with more pass configs, perhaps another target, and a memo of its own."""
+    def _with_options(self, pass_configs: Mapping[Any, Any], keeps_to_cpu: bool) -> JITImpl:
+        """The same function with more pass configs, and a memo of its own."""
         other = copy.copy(self)
         other.pass_configs = {**(self.pass_configs or {}), **pass_configs}
-        other.target, other._memo = target or self.target, memo.Memo()
+        other._keeps_to_cpu, other._memo = keeps_to_cpu, memo.Memo()
         other._handle = frameworks.new_handle(other)
         return other
 
@@ -161,17 +158,15 @@ class JITImpl(MayBeMethod):
     def _is_factory(self) -> bool:
         return defines_prim_func(self.func)
 
-    def _build(self, program: PrimFunc) -> JITKernel:
-        kernel = functions.compile(
-            program,
-            self.out_idx,
-            self.execution_backend,
-            self.target,
-            self.target_host,
-            self.verbose,
-            self.pass_configs,
-            self.compile_flags,
-        )
+    def _build(self, program: PrimFunc, inputs: Iterable[Any]) -> JITKernel:
+        options = (self.out_idx, self.execution_backend, self.target, self.target_host, self.verbose, self.pass_configs)
+        token = is_for_host.set(self._keeps_to_cpu or frameworks.are_on_host(inputs))
+        try:
+            kernel = functions.compile(program, *options, self.compile_flags)
+        finally:
+            is_for_host.reset(token)
+        if self._keeps_to_cpu:
+            kernel._keep_to_cpu()
         if self.debug_root_path is not None:
             write_text(os.path.join(self.debug_root_path, f"tilelang_jit_kernel_{self._name}.c"), kernel.kernel_source)
             write_text(os.path.join(self.debug_root_path, f"tilelang_jit_program_{self._name}.py"), program.script())
@@ -283,13 +278,18 @@ class JITImpl(MayBeMethod):
         return kernel
 
     def _memoised(
-        self, family: memo.Family, objects: Sequence[object], constants: Hashable, trace: Callable[[], PrimFunc]
+        self,
+        family: memo.Family,
+        objects: Sequence[object],
+        constants: Hashable,
+        trace: Callable[[], PrimFunc],
+        inputs: Iterable[Any] = (),
     ) -> JITKernel:
         if (kernel := self._recalled(family, constants)) is not None:
             return kernel
         known, program = self._memo, trace()
         known.keep(family, objects, self._traced_function)
-        return family.kernels.setdefault(constants, self._build(program))
+        return family.kernels.setdefault(constants, self._build(program, inputs))
 
     def _is_verbose(self) -> bool:
         return bool(env.TILELANG_VERBOSE if self.verbose is None else self.verbose)

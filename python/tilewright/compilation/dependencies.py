@@ -15,7 +15,7 @@ import sys
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tilewright import frameworks
@@ -43,7 +43,7 @@ def is_array(value: object) -> bool:
     return hasattr(type(value), "__dlpack__")
 
 
-def outline(array: Any) -> Hashable:
+def outline(array: Any) -> tuple[tuple[int, ...], Any, Any, str]:
     """All that there is to a tensor but its address and its values."""
     strides = array.stride() if hasattr(array, "stride") else getattr(array, "strides", None)
     return tuple(array.shape), strides, array.dtype, str(getattr(array, "device", "cpu"))
@@ -79,10 +79,12 @@ class Dependencies:
         self._home = str(getattr(root, "__module__", "")).partition(".")[0]
         #: The author's functions that were met.
         self.functions: dict[types.FunctionType, Mentions] = {}
+        #: The variables and attributes that they may read.
+        self.named: list[tuple[str, object]] = []
         self._guards: list[Guard] = []
         self._seen: dict[int, object] = {}
         self._waiting: list[tuple[str | None, object]] = []
-        self._attributes: set[str] = {"__call__", "__getitem__", "__getattr__", "__wrapped__"}
+        self._attributes: set[str] = {"__call__", "__getitem__", "__getattr__", "__wrapped__", "forward"}
         self._owners: list[tuple[Any, set[str]]] = []  #: Each object with attributes, and the names tried on it.
         self._arrays: list[tuple[str | None, Any]] = []
         self.guards = self.add([(None, function)])
@@ -120,8 +122,12 @@ class Dependencies:
         is_built_in = names.get("__file__") is None and names.get("__spec__") is not None
         return is_built_in or not self._is_authors(names.get("__name__"), names.get("__file__"))
 
+    def _is_library_module(self, value: object) -> bool:
+        """Nobody rebinds `T`, and every call would pay for the guard."""
+        return isinstance(value, types.ModuleType) and self._is_library(value)
+
     def _guard(self, kind: int, holder: object, name: str, value: object) -> None:
-        if not (isinstance(value, types.ModuleType) and self._is_library(value)):
+        if not self._is_library_module(value):
             self._guards.append(Guard(kind, holder, name, value))
             self._waiting.append((name, value))
 
@@ -129,6 +135,8 @@ class Dependencies:
         self._guards.append(Guard(CALL, probe, None, probe()))
 
     def _visit(self, name: str | None, value: Any) -> None:
+        if name is not None:
+            self.named.append((name, value))
         if is_array(value):
             self._arrays.append((name, value))
             return
@@ -176,8 +184,8 @@ class Dependencies:
                 value = cell.cell_contents
             except ValueError:  # Not yet assigned.
                 continue
-            if source is None:
-                self._guard(ATTRIBUTE, cell, "cell_contents", value)
+            if source is None and not self._is_library_module(value):
+                self._guards.append(Guard(ATTRIBUTE, cell, "cell_contents", value))
             self._waiting.append((name, value))
         self._waiting.append((None, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())))
 

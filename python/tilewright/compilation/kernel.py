@@ -272,6 +272,9 @@ class JITKernel(_core.Launcher):
             self._build.prepare(variant, None)
         return variant
 
+    def _keep_to_cpu(self) -> None:
+        self._named_arch, self._follows_arguments = "c", False
+
     def _call_with_options(
         self, *inputs: Any, stream: Any = None, skip_tensor_validation: bool = False, **others: object
     ) -> Any:

@@ -73,6 +73,18 @@ class Mentions:
         return name in self._annotated or name in self._read_whole
 
     @functools.cached_property
+    def assigned(self) -> set[str]:
+        """The outer variables and the attributes that it assigns to."""
+        codes = list(_nested(self._code()))  # type: ignore[arg-type]
+        return {
+            it.argval
+            for code in codes
+            for it in dis.get_instructions(code)
+            if it.opname in ("STORE_GLOBAL", "STORE_ATTR")
+            or (it.opname == "STORE_DEREF" and it.argval in codes[0].co_freevars)
+        }
+
+    @functools.cached_property
     def _read_whole(self) -> set[str]:
         names: set[str] = set()
         for code in _nested(self._code()):  # type: ignore[arg-type]

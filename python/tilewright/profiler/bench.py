@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright import simulation
 
 Work = Callable[[], object]
 Timer = Callable[[Work, int], list[float]]
-_BACKENDS = ("event", "cupti", "cudagraph")
+_BACKENDS = ("event", "cupti", "cudagraph", "wall")
 _SUMMARIES = ("min", "max", "mean", "median")
 _TRIAL_RUNS = 5
 _GRAPH_REPLAYS = 10
@@ -28,11 +31,13 @@ def do_bench(
     return_mode: str = "mean",
     device: Any = None,
     cache_size: int = 256,
+    early_stop_baseline: float | None = None,
 ) -> Any:
     """Milliseconds for one call of `fn`, or a list of them for several `quantiles`.
 
     `warmup` and `rep` are budgets in milliseconds, unless the `_n_` forms give counts. On a GPU, `cache_size` megabytes
-    are overwritten before each timed call, except within a graph. In a simulation `fn` runs once.
+    are overwritten before each timed call, except within a graph. In a simulation `fn` runs once. If a first estimate
+    is above `early_stop_baseline`, that is the result.
     """
     import torch
 
@@ -44,6 +49,8 @@ def do_bench(
     def measure(trial: Timer, timer: Timer) -> list[float]:
         fn()
         estimate = max(sum(trial(fn, _TRIAL_RUNS)) / _TRIAL_RUNS, 1e-3)
+        if early_stop_baseline is not None and estimate > early_stop_baseline:
+            return [estimate]
         for _ in range(_n_warmup or max(1, int(warmup / estimate))):
             fn()
         return timer(fn, _n_repeat or max(1, int(rep / estimate)))
@@ -63,6 +70,22 @@ def do_bench(
         return getattr(samples, return_mode)().item()
     values = samples.quantile(samples.new_tensor(list(quantiles))).tolist()
     return values[0] if len(values) == 1 else values
+
+
+@contextlib.contextmanager
+def suppress_stdout_stderr() -> Iterator[None]:
+    """Silences native code too, such as the profiler's."""
+    with contextlib.ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "w"))
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+        with contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(nowhere):
+            yield
 
 
 def _by_clock(fn: Work, count: int) -> list[float]:
@@ -104,6 +127,11 @@ class _GpuTimer:
 
     def event(self, fn: Work, count: int) -> list[float]:
         return self._between_events(self._flush, fn, count)
+
+    def wall(self, fn: Work, count: int) -> list[float]:
+        """By the host's clock, until the GPU has finished, and with no flush."""
+        self._cuda.synchronize()
+        return _by_clock(lambda: (fn(), self._cuda.synchronize()), count)
 
     def cupti(self, fn: Work, count: int) -> list[float]:
         import torch

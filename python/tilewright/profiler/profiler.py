@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -51,8 +52,8 @@ class Profiler:
         params = self._get_params(with_output)
         return [self.supply(dataclasses.replace(param, shape=list(map(sized, param.shape)))) for param in params]
 
-    def __call__(self, *args: Any) -> Any:
-        return self.func(*args)
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.func(*args, **options)
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         return (func or self.func)(*self._get_inputs())
@@ -69,13 +70,27 @@ class Profiler:
         quantiles: Sequence[float] | None = None,
         return_mode: str = "mean",
         dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        device: Any = None,
+        early_stop_baseline: float | None = None,
     ) -> Any:
         """Milliseconds for the kernel, or for `func` on the same inputs."""
-        inputs = self._get_inputs(False, dynamic_symbolic_constraints) if input_tensors is None else input_tensors
-        timed = func or self.func
-        device = next((value.device for value in inputs if hasattr(value, "device")), self._device)
+        inputs, timed = input_tensors, func or self.func
+        if inputs is None:
+            supplier = copy.copy(self)
+            supplier._device = self._device if device is None else device
+            inputs = supplier._get_inputs(False, dynamic_symbolic_constraints)
+        if device is None:
+            device = next((value.device for value in inputs if hasattr(value, "device")), self._device)
+        counts = (warmup, rep, n_warmup, n_repeat)
         return do_bench(
-            lambda: timed(*inputs), warmup, rep, n_warmup, n_repeat, quantiles, True, backend, return_mode, device
+            lambda: timed(*inputs),
+            *counts,
+            quantiles,
+            True,
+            backend,
+            return_mode,
+            device,
+            early_stop_baseline=early_stop_baseline,
         )
 
     def assert_allclose(
@@ -90,6 +105,13 @@ class Profiler:
         are taken to work in place, and the inputs are compared afterwards.
         """
         inputs = self._get_inputs() if input_tensors is None else input_tensors
+        self._close_results(reference_program, inputs, atol, rtol, max_mismatched_ratio)
+
+    def _close_results(
+        self, reference_program: Callable[..., Any], inputs: Sequence[Any], atol: float, rtol: float, ratio: float
+    ) -> list[tuple[Any, Any]]:
+        """As `assert_allclose`, and gives each pair that it compared."""
+        compared = []
         theirs = inputs if self.result_idx else copied(inputs)
         expected = as_list(reference_program(*theirs))
         actual = as_list(self.func(*inputs))
@@ -102,9 +124,9 @@ class Profiler:
                 continue
             if "float8" in f"{ours.dtype}{reference.dtype}":
                 ours, reference = ours.float(), reference.float()
-            torch_assert_close(
-                ours, reference, rtol, atol, max_mismatched_ratio, base_name="the output", ref_name="the reference"
-            )
+            torch_assert_close(ours, reference, rtol, atol, ratio, base_name="the output", ref_name="the reference")
+            compared.append((ours, reference))
+        return compared
 
     def manual_assert_close(
         self,

@@ -35,12 +35,6 @@ class CCompiler:
         program = os.path.realpath(self.command[0])
         return f"{program} {os.path.getsize(program)} {self.command[1:]} {_core.C_COMPILER_FLAGS} {_processor()}"
 
-    @property
-    def has_own_folders(self) -> bool:
-        """Is it told, other than by our flags, where else to look for headers?"""
-        in_command = any(word.startswith(("-I", "-i")) for word in self.command[1:])
-        return in_command or any(os.environ.get(name) for name in ("CPATH", "C_INCLUDE_PATH"))
-
     def compile(self, source: str, name: str, arch: str, flags: Sequence[str]) -> Binary:
         seconds = env.TILELANG_COMPILE_TIMEOUT_SECONDS or None
         with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:

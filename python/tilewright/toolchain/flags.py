@@ -61,9 +61,9 @@ def translate(words: Iterable[str]) -> Iterator[str]:
             warnings.warn(f"the compile flag {word} is not known, and is left out", KernelWarning, stacklevel=2)
 
 
-def reads_own_headers(source: str, flags: Iterable[str], has_own_folders: bool) -> bool:
-    """Might the compiler open a file that did not come with it? `has_own_folders` says if it knows of others."""
-    if any(flag.startswith(("-I", "--pre-include")) for flag in flags) or has_own_folders:
+def reads_own_headers(source: str, flags: Iterable[str]) -> bool:
+    """Might the compiler open a file that did not come with it?"""
+    if any(flag.startswith(("-I", "--pre-include")) for flag in flags):
         return True
     # Only a plain relative name in angle brackets is surely found among the compiler's own.
     included = re.findall(r"(?:#|%:)\s*(?:/\*.*?\*/\s*)?(?:include|include_next|import|embed)\b\s*(.*)", source)

@@ -44,7 +44,6 @@ class Nvrtc:
     path: str
     major: int
     root: str  #: Holds `include`.
-    has_own_folders = False  # No variable of the environment tells NVRTC of any.
 
     @functools.cached_property
     def identity(self) -> str:

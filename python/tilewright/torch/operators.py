@@ -13,8 +13,12 @@ import torch
 from tilewright import frameworks, target
 from tilewright.compilation import JITKernel
 from tilewright.compilation.interface import Interface
+from tilewright.torch import views
 from tilewright.torch.callees import Callee
 from tilewright.tracing import Buffer, Var
+
+#: Counts changes to how an operator is traced.
+_REVISION = 2
 
 
 def unused_name(interface: Interface, *traits: object) -> str:
@@ -22,7 +26,7 @@ def unused_name(interface: Interface, *traits: object) -> str:
     stem = re.sub(
         r"[^A-Za-z0-9]+",
         "_",
-        f"kernel_{interface.name}_{zlib.crc32(' '.join(map(str, (interface, *traits))).encode()):08x}",
+        f"kernel_{interface.name}_{zlib.crc32(' '.join(map(str, (_REVISION, interface, *traits))).encode()):08x}",
     )
     names = (f"{stem}_{number}" for number in itertools.count())
     return "tilewright::" + next(name for name in names if not hasattr(torch.ops.tilewright, name))
@@ -89,6 +93,8 @@ def define(callee: Callee, written: frozenset[str], outputs: int, name: str) -> 
     mutated = [argument.name for argument in torch._C.parse_schema(f"f{schema}").arguments if argument.is_write]
     operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
     operator.register_fake(pretend)
+    if written:
+        views.protect(operator, [position for position, it in enumerate(callee.interface.inputs) if it in written])
     return operator
 
 

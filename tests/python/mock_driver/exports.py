@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import runpy
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_uint16, c_void_p
+from pathlib import Path
 
 import fake_gpu
 import pytest
@@ -19,8 +21,11 @@ STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
 
 def load(kernel, path, *archs):
-    """Builds the export as C, and sees that it is valid C++ too."""
-    _, source = kernel.export(path, *archs)
+    return build(kernel.export(path, *archs)[1], path)
+
+
+def build(source, path):
+    """As C, and sees that it is valid C++ too."""
     headers = [f"-isystem{folder}" for folder in nvrtc.find().include_folders()]
     driver = os.path.join(os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0], "libcuda.so.1")
     subprocess.run(["cc", "-std=c11", *STRICT, *headers, "-shared", "-fPIC", "-o", path, source, driver], check=True)
@@ -85,6 +90,29 @@ def test_an_export_launches_as_the_runtime_does(product, device, rows, a_address
         kernel(a, 1.0, b, c)
     assert len(fake_gpu.launches) == (2 if rows else 0)
     assert fake_gpu.launches[:1] == fake_gpu.launches[1:] and fake_gpu.images[:1] == fake_gpu.images[1:]
+
+
+def test_an_export_of_the_first_release_still_launches_and_a_new_one_can_take_its_place(tmp_path):
+    released = Path(__file__).parents[1] / "released"
+    kernel = tilelang.compile(runpy.run_path(str(released / "programs.py"))["doubler"](T.dynamic("n"), 32))
+    libraries = build(released / "twice.c", tmp_path / "old"), load(kernel, tmp_path / "twice", "sm_80")
+    fake_gpu.expect()
+    for library in libraries:
+        assert not on_gpu(1, library.twice, c_void_p(1 << 20), c_void_p(2 << 20), c_int32(100), None)
+    assert [set(launch.params) for launch in fake_gpu.launches] == [{1 << 20, 2 << 20, 100}] * 2
+    old, new = ((folder / "twice.h").read_text().splitlines() for folder in (released, tmp_path))
+    assert old == [new[0], *new[2:]]
+
+
+def test_an_export_refuses_to_write_a_broadcast(tmp_path):
+    @T.prim_func
+    def main(A: T.StridedTensor((4, 8), (m, 1))):
+        with T.Kernel(1):
+            T.fill(A, 1)
+
+    library = load(tilelang.compile(main), tmp_path / "fill", "sm_90a")
+    assert "A is written, but has a stride of 0" in on_gpu(0, library.fill, c_void_p(1 << 20), c_int32(0), None)
+    assert not on_gpu(0, library.fill, c_void_p(1 << 20), c_int32(8), None)
 
 
 def test_an_export_loads_its_code_once_in_each_context(product):

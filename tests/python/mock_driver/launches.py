@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import fake_gpu
 import numpy as np
@@ -202,6 +203,16 @@ def test_compiled_a_broken_assumption_takes_a_variant_that_is_kept():
         loaded.append(fake_gpu.counter("modules_loaded"))
     assert variants(kernel) == {"sm_90a", "sm_90a, B unaligned", "sm_90a, A overlapping, B overlapping"}
     assert len(fake_gpu.launches) == 6 and loaded[2] == loaded[5]
+
+
+def test_compiled_a_call_may_name_its_stream():
+    kernel, a, b = add(), Tensor((4096,)), Tensor((4096,))
+    with fake_gpu.stream(0, 77):
+        for stream in (5, 0, SimpleNamespace(cuda_stream=6), SimpleNamespace(ptr=7), None, -1):
+            kernel(a, b, stream=stream, skip_tensor_validation=True)
+    assert [launch.stream for launch in fake_gpu.launches] == [5, 0, 6, 7, 77, 77]
+    with pytest.raises(TypeError, match="by position, and has no option `B`"):
+        kernel(a, B=b)
 
 
 def test_compiled_a_kernel_defined_anew_is_not_loaded_anew():

@@ -1,1 +1,1 @@
-from tilewright.profiler import do_bench
+from tilewright.profiler.bench import do_bench, suppress_stdout_stderr
