@@ -180,6 +180,26 @@ def items_of_lists_and_dicts(A, Out):
     Out[0], Out[1], Out[2], Out[3] = sums[0][1], sums[1][1], sums[1][0], state["largest"]
 
 
+class Ring:
+    def __init__(self):
+        self.slot, self.laps, self.log = 0, [0], []
+
+    def advance(self, by):
+        self.laps[0] += (self.slot + by) // 3
+        self.slot = (self.slot + by) % 3
+        self.log.append("advanced")
+
+
+@body
+def numbers_that_an_object_keeps(A, Out):
+    ring = Ring()
+    for i in range(6):
+        Out[i] = ring.slot
+        if A[i] > 1:
+            ring.advance(A[i])
+    Out[6] = ring.laps[0]
+
+
 @body
 def a_macro_merges_its_own_names(A, Out):
     for i in range(8):
@@ -212,7 +232,9 @@ def containers_hold_values(A, Out):
     grown.append(A[0] * 2)
     grown += [A[1]]
     table["y"] = A[1]
+    queue, pairs = collections.deque([A[0]]), zip([A[0]], [A[1]], strict=True)
     A[0], A[1] = 50, 60
+    Out[7] = queue[0] + sum(next(pairs))
     Out[0], Out[1], Out[2], Out[3] = sum(old), pair.first + pair.second, table["x"] + table["y"], nested[0][0][0]
     Out[4], Out[5], Out[6] = box.item, space.items[0], sum(grown)
 
@@ -434,6 +456,17 @@ def test_an_unsigned_range_has_an_unsigned_index(anywhere):
             Y[0], Y[1] = trips, small
 
     assert [anywhere(main)(*bounds).tolist() for bounds in ((0, 4), (2**31 - 2, 2**31 + 3))] == [[4, 2], [5, 0]]
+
+
+def test_a_program_with_no_kernel_holds_values_too(anywhere):
+    @T.prim_func
+    def main(Y: T.Tensor((2,), T.int32)):
+        Y[0] = 1
+        old = [Y[0]]
+        Y[0] = 2
+        Y[1] = old[0]
+
+    assert anywhere(main)().tolist() == [2, 1]
 
 
 def test_a_program_is_traced_once_unless_it_carries_a_name():

@@ -27,7 +27,7 @@ _files = itertools.count()
 def trace(body):
     text, file = HEAD + textwrap.indent(body, " " * 8) + "\n", f"cell_{next(_files)}.py"
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-    exec(compile(text, file, "exec"), {"T": T})
+    exec(compile(text, file, "exec"), {"T": T, "outer": [0]})
 
 
 # The last line of each body is the one to blame.
@@ -47,6 +47,7 @@ MISTAKES = [
     ("x = []\nfor k in range(4): x.append(k)", NotImplementedError, "`x` changes its length in a device loop"),
     ("x = 0\nif N[0] > 0:\n    x = 1\nN[0] = (4, 5)[x]", TypeError, "`x` is known only on the device"),
     ("global x\nif n > 0:\n    x = 1", NotImplementedError, "`x` belongs to the code around the kernel"),
+    ("if n > 0:\n    outer[0] = 1", NotImplementedError, "this list belongs to the code around the kernel"),
     ("x = n > 0 and (y := 1)", RuntimeError, "`y` is assigned inside an operand"),
     ("N[0] = [1, 2].index(n)", ValueError, "known only on the device"),
     ("N[0] = any([n == 1])", ValueError, "known only on the device"),

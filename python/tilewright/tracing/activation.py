@@ -227,7 +227,7 @@ class Activation(Operators):
 
     def assign_outer(self, name: str, value: Any) -> Any:
         """To a `global` or `nonlocal` name."""
-        if any(block.kind in _CONTROL for block in self.trace.blocks):
+        if self._is_under_control():
             raise UnsupportedError(
                 f"`{name}` belongs to the code around the kernel, so a device branch or loop cannot assign to it",
                 "use a local name, or pass a T.alloc_var as a T.Ref",
@@ -296,8 +296,18 @@ class Activation(Operators):
     def store(self, value: Any, container: Any, key: Any) -> None:
         if isinstance(container, (Buffer, Region, Element, Cell)):
             place_in(container, key).store(value)
-        else:
-            container[key] = self.keep(value)
+            return
+        is_number = is_scalar(value) and not isinstance(value, Cell) and isinstance(container, (list, dict))
+        if is_number and self._is_under_control() and not self._names.follows(container):
+            raise UnsupportedError(
+                f"this {type(container).__name__} belongs to the code around the kernel, so a device branch or loop "
+                "cannot change it",
+                "make a list or a dict in the kernel, or use T.alloc_local",
+            )
+        container[key] = self.keep(value)
+
+    def _is_under_control(self) -> bool:
+        return any(block.kind in _CONTROL for block in self.trace.blocks)
 
     def update(self, op: str, name: str, old: Any, operand: Any) -> Any:
         if isinstance(old, (Buffer, Region)):

@@ -274,7 +274,7 @@ def place_in(container: Any, key: Any) -> Any:
 
 def _store_from_plain_function(container: Any, key: Any, value: Any) -> None:
     trace = state.current("a store")
-    if trace.launch is not None and trace.lines() not in trace.findings.eager_lines:
+    if trace.can_read_memory() and trace.lines() not in trace.findings.eager_lines:
         trace.findings.eager_lines.add(trace.lines())
         trace.is_provisional = True
     place_in(container, key).store(value)

@@ -18,7 +18,7 @@ from tilewright.errors import KernelError, UnsupportedError
 from tilewright.tracing.buffers import Buffer, Cell, Element
 from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, INT64, UINT32, UINT64, dtype
 from tilewright.tracing.expressions import Expr, Literal, Var, as_expr, convert, is_device_value, is_scalar, select
-from tilewright.tracing.snapshots import Container, Contents
+from tilewright.tracing.snapshots import Container, Contents, values_of
 from tilewright.tracing.state import Block, BlockKind, Trace
 
 _LONGEST_SELECT_CHAIN = 32
@@ -31,7 +31,9 @@ class Binding:
     value: Any
     home: Block | None  #: It lasts while this is open. None if it owes nothing to the device.
     line: int
-    containers: Sequence[Container] = ()  #: The lists and dicts in it, which may change without an assignment.
+    containers: Sequence[
+        Container
+    ] = ()  #: The lists, dicts and attributes in it, which may change without an assignment.
     last_read: int = 0
     join: _Join | None = None  #: The paths that `value` is still to be worked out from.
     select_depth: int = 0
@@ -44,7 +46,7 @@ class Binding:
 
     @property
     def is_static(self) -> bool:
-        items = (item for container in self.containers for item in _items_of(container).values())
+        items = (item for container in self.containers for item in values_of(container))
         return self.home is None and not any(map(is_device_value, items))
 
 
@@ -73,6 +75,9 @@ class Names:
         """What an assignment to `name` stores to."""
         binding = self.bindings.get(name)
         return binding.value if binding and type(binding.value) is Cell and not binding.has_expired else None
+
+    def follows(self, container: Container) -> bool:
+        return any(container is known for binding in self.bindings.values() for known in binding.containers)
 
     def read(self, name: str, binding: Binding) -> Any:
         if binding.has_expired:
@@ -120,7 +125,7 @@ class Scope:
         self._altered: set[str] = set()  #: Names whose containers changed in a way that no cell can hold.
         self._entry = dict(names.bindings)
         self._items = [
-            (name, ordinal, container, _items_of(container))
+            (name, ordinal, container, container.copy())
             for name, binding in self._entry.items()
             if binding.containers and not binding.has_expired
             for ordinal, container in enumerate(binding.containers)
@@ -143,7 +148,7 @@ class Scope:
             self._may_be_skipped = not all(block.always_runs for block in blocks)
             self._load(key for key in self._cells if not isinstance(key, str) or self._entry_of(key))
             self._entry = dict(self._names.bindings)
-            self._items = [(name, ordinal, items, _items_of(items)) for name, ordinal, items, _ in self._items]
+            self._items = [(name, ordinal, items, items.copy()) for name, ordinal, items, _ in self._items]
 
     def end_path(self) -> None:
         """The end of an arm or of an iteration, or a jump."""
@@ -168,8 +173,10 @@ class Scope:
         """Another arm begins, with what the names held before the first."""
         self._names.bindings.update(self._entry)
         for _, _, container, before in self._items:
+            if not _has_changed(container, before):  # Then other threads may well share it.
+                continue
             if isinstance(container, list):
-                container[:] = before.values()
+                container[:] = before
             else:
                 container.clear()
                 container.update(before)
@@ -275,24 +282,30 @@ class Scope:
             raise self._dependent(name, last.line)
         self._carry(name, values, last.line)
 
-    def _compare_items(self, name: str, ordinal: int, container: Container, before: dict[Any, Any]) -> None:
-        items = container if isinstance(container, list) else container.values()
-        if len(container) == len(before) and not any(map(operator.is_not, items, before.values())):
+    def _compare_items(self, name: str, ordinal: int, container: Container, copy: Container) -> None:
+        if not _has_changed(container, copy):
             return
-        if isinstance(container, list) and len(container) != len(before) and self._kinds != {BlockKind.BRANCH}:
+        before, after = _items_of(copy), _items_of(container)
+        # An object may keep caches and the like, so only its numbers are followed.
+        is_strict = isinstance(self._entry[name].value, (list, tuple, dict))
+        if (
+            is_strict
+            and isinstance(container, list)
+            and len(container) != len(before)
+            and self._kinds != {BlockKind.BRANCH}
+        ):
             raise UnsupportedError(
                 f"the list `{name}` changes its length in a device loop, whose body is traced only once",
                 "loop over a list or tuple to unroll the loop, or keep the values in a T.alloc_local",
             )
-        after = _items_of(container)
-        if before.keys() != after.keys():
+        if is_strict and before.keys() != after.keys():
             self._altered.add(name)
         for key, old in before.items():
             values = [old, after.get(key, old)]
             if _are_same(values):
                 continue
             if common_dtype(values) is None:
-                self._altered.add(name)
+                self._altered.update([name] * is_strict)
             elif BlockKind.PARALLEL in self._kinds:
                 raise self._dependent(f"{name}[{key!r}]", self._line)
             else:
@@ -347,6 +360,10 @@ def _is_one_constant(paths: Sequence[Binding | None]) -> bool:
 
 def _items_of(container: Container) -> dict[Any, Any]:
     return dict(enumerate(container) if isinstance(container, list) else container)
+
+
+def _has_changed(container: Container, copy: Container) -> bool:
+    return len(container) != len(copy) or any(map(operator.is_not, values_of(container), values_of(copy)))
 
 
 def _are_same(values: Sequence[Any]) -> bool:

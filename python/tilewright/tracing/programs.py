@@ -226,7 +226,9 @@ def _traced(
         except Exception:
             if not trace.is_provisional:  # Otherwise, a stand-in may be to blame.
                 raise
-        if not trace.is_provisional:
+        if trace.has_deferred_reads and not (trace.is_provisional or trace.kernels or findings.has_no_kernel):
+            findings.has_no_kernel = True
+        elif not trace.is_provisional:
             program = _finish(trace, source, result)
             for message, position in trace.warnings:
                 warnings.warn_explicit(message, KernelWarning, *position)

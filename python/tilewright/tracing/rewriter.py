@@ -22,6 +22,7 @@ from tilewright.errors import UnsupportedError
 HOOKS = "_tw_"
 _LOAD, _STORE = ast.Load(), ast.Store()
 _NO_ARGUMENTS = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
+_ITERATORS = ("enumerate", "filter", "iter", "map", "reversed", "zip")
 
 #: The names that a target binds: a name, a tuple of patterns, or "_" for an element.
 Pattern = str | tuple["Pattern", ...]
@@ -95,7 +96,7 @@ class Rewriter(ast.NodeTransformer):
         self._outer_names: set[str] = set()  # Declared `global` or `nonlocal`.
         self._named_within: set[str] = set()  # By `:=`.
         self._calls = 0  # How many of those met so far might be a macro's.
-        self._is_iterable = False  # Whether this is the head of a `for`.
+        self._is_iterable = False  # Whether this is the head of a `for`, or goes into an iterator.
 
     def rewrite(self, function: ast.FunctionDef) -> ast.FunctionDef:
         """`function` without decorators, annotations or defaults, and with the hooks as its first parameter."""
@@ -196,7 +197,8 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        may_be_macro = not _calls_language(node)
+        may_be_macro, is_iterable = not _calls_language(node), self._is_iterable
+        self._is_iterable |= isinstance(node.func, ast.Name) and node.func.id in _ITERATORS
         node.func = self.visit(node.func)
         count, names = len(node.args), tuple(keyword.arg for keyword in node.keywords)
         if None in names:
@@ -210,6 +212,7 @@ class Rewriter(ast.NodeTransformer):
                 for keyword, value in zip(node.keywords, values[count:], strict=True):
                     keyword.value = value
         self._calls += may_be_macro
+        self._is_iterable = is_iterable
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:

@@ -6,8 +6,9 @@ be it under a name, in a container or as an operand that waits for the next, the
 
 from __future__ import annotations
 
+import collections
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright._core import ir
@@ -18,6 +19,7 @@ from tilewright.tracing.state import Block, Trace
 
 Container = list[Any] | dict[Any, Any]
 _PLAIN = frozenset((int, float, bool, str, type(None)))
+_SETTLED = _PLAIN | {Var}
 _NO_INSTANCES = (type, types.ModuleType, types.FunctionType)
 _DEEPEST_OBJECT = 3  # An object may lead to all of a program's data.
 
@@ -29,6 +31,10 @@ class Deferred(Expr):
 
     def __init__(self, value: Expr) -> None:
         self.node = value.node
+
+
+def values_of(container: Container) -> Iterable[Any]:
+    return container if isinstance(container, list) else container.values()
 
 
 def snapshot(trace: Trace, name: str, value: Expr) -> Expr:
@@ -49,7 +55,6 @@ class Contents:
     def __init__(self, trace: Trace, name: str) -> None:
         self._trace, self._name = trace, name
         self._seen: set[int] = set()
-        self._can_read = trace.launch is not None
         self.is_on_device = False  #: Whether anything in it is a device value or a buffer.
         self.containers: list[Container] = []
 
@@ -58,7 +63,7 @@ class Contents:
             return value
         if isinstance(value, (Expr, Buffer, Region)):
             self.is_on_device |= not isinstance(value, Literal)
-            return self._keep_part(value) if self._can_read else value
+            return self._keep_part(value)
         if isinstance(value, tuple):
             items = [self.keep(item, objects) for item in value]
             is_same = all(new is old for new, old in zip(items, value, strict=True))
@@ -68,29 +73,34 @@ class Contents:
         self._seen.add(id(value))
         if isinstance(value, (list, dict)):
             self._keep_items(value, objects)
+        elif isinstance(value, collections.deque):
+            value.extend([self.keep(value.popleft(), objects) for _ in range(len(value))])
         elif objects < _DEEPEST_OBJECT and _is_authors(value):
             self._keep_attributes(value, objects + 1)
         return value
 
     def _keep_part(self, value: Expr | Buffer | Region) -> Any:
-        if isinstance(value, Region):
-            return value.frozen()
-        if isinstance(value, (Buffer, Cell, TensorParameter, Deferred)) or value.node.is_timeless:
+        if isinstance(value, (Buffer, Cell, TensorParameter, Deferred)):
             return value
-        return snapshot(self._trace, self._name, value)
+        if isinstance(value, Expr) and value.node.is_timeless:
+            return value
+        if not self._trace.can_read_memory():
+            return value
+        return value.frozen() if isinstance(value, Region) else snapshot(self._trace, self._name, value)
 
     def _keep_items(self, container: Container, objects: int) -> None:
-        if not objects:
-            self.containers.append(container)
-        for key, item in enumerate(container) if isinstance(container, list) else container.items():
-            if type(item) is Var:
-                self.is_on_device = True
-            elif (kept := self.keep(item, objects)) is not item:
+        self.containers.append(container)
+        self.is_on_device |= Var in map(type, values_of(container))
+        items = enumerate(container) if isinstance(container, list) else container.items()
+        for key, item in [pair for pair in items if type(pair[1]) not in _SETTLED]:
+            if (kept := self.keep(item, objects)) is not item:
                 container[key] = kept
 
     def _keep_attributes(self, owner: Any, objects: int) -> None:
         # What an object was given may well outlast the block in which it gets a name.
         was_on_device = self.is_on_device
+        if type(getattr(owner, "__dict__", None)) is dict:
+            self.containers.append(vars(owner))
         slots = (slot for kind in type(owner).__mro__ for slot in getattr(kind, "__slots__", ()))
         for name in [*getattr(owner, "__dict__", ()), *(slot for slot in slots if not slot.startswith("__"))]:
             item = getattr(owner, name, None)

@@ -100,6 +100,7 @@ class Findings:
     carried: dict[Hashable, dict[Hashable, dtype]] = field(default_factory=dict)
     #: The lines that call a plain function that stores. No hook sees what that keeps, so every read is made at once.
     eager_lines: set[tuple[int, ...]] = field(default_factory=set)
+    has_no_kernel: bool = False
 
 
 class FirstKernelReached(BaseException):
@@ -118,6 +119,7 @@ class Trace:
         self.name = name
         self.findings = findings or Findings()
         self.is_provisional = False  #: Whether this one has found more, so that it must be made again.
+        self.has_deferred_reads = False
         self.warnings: list[tuple[str, tuple[str, int]]] = []
         self._visits: Counter[tuple[int, ...]] = Counter()
         self.blocks = [Block(BlockKind.FUNCTION, ir.Facts(), lambda body: None)]
@@ -241,6 +243,11 @@ class Trace:
         return var
 
     # Kernels.
+
+    def can_read_memory(self) -> bool:
+        """In a kernel, yes; outside, only if the program turns out to have none, and so is one itself."""
+        self.has_deferred_reads |= self.launch is None
+        return self.launch is not None or self.findings.has_no_kernel
 
     def kernel(self, what: str) -> Launch:
         if self.launch is None:
