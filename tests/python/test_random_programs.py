@@ -3,7 +3,7 @@
 import pathlib
 
 import pytest
-from random_programs import judge, model
+from random_programs import judge, model, tensors
 from random_programs.generate import generate
 from random_programs.shrink import shrink
 
@@ -66,12 +66,12 @@ def test_the_model_refuses_a_program_with_no_one_answer():
 
 def test_a_wrong_answer_is_noticed():
     # Only the model's `T` lacks this name, so the two disagree.
-    source = ROW_SUMS + '        T.fill(C, int(hasattr(T, "macro")))\n'
+    source = ROW_SUMS + '        T.fill(C, int(hasattr(T, "exp")))\n'
     assert judge.judge(source, "c").details == "C[0, 0] is 1.0, not 0; 32 of 32 elements are wrong\n"
 
 
 def test_a_write_past_the_end_is_noticed():
-    tensor = judge.Tensor(model.evaluate(ROW_SUMS)["A"], is_misaligned=True)
+    tensor = tensors.Tensor(model.evaluate(ROW_SUMS)["A"], is_misaligned=True)
     assert tensor.mismatch("A") == ""
     tensor.memory[tensor.start + 24] = 0
     assert tensor.mismatch("A") == "A was written outside its elements\n"

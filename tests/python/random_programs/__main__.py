@@ -6,11 +6,13 @@ import concurrent.futures
 import itertools
 import math
 import multiprocessing
+import os
 import pathlib
 import re
 import sys
 import time
 
+from . import upstream
 from .judge import SIMULATED, judge, try_program
 from .shrink import shrink
 
@@ -26,6 +28,11 @@ CONSTRUCTS = {
     "pipelines of dynamic length": r"T.Pipelined\(\D",
     "thread code": "get_thread_binding",
     "dynamic sizes": "T.dynamic",
+    "Python's control flow": r"T.macro|row\d+ \+=",
+    "halos": r"b[xy] \* \d+ - \d",
+    "updates in place": r"State\d+\w*\[bx, by, [ij:0]",
+    "offsets beyond 32 bits": "Far",
+    "roles": r"mbarrier|thread_storage_sync",
 }
 
 
@@ -38,6 +45,7 @@ def parse_arguments():
     parser.add_argument(
         "--targets", default=",".join(["c", *SIMULATED]), help="of c, gpu and architectures to simulate"
     )
+    parser.add_argument("--upstream", metavar="DIR", help="run each program on the TileLang in this folder too")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="how many failures of each kind to shrink")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/failures"))
@@ -60,9 +68,11 @@ def outcomes(programs, targets, jobs, seconds):
 
 
 def save(path, source, target, verdict):
-    summary = f"{target}: {verdict.kind}: {verdict.details}".partition("\n\n")[0]
+    summary, _, rest = f"{target}: {verdict.kind}: {verdict.details}".partition("\n\n")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f"# {line}\n" for line in summary.splitlines()) + source)
+    if rest:  # A traceback, or TileLang's CUDA.
+        path.with_suffix(".txt").write_text(rest)
 
 
 def save_shrunk(path, source, target, verdict):
@@ -74,19 +84,29 @@ def save_shrunk(path, source, target, verdict):
 def main():
     options = parse_arguments()
     programs, targets = options.files or range(options.first, options.first + options.count), options.targets.split(",")
+    if options.upstream:
+        os.environ[upstream.FOLDER] = os.path.abspath(options.upstream)
+        targets.append(upstream.TARGET)
     count, tally, failures = 0, collections.Counter(), collections.defaultdict(list)
+    excused = collections.Counter()
     for program, source, verdicts in outcomes(programs, targets, options.jobs, options.seconds):
         count += 1
         name = getattr(program, "stem", f"seed_{program}")
         tally.update(construct for construct, mark in CONSTRUCTS.items() if re.search(mark, source))
         for target, verdict in verdicts.items():
             tally.update([f"run on {target}", *(f"{feature} on {target}" for feature in verdict.features)])
-            if verdict.kind != "right":
+            if verdict.kind in ("refused", "known"):
+                tally[f"{verdict.kind} by {target}"] += 1
+                excused[verdict.signature] += 1
+            if verdict.is_failure:
                 print(f"{name} on {target}: {verdict.kind}: {verdict.details.partition(chr(10))[0]}", flush=True)
-                failures[verdict.signature].append((options.out / f"{name}_{target}.py", source, target, verdict))
-                save(*failures[verdict.signature][-1])
+                signature = f"{target}: " * (target == upstream.TARGET) + verdict.signature
+                failures[signature].append((options.out / f"{name}_{target}.py", source, target, verdict))
+                save(*failures[signature][-1])
 
     print(f"{count} programs: " + ", ".join(f"{what} {times}" for what, times in sorted(tally.items())))
+    for signature, times in excused.most_common():
+        print(f"{times:6}  {upstream.TARGET}: {signature}")
     for signature, alike in failures.items():
         print(f"{len(alike):6}  {signature}")
     print(f"{sum(map(len, failures.values()))} failures", flush=True)

@@ -1,7 +1,7 @@
 """Writes random programs, a step at a time. A step is kept if the model finds that the program still has one answer.
 
 Races that the model cannot see are avoided by construction: each block and iteration has its own part of any
-tensor that is written, a barrier follows a write that is read back, and a loop reads the tile that it writes only at
+tensor that is written, and a loop reads the tile that it writes only at
 the element being written.
 """
 
@@ -12,6 +12,9 @@ from .control_steps import attention, branch, early_return, nested_pipelines, pi
 from .operands import WIDE, store
 from .product_steps import product
 from .program import BYTES, NoRoomError, Program
+from .python_steps import carried_names, python_rule
+from .role_steps import roles
+from .tensor_steps import far_access, halo, in_place, short_slice
 from .thread_steps import team, thread_loop, warp_code
 from .tile_steps import (
     add_bias,
@@ -67,10 +70,18 @@ STEPS = {
     poke: 1,
     while_loop: 1,
     early_return: 1,
+    python_rule: 3,
+    carried_names: 1,
+    halo: 2,
+    short_slice: 2,
+    in_place: 3,
+    far_access: 1,
 }
+# These rely on what docs/compatibility.md lists as different on purpose.
+BEYOND_TILELANG = (python_rule, carried_names, short_slice, last_write_wins)
 
 
-def start(rng):
+def start(rng, portable):
     tidy = rng.random() < 0.58
     if tidy:
         threads = rng.choice([128, 128, 128, 256, 256, 384, 512])
@@ -79,12 +90,14 @@ def start(rng):
     else:
         threads = rng.choice([32, 64, 96, 128, 128, 160, 256, 384, 512])
         extents = [rng.choice([3, 8, 16, 32, 48]), *rng.sample([1, 3, 7, 14, 16, 24, 32, 40, 48, 64, 104, 229], 2)]
+        if rng.random() < 0.25:
+            extents = [1, 2, 3, rng.choice(extents)]
         dtypes = [*rng.sample(sorted(BYTES), 2), rng.choice(WIDE)]
-    grid = rng.choice([1, 2, 2, 3, 3, 6]), rng.choice([1, 1, 2])
+    grid = rng.choice([1, 1, 2, 2, 3, 3, 6]), rng.choice([1, 1, 2])
     if tidy and rng.random() < 0.015:
         grid, threads, extents = rng.choice([(134, 1), (68, 2), (2, 68), (12, 12)]), 128, [64]
         dtypes[0] = "float16"  # The simulator would take minutes over so many products in plain arithmetic.
-    p = Program(rng, threads, grid, extents, dtypes, tidy)
+    p = Program(rng, threads, grid, extents, dtypes, tidy, portable)
     if p.chance(0.1):
         p.hoisted.append(f"T.use_swizzle({p.pick(2, 4)})")
     if p.chance(0.1):
@@ -111,21 +124,25 @@ def extended(p, step):
     return trial
 
 
-def generate(seed):
+def generate(seed, portable=False):
     """The source of a valid program, the same for the same seed."""
     rng = random.Random(seed)
-    p = start(rng)
+    p = start(rng, portable)
     if p.chance(0.04):
         return extended(p, stream).source()
+    if p.chance(0.06) and not p.is_crowded:
+        p.threads = p.pick(256, 256, 384)
+        return extended(p, roles).source()
     if p.is_crowded:
         p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention]))
-    elif p.tidy and p.chance(0.85):
+    elif p.tidy and p.chance(0.3 if portable else 0.85):
         p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention, attention, nested_pipelines]))
-    length = max(len(p.lines) + rng.choice([0, 0, 0, 1] if p.is_crowded else [0, 1, 4, 8, 12, 16]), 2)
+    length = max(len(p.lines) + rng.choice([0, 0, 0, 1] if p.is_crowded or portable else [0, 1, 4, 8, 12, 16]), 2)
+    steps = {step: weight for step, weight in STEPS.items() if not (portable and step in BEYOND_TILELANG)}
     while len(p.lines) < length:
-        p = extended(p, rng.choices(list(STEPS), list(STEPS.values()))[0])
+        p = extended(p, rng.choices(list(steps), list(steps.values()))[0])
     for tile in p.tiles:
         store(p, tile)
-    if p.chance(0.06) and not p.is_crowded:
+    if p.chance(0.06) and not (p.is_crowded or portable):
         cramp(p)
     return p.source()

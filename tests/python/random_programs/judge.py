@@ -4,22 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import linecache
-import math
 import multiprocessing
 import os
 import re
+import signal
 import threading
 import traceback
 import warnings
 import zlib
 
-import ml_dtypes
-import numpy as np
 import tqdm
 
-from . import model
+from . import model, tensors, upstream
 from .generate import generate
-from .program import MISALIGNED
 
 SIMULATED = ("sm_80", "sm_90a")
 SIMULATED_SMS = 2  # So few that persistent blocks come round again.
@@ -33,15 +30,17 @@ FEATURES = {
     "exchanges": ("_exchange[",),
     "spills": ("_exchange,",),  # Among the parameters.
 }
-PADDING = 7  # What lies around a tensor and between its rows, and must stay there.
-MARGIN = 256  # Elements of it at each end.
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    kind: str  # "right", "wrong", "hang", "crash", or the name of an exception.
+    kind: str  # "right", "wrong", "hang", "crash", the name of an exception; of TileLang also "refused" or "known".
     details: str = ""
     features: frozenset = frozenset()  # Of the generated code.
+
+    @property
+    def is_failure(self):
+        return self.kind not in ("right", "refused", "known")
 
     @property
     def signature(self):
@@ -53,48 +52,8 @@ class Verdict:
 
 
 def targets_for(source, wanted):
-    return [target for target in wanted if target != "c" or "get_thread_binding" not in source]
-
-
-class Tensor:
-    """An argument, within memory whose other elements the kernel must leave alone."""
-
-    def __init__(self, argument, is_misaligned):
-        self.argument, self.start = argument, MARGIN + is_misaligned
-        *rows, columns = argument.before.shape
-        self.padded_shape = (*rows, argument.strides[0] if argument.strides else columns)
-        self.memory = self.laid_out(argument.before).astype(getattr(ml_dtypes, argument.dtype, argument.dtype))
-
-    def within(self, memory):
-        rows = memory[self.start : self.start + math.prod(self.padded_shape)].reshape(self.padded_shape)
-        return rows[..., : self.argument.before.shape[-1]]
-
-    def laid_out(self, values):
-        memory = np.full(self.start + math.prod(self.padded_shape) + MARGIN, PADDING, np.float32)
-        self.within(memory)[...] = values
-        return memory
-
-    def mismatch(self, name):
-        if np.array_equal(self.memory.astype(np.float64), self.laid_out(self.argument.after)):
-            return ""
-        got, expected = self.within(self.memory).astype(np.float64), self.argument.after
-        wrong = np.argwhere(got != expected)
-        if len(wrong) == 0:
-            return f"{name} was written outside its elements\n"
-        at = tuple(map(int, wrong[0]))
-        return f"{name}{list(at)} is {got[at]}, not {expected[at]}; {len(wrong)} of {got.size} elements are wrong\n"
-
-
-def run_on_gpu(kernel, arguments):
-    """All of each tensor's memory goes there and back, whatever the compiler believes to be written."""
-    import torch
-
-    tensors = [a for a in arguments if isinstance(a, Tensor)]
-    raw = {a: torch.from_numpy(a.memory.view(np.uint8)) for a in tensors}
-    copies = {a: raw[a].cuda() for a in tensors}
-    kernel(*(a.within(copies[a].view(getattr(torch, a.argument.dtype))) if a in copies else a for a in arguments))
-    for a in tensors:
-        raw[a].copy_(copies[a])
+    lacks = {"c": "get_thread_binding", "sm_80": "mbarrier|fence_proxy"}
+    return [target for target in wanted if target not in lacks or not re.search(lacks[target], source)]
 
 
 @functools.lru_cache(maxsize=1)  # Each target asks in turn.
@@ -109,25 +68,40 @@ def trace(source):
 evaluate = functools.lru_cache(maxsize=1)(model.evaluate)
 
 
+def arguments_of(source):
+    return {name: tensors.in_memory(name, argument) for name, argument in evaluate(source).items()}
+
+
+def run_upstream(source):
+    arguments = arguments_of(source)
+    upstream.load()
+    try:
+        with upstream.time_limit(signal.ITIMER_VIRTUAL, upstream.SECONDS_TO_COMPILE):
+            kernel = upstream.compiled(trace, source)
+    except upstream.RefusedError as error:
+        return Verdict("refused", str(error))
+    with upstream.time_limit(signal.ITIMER_REAL, upstream.SECONDS_TO_RUN):
+        tensors.run_on_gpu(kernel, arguments.values())
+    report = tensors.mismatches(arguments)
+    return Verdict("wrong", f"{report}\n{kernel.get_kernel_source()}") if report else Verdict("right")
+
+
 def run_here(source, target):
     """`target` is "c", an architecture to simulate, or "gpu"."""
     import tilewright
 
-    arguments = {
-        name: Tensor(a, name.endswith(MISALIGNED)) if isinstance(a, model.Argument) else a
-        for name, a in evaluate(source).items()
-    }
-    arrays = [a.within(a.memory) if isinstance(a, Tensor) else a for a in arguments.values()]
+    arguments = arguments_of(source)
+    arrays = tensors.on_host(arguments.values())
     machine = {"c": "c", "gpu": "cuda"}.get(target, {"kind": "cuda", "arch": target})
     kernel = tilewright.compile(trace(source), target=machine)
     if target == "c":
         kernel(*arrays)
     elif target == "gpu":
-        run_on_gpu(kernel, arguments.values())
+        tensors.run_on_gpu(kernel, arguments.values())
     else:
         with tilewright.simulate(arch=target, sm_count=SIMULATED_SMS):
             kernel.simulate(*arrays)
-    report = "".join(a.mismatch(name) for name, a in arguments.items() if isinstance(a, Tensor))
+    report = tensors.mismatches(arguments)
     code = kernel.get_kernel_source()
     features = frozenset(name for name, marks in FEATURES.items() if all(mark in code for mark in marks))
     return Verdict("wrong" if report else "right", report, features)
@@ -140,13 +114,15 @@ def serve(pipe):
     with contextlib.suppress(EOFError):
         for source, target in iter(pipe.recv, None):
             try:
-                pipe.send(run_here(source, target))
+                pipe.send(run_upstream(source) if target == upstream.TARGET else run_here(source, target))
             except Exception as error:
                 pipe.send(Verdict(type(error).__name__, f"{error}\n\n{traceback.format_exc(limit=-2)}"))
 
 
-@functools.cache
-def worker():
+workers = {}  # Ours and TileLang's.
+
+
+def start_worker():
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     child = context.Process(target=serve, args=(theirs,), daemon=True)
@@ -157,21 +133,25 @@ def worker():
 
 def judge(source, target):
     """Survives a crash or a hang of the compiler or the kernel."""
-    child, pipe = worker()
+    is_upstream = target == upstream.TARGET
+    child, pipe = workers[is_upstream] = workers.get(is_upstream) or start_worker()
     pipe.send((source, target))
     try:
         verdict = pipe.recv() if pipe.poll(SECONDS_ALLOWED) else Verdict("hang")
     except EOFError:
         child.join()
-        verdict = Verdict("crash", f"exit status {child.exitcode}")
+        kind = {-signal.SIGALRM: "hang", -signal.SIGVTALRM: "refused"}.get(child.exitcode, "crash")
+        verdict = Verdict(kind, f"exit status {child.exitcode}")
     # After a fault, a GPU refuses all further work from that process.
-    if verdict.kind in ("crash", "hang") or (target == "gpu" and verdict.kind != "right"):
+    has_faulted = target in ("gpu", upstream.TARGET) and verdict.is_failure and verdict.kind != "wrong"
+    if has_faulted or verdict.kind == "hang" or not child.is_alive():
         child.kill()
-        worker.cache_clear()
-    return verdict
+        del workers[is_upstream]
+    case = is_upstream and verdict.is_failure and upstream.known_fault(source)
+    return Verdict("known", case) if case else verdict
 
 
 def try_program(program, targets):
     """Of a seed or a path: the source, and each target's verdict."""
-    source = generate(program) if isinstance(program, int) else program.read_text()
+    source = generate(program, upstream.TARGET in targets) if isinstance(program, int) else program.read_text()
     return source, {target: judge(source, target) for target in targets_for(source, targets)}

@@ -9,6 +9,7 @@ import ast
 import contextlib
 import dataclasses
 import itertools
+import math
 import types
 import zlib
 
@@ -32,6 +33,9 @@ LARGEST_TF32 = 2048
 INPUTS = np.array([*range(-3, 4)] * 34 + [*range(-8, 9)])
 WARP = 32
 MOST_WHILE_TRIPS = 20
+MOST_ROLE_TURNS = 50
+# A tensor whose name starts so is too large to hold. Programs touch only a window at each multiple of the pitch.
+FAR, FAR_PITCH, FAR_WINDOW = "Far", 2**30, 1024
 
 
 class InvalidProgramError(Exception):
@@ -61,6 +65,7 @@ class Argument:
     strides: tuple | None
     before: np.ndarray
     after: np.ndarray
+    far_shape: tuple | None = None  # The true shape, if the arrays hold only its windows.
 
 
 class Buffer:
@@ -68,9 +73,12 @@ class Buffer:
         self.machine, self.space, self.dtype, self.values, self.is_set = machine, space, dtype, values, is_set
         self.safe_value = 0
 
+    def as_held(self, indices):
+        return indices if isinstance(indices, tuple) else (indices,)
+
     def locate(self, indices, mask, *others):
         """The indices, clipped; where they are active and inside; and `others`, all in one shape."""
-        indices = indices if isinstance(indices, tuple) else (indices,)
+        indices = self.as_held(indices)
         if self.space == "local":
             indices = (self.machine.get_thread_binding(), *indices)
         mask, *arrays = np.broadcast_arrays(mask, *indices, *others)
@@ -110,12 +118,24 @@ class Buffer:
             self.write(indices, values, self.machine.mask)
 
 
+class FarBuffer(Buffer):
+    def as_held(self, indices):
+        row, column = indices if isinstance(indices, tuple) else np.divmod(indices, FAR_PITCH)
+        require(column < FAR_WINDOW, "an index leaves the windows")
+        return row, column
+
+
+class Mbarrier:
+    def __init__(self, count):
+        self.count, self.arrivals = count, 0
+
+
 class Region:
     """`extents` is None for a start point."""
 
     def __init__(self, buffer, items=None):
         shape = buffer.values.shape
-        items = (slice(None),) * len(shape) if items is None else items if isinstance(items, tuple) else (items,)
+        items = (slice(None),) * len(shape) if items is None else buffer.as_held(items)
         self.buffer, self.items = buffer, items
         self.start = [item.start if isinstance(item, slice) else item for item in items]
         # A start that is read from a local buffer is the same in every thread.
@@ -130,6 +150,16 @@ class Region:
     def borrow_extents(self, other):
         if self.extents is None:
             self.extents = ([1] * len(self.start) + other.extents)[-len(self.start) :]
+
+    def stop_with(self, other):
+        """A copy ends with the shorter of its slices. One index of a tensor is no slice."""
+        mine, theirs = self.sliced_axes(), other.sliced_axes()
+        if len(mine) == len(theirs):
+            for a, b in zip(mine, theirs, strict=True):
+                self.extents[a] = other.extents[b] = max(min(self.extents[a], other.extents[b]), 0)
+
+    def sliced_axes(self):
+        return [axis for axis, item in enumerate(self.items) if isinstance(item, slice)]
 
     def overlap(self):
         """The part that lies in the buffer: as slices of the buffer, and of the region."""
@@ -184,6 +214,7 @@ class Machine:
         self.mask = np.True_
         self.threads = 0
         self.parallel_axes = 0
+        self.waiting_at_barrier = 0
         self.values = {}
         self.worst_sums = {}
 
@@ -197,6 +228,18 @@ class Machine:
 
     def prim_func(self, function):
         return function
+
+    def macro(self, function):
+        """A macro is Python on whole numbers, so Python itself runs it: once for each distinct set of arguments."""
+        cells = types.SimpleNamespace(alloc_local=lambda shape, dtype: [None] * shape[0])
+        function = types.FunctionType(function.__code__, {"T": cells})
+
+        def each(*arguments):
+            arrays = np.broadcast_arrays(*arguments)
+            cases, positions = np.unique(np.reshape(arrays, (len(arrays), -1)), axis=1, return_inverse=True)
+            return np.array([function(*case) for case in cases.T.tolist()])[positions].reshape(arrays[0].shape)
+
+        return each
 
     def dynamic(self, name):
         return self.values[name]
@@ -222,7 +265,7 @@ class Machine:
         pass
 
     annotate_layout = Layout = Fragment = use_swizzle = annotate_pass_configs = _changes_no_value
-    sync_threads = ptx_wait_group = finalize_reducer = _changes_no_value
+    sync_threads = fence_proxy_async = ptx_wait_group = finalize_reducer = _changes_no_value
 
     # Control.
 
@@ -269,6 +312,37 @@ class Machine:
         masks = {True: self.mask & condition, False: self.mask & np.logical_not(condition)}
         return [(taken, self.masked(mask)) for taken, mask in masks.items() if np.any(mask)]
 
+    # Roles: the arms of a branch that wait for each other. Each is a generator, which yields while it cannot go on.
+
+    def roles(self, condition, *arms):
+        self.waiting_at_barrier = 0
+        running = list(zip((self.mask & condition, self.mask & ~condition), (arm() for arm in arms), strict=True))
+        for _ in range(MOST_ROLE_TURNS):
+            for role in list(running):
+                with self.masked(role[0]):
+                    if next(role[1], "done") == "done":
+                        running = [other for other in running if other is not role]
+            if not running:
+                return
+        raise InvalidProgramError("the roles wait for each other for ever")
+
+    def role_sync_threads(self, *named):
+        if not named:  # A named barrier is one role's own.
+            self.waiting_at_barrier += 1
+            goal = self.waiting_at_barrier + self.waiting_at_barrier % 2
+            while self.waiting_at_barrier < goal:
+                yield
+
+    def alloc_barrier(self, counts):
+        return [Mbarrier(count) for count in counts]
+
+    def mbarrier_arrive(self, barrier):
+        barrier.arrivals += np.count_nonzero(self.mask)
+
+    def role_mbarrier_wait_parity(self, barrier, parity):
+        while barrier.arrivals // barrier.count % 2 == parity:
+            yield
+
     # Threads.
 
     def get_thread_binding(self):
@@ -289,6 +363,7 @@ class Machine:
         source, destination = region(source), region(destination)
         source.borrow_extents(destination)
         destination.borrow_extents(source)
+        destination.stop_with(source)
         destination.write(source.read(), combine)
 
     async_copy = copy
@@ -367,12 +442,17 @@ class ForNumpy(ast.NodeTransformer):
         | {"atomic_add": 1, "atomic_max": 1, "atomic_min": 1}
     )
 
+    WAITS = ("sync_threads", "mbarrier_wait_parity")
+
     @staticmethod
     def call(method, *args):
         return ast.Call(ast.Attribute(ast.Name("T", ast.Load()), method, ast.Load()), list(args), [])
 
     def visit_Import(self, node):
         return None
+
+    def visit_FunctionDef(self, node):
+        return self.generic_visit(node) if node.name == "main" else node
 
     def visit_With(self, node):
         (launch,) = self.generic_visit(node).items
@@ -398,6 +478,15 @@ class ForNumpy(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.body[-1], ast.Break | ast.Continue):
             return node  # The generator gives a jump the same condition in every thread.
+        calls = (part for part in ast.walk(node) if isinstance(part, ast.Expr) and isinstance(part.value, ast.Call))
+        waits = [part for part in calls if getattr(part.value.func, "attr", "") in self.WAITS]
+        if waits and node.orelse and ast.unparse(node.test).startswith("tx"):
+            for wait in waits:
+                wait.value.func.attr = "role_" + wait.value.func.attr
+                wait.value = ast.YieldFrom(wait.value)
+            first, second, run = ast.parse("def _a(): yield\ndef _b(): yield\nT.roles(_test, _a, _b)").body
+            first.body, second.body, run.value.args[0] = node.body + first.body, node.orelse + second.body, node.test
+            return [first, second, run]
         (loop,) = ast.parse("for _taken, _arm in ():\n with _arm: pass").body
         loop.iter = self.call("branch", node.test)
         loop.body[0].body = [ast.If(ast.Name("_taken", ast.Load()), node.body, node.orelse)]
@@ -432,8 +521,10 @@ def evaluate(source):
             arguments[name] = operands[name] = machine.values[name]
             continue
         shape, strides, dtype = declared
+        far_shape, kind = (shape, FarBuffer) if name.startswith(FAR) else (None, Buffer)
+        shape = (math.prod(shape) // FAR_PITCH, FAR_WINDOW) if far_shape else shape
         before = np.abs(made_up(name, shape)) if dtype == "uint8" else made_up(name, shape)
-        operands[name] = Buffer(machine, "global", dtype, before.copy(), np.ones(shape, bool))
-        arguments[name] = Argument(dtype, strides, before, operands[name].values)
+        operands[name] = kind(machine, "global", dtype, before.copy(), np.ones(shape, bool))
+        arguments[name] = Argument(dtype, strides, before, operands[name].values, far_shape)
     namespace["main"](**operands)
     return arguments

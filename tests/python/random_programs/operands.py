@@ -62,9 +62,7 @@ def load(p, shape=None, dtype=None, space=None, along=None, by_axis=None):
             index = f"{p.tensor('table', (count,), 'int32')}[{index}]"
         starts.append(plus(f"{index} * {extent}", shift))
         if p.chance(0.06):
-            # A start that is provably negative would wrap, and a branch or a short loop may prove it.
-            before = p.pick(-8, -2)
-            starts[-1] += f" + {before if p.depth == 0 and count > 1 and extent > 8 else p.scalar(before)}"
+            starts[-1] += f" + {p.pick(-8, -2, p.scalar(-8), p.scalar(-2))}"
         sizes.append(ragged(p, count * extent))
     leading = [p.pick("by", 1)] if p.chance(0.15) and not p.is_crowded else []
     tensor = p.tensor(

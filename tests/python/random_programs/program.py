@@ -59,6 +59,8 @@ class Program:
     extents: list  # A few, so that tiles often agree in shape.
     dtypes: list
     tidy: bool  # Sizes and addresses suit the hardware's fast paths.
+    portable: bool  # It keeps to what TileLang means to support, and is short, as TileLang compiles slowly.
+    macros: list = dataclasses.field(default_factory=list)
     lines: list = dataclasses.field(default_factory=list)
     hoisted: list = dataclasses.field(default_factory=list)
     params: list = dataclasses.field(default_factory=list)
@@ -115,7 +117,7 @@ class Program:
 
     def tensor(self, stem, shape, dtype):
         """A new parameter of that shape, which may be dynamic, have padded rows or start at an odd address."""
-        name, declared = self.name(stem) + MISALIGNED * self.chance(0.01), list(shape)
+        name, declared = self.name(stem) + MISALIGNED * (self.chance(0.01) and not self.portable), list(shape)
         if self.chance(0.25):
             axis = self.rng.randrange(len(shape))
             declared[axis] = self.symbol(shape[axis])
@@ -145,6 +147,7 @@ class Program:
         body = ["tx = T.get_thread_binding()"] * any("tx" in line for line in self.lines) + self.hoisted + self.lines
         lines = ["import tilelang.language as T", "", f"VALUES = {self.values}"]
         lines += [f'{name} = T.dynamic("{name}")' for name in self.symbols]
+        lines += [f"\n\n{macro}" for macro in self.macros]
         lines += ["", "", "@T.prim_func", "def main(", *(f"    {param}," for param in self.params), "):"]
         lines += [f"    with T.Kernel({listed(self.grid)}, threads={self.threads}) as (bx, by):"]
         return "\n".join(lines + [" " * 8 + line for line in body or ["pass"]]) + "\n"

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 
 from . import model
 
@@ -29,6 +30,8 @@ def tidy(module):
 
     def is_needed(statement):
         target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+        if isinstance(statement, ast.FunctionDef):
+            return statement.name in reads
         return not isinstance(target, ast.Name) or target.id in reads or target.id == "VALUES"
 
     for node in ast.walk(launch):
@@ -46,16 +49,17 @@ def tidy(module):
 
 def simpler_statements(statement):
     """Lists of statements that might stand for it."""
-    yield []
+    if not re.match(r"T\.(sync_threads|mbarrier|fence|annotate_pass)", ast.unparse(statement)):
+        yield []  # The model cannot tell that a program without those would race.
     if isinstance(statement, ast.If) and not names_in(statement.test) & {"tx"}:
         yield statement.body
         yield statement.orelse
     if isinstance(statement, ast.While):
         yield statement.body
-    if isinstance(statement, ast.For) and statement.iter.func.attr != "Parallel":
+    if isinstance(statement, ast.For) and getattr(statement.iter.func, "attr", "") != "Parallel":
         yield [ast.Assign([statement.target], ast.Constant(0)), *statement.body]
     if isinstance(statement, ast.Assign | ast.AugAssign) and not isinstance(
-        next(ast.iter_child_nodes(statement)), ast.Name
+        next(ast.iter_child_nodes(statement)), ast.Name | ast.Tuple
     ):
         reads = [
             node
