@@ -4,6 +4,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "bindings.h"
 #include "cpu/emit.h"
 #include "cuda/emit.h"
@@ -34,7 +36,9 @@ void bind_settings(nb::module_& m) {
       .def_rw("line_directives", &Options::line_directives)
       .def_rw("source_is_edited", &Options::source_is_edited)
       .def_rw("bounded_waits", &Options::bounded_waits)
-      .def_rw("waived", &Options::waived);
+      .def_rw("waived", &Options::waived)
+      .def_rw("keep_blocks", &Options::keep_blocks)
+      .def_rw("schedule", &Options::schedule);
 
   nb::class_<Target>(m, "Target")
       .def_static("c", &Target::c)
@@ -58,6 +62,12 @@ void bind_results(nb::module_& m) {
   nb::class_<Compiled>(m, "Compiled")
       .def_ro("program", &Compiled::program)
       .def_ro("source", &Compiled::source)
+      .def_prop_ro("schedule", &Compiled::schedule_text)
+      .def_prop_ro("merges_blocks",
+                   [](const Compiled& compiled) {
+                     return std::any_of(compiled.schedules.begin(), compiled.schedules.end(),
+                                        [](const Schedule& schedule) { return schedule.tiling != Tiling{}; });
+                   })
       .def_prop_ro("remarks", [](const Compiled& compiled) { return compiled.report.remarks; });
 }
 

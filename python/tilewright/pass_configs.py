@@ -71,3 +71,6 @@ class PassConfigKey(str, enum.Enum):
     TL_SIMPLIFY_PROPAGATE_KNOWNS_TO_SIMPLIFY_EXPRESSIONS = "propagate_knowns_to_simplify_expressions"
     TL_SIMPLIFY_TRANSITIVELY_PROVE_INEQUALITIES = "transitively_prove_inequalities"
     TL_STORAGE_REWRITE_DETECT_INPLACE = "tl.storage_rewrite_detect_inplace"
+
+    # Tilewright's own.
+    TW_SCHEDULE = "tw.schedule"

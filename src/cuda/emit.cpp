@@ -24,8 +24,9 @@ std::string comment_text(std::string text) {
 /// Without what speaks only to the simulator.
 Kernel without_markers(Kernel kernel) {
   if (!contains_op(kernel.body, {Op::BeginBlock, Op::Record})) return kernel;
-  kernel.body = rewrite(
-      kernel.body, [](const Stmt& s) { return as_call(s, Op::BeginBlock) || as_call(s, Op::Record) ? nothing() : s; });
+  kernel.body = rewrite_each<Eval>(kernel.body, [](const Stmt& s, const Eval& call) {
+    return call.value->op == Op::BeginBlock || call.value->op == Op::Record ? nothing() : s;
+  });
   return kernel;
 }
 

@@ -13,18 +13,22 @@
 #include "ir/verify.h"
 #include "lower/lower.h"
 #include "rewrite/rewrite.h"
-#include "schedule/schedule.h"
+#include "schedule/apply/passes.h"
+#include "schedule/propose/propose.h"
 
 namespace tw {
 namespace {
 
 struct Pass {
+  using Plain = void (*)(Kernel&, const Context&);
+  using Scheduled = void (*)(Kernel&, const Context&, const Schedule&);
+
   std::string_view name;
-  void (*run)(Kernel&, const Context&);
+  std::variant<Plain, Scheduled> run;
 };
 
-// What is computed, and where.
-constexpr auto kPlanning = std::to_array<Pass>({
+// What is computed.
+constexpr auto kRewriting = std::to_array<Pass>({
     {"expand-reducers", expand_reducers},
     {"widen-reductions", widen_reductions},
     {"split-vectors-at-edges", split_vectors_at_edges},
@@ -40,20 +44,35 @@ constexpr auto kPlanning = std::to_array<Pass>({
     {"zero-unset-registers", zero_unset_registers},
     {"split-masks", split_masks},
     {"fold-clears", fold_clears},  // after the masks, which often leave a plain fill
-    {"widen-tiles", widen_tiles},
-    {"add-warpgroup", add_warpgroup},
+});
+
+// In which tiles, and where they live. These run for each tiling that is tried.
+constexpr auto kPlanning = std::to_array<Pass>({
+    {"retile", retile},
     {"merge-blocks", merge_blocks},
-    {"guard-overruns", guard_overruns},  // once loops have their extents, and fragments their shapes
+    {"guard-overruns", guard_overruns},          // once loops have their extents, and fragments their shapes
+    {"split-output-masks", split_output_masks},  // after retiling, which may guard the last tile
     {"settle-annotations", settle_annotations},
     {"choose-products", choose_products},  // first of our layouts: the others follow from the products'
     {"infer-fragment-layouts", infer_fragment_layouts},
     {"choose-shared-layouts", choose_shared_layouts},
     {"order-global-memory", order_global_memory},  // once it is known who runs which iteration
+    {"canonicalize-loops", canonicalize_loops},
 });
 
-// When, and how. These run again, with more restraint, if the kernel does not fit.
+// When, and how. These run for each schedule that is tried.
 constexpr auto kRealizing = std::to_array<Pass>({
-    {"schedule", schedule},
+    {"prefetch", prefetch},
+    {"check-schedule", check_schedule},  // only of a schedule that was not proposed
+    {"pipeline-loops", pipeline_loops},
+    {"stage-epilogues", stage_epilogues},
+    {"partition-work", partition_work},
+    {"await-epilogues", await_epilogues},
+    {"await-gemms", await_gemms},  // while the loads are still among them
+    {"insert-channels", insert_channels},
+    {"specialize-warps", specialize_warps},
+    {"lower-channels", lower_channels},
+    {"await-loads", await_loads},
     {"restore-launch-wait", restore_launch_wait},
     {"initialize-mbarriers", initialize_mbarriers},
     {"plan-shared-memory", plan_shared_memory},
@@ -68,9 +87,11 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"finish", finish},
 });
 
-void run(const Pass& pass, Kernel& kernel, const Context& context) {
+void run(const Pass& pass, Kernel& kernel, const Context& context, const Schedule& schedule = {}) {
   try {
-    pass.run(kernel, context);
+    std::visit(Overloaded{[&](Pass::Plain plain) { plain(kernel, context); },
+                          [&](Pass::Scheduled scheduled) { scheduled(kernel, context, schedule); }},
+               pass.run);
   } catch (KernelError& error) {
     if (!error.loc.known()) error.loc = kernel.loc;
     throw;
@@ -85,37 +106,92 @@ void run(const Pass& pass, Kernel& kernel, const Context& context) {
   }
 }
 
-Kernel realize(const Kernel& planned, Context context) {
-  const size_t earlier_remarks = context.report.remarks.size();
-  for (;; ++context.restraint) {
-    try {
-      Kernel kernel = planned;
-      for (const Pass& pass : kRealizing) run(pass, kernel, context);
-      return kernel;
-    } catch (const OutOfRoom&) {
-      if (context.restraint == kMostRestraint) throw;
-      context.report.remarks.resize(earlier_remarks);
-    }
+/// Lowers one kernel by the first schedule that fits.
+class Lowering {
+ public:
+  Lowering(Kernel written, const Context& context, std::vector<Buffer>& scratch)
+      : rewritten_(std::move(written)), context_(context), scratch_(scratch) {
+    for (const Pass& pass : kRewriting) run(pass, rewritten_, context);
   }
-}
 
-/// If nothing that the scheduler can give up makes room, tiles and threads go back to what the author wrote, and
-/// our own scratch may leave shared memory for `scratch`.
-Kernel lower(const Kernel& written, Context context, std::vector<Buffer>& scratch, std::vector<Kernel>& plans) {
-  const size_t earlier_remarks = context.report.remarks.size();
-  for (;; context.restraint = kMostRestraint, context.spills = &scratch) {
-    Kernel planned = written;
-    for (const Pass& pass : kPlanning) run(pass, planned, context);
+  Kernel planned;
+  Kernel lowered;
+  Schedule schedule;
+
+  void lower(ScheduleRequest request) {
+    using Kind = ScheduleRequest::Kind;
+    // A caller forces a schedule for the kernel that they saw. A variant that may assume less keeps what it can of it.
+    const bool is_variant = !context_.options.waived.empty();
+    for (; is_variant && (request.kind == Kind::Force || request.kind == Kind::ForceTiling);
+         request.kind = request.kind == Kind::Force ? Kind::ForceTiling : Kind::Propose) {
+      if (succeeds<KernelError>([&] { lower_as(request.schedule.tiling, request); })) return;
+    }
+    if (request.kind == Kind::Force || request.kind == Kind::ForceTiling)
+      return lower_as(request.schedule.tiling, request);
+
+    const std::vector<Tiling> tilings = request.kind == Kind::Draw
+                                            ? std::vector{draw_tiling(rewritten_, context_, request.seed), Tiling{}}
+                                            : propose_tilings(rewritten_, context_);
+    for (const Tiling& tiling : tilings) {
+      if (succeeds<OutOfRoom>([&] { lower_as(tiling, request); })) return;
+    }
+    const ScheduleRequest spilling{Kind::Force, {.block = {.spills = true}}};
+    if (succeeds<OutOfRoom>([&] { lower_as({}, spilling); })) return;
+    const std::exception_ptr as_written = failure_;
+    for (const Tiling& tiling : propose_smaller_tilings(rewritten_, context_)) {
+      if (succeeds<OutOfRoom>([&] { lower_as(tiling, {}); })) return;
+    }
+    std::rethrow_exception(as_written);
+  }
+
+ private:
+  /// If `attempt` throws a `Failure`, it leaves nothing behind but `failure_`.
+  template <class Failure>
+  bool succeeds(Callback<void()> attempt) {
+    const size_t remarks = context_.report.remarks.size(), tensors = scratch_.size();
     try {
-      Kernel lowered = realize(planned, context);
-      plans.push_back(std::move(planned));
-      return lowered;
-    } catch (const OutOfRoom&) {
-      if (context.restraint == kMostRestraint) throw;
-      context.report.remarks.resize(earlier_remarks);
+      attempt();
+      return true;
+    } catch (const Failure&) {
+      failure_ = std::current_exception();
+      context_.report.remarks.resize(remarks);
+      scratch_.resize(tensors);
+      return false;
     }
   }
-}
+
+  void lower_as(const Tiling& tiling, const ScheduleRequest& request) {
+    using Kind = ScheduleRequest::Kind;
+    planned = rewritten_;
+    for (const Pass& pass : kPlanning) run(pass, planned, context_, {.tiling = tiling});
+    if (request.kind == Kind::Force) return apply(request.schedule, true);
+    const bool is_drawn = request.kind == Kind::Draw;
+    Schedule best = is_drawn ? draw_schedule(planned, context_, request.seed) : propose_schedule(planned, context_);
+    best.tiling = tiling;
+    for (const Schedule& candidate : with_fallbacks(best)) {
+      if (!succeeds<OutOfRoom>([&] { apply(candidate, is_drawn); })) continue;
+      if (candidate != best)
+        context_.report.refused(planned.loc, "memory", "the fastest schedule does not fit, so this one asks for less");
+      return;
+    }
+    std::rethrow_exception(failure_);
+  }
+
+  void apply(const Schedule& candidate, bool is_checked) {
+    Context context = context_;
+    if (candidate.block.spills) context.spills = &scratch_;
+    lowered = planned;
+    for (const Pass& pass : kRealizing) {
+      if (is_checked || pass.name != "check-schedule") run(pass, lowered, context, candidate);
+    }
+    schedule = candidate;
+  }
+
+  Kernel rewritten_;
+  const Context& context_;
+  std::vector<Buffer>& scratch_;
+  std::exception_ptr failure_;
+};
 
 /// The driver finds a kernel by this name, so it must be a distinct identifier in ASCII.
 std::string entry_name(std::string name, const std::vector<Kernel>& earlier) {
@@ -147,9 +223,14 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
   make_assumptions(function, target, options);
 
   std::vector<Kernel> lowered;
+  const std::vector<ScheduleRequest> requests = parse_schedules(options.schedule, function.kernels.size());
   for (Kernel kernel : function.kernels) {
     kernel.name = entry_name(kernel.name, lowered);
-    lowered.push_back(lower(kernel, context, function.scratch, result.planned));
+    Lowering lowering(kernel, context, function.scratch);
+    lowering.lower(requests[lowered.size()]);
+    lowered.push_back(std::move(lowering.lowered));
+    result.planned.push_back(std::move(lowering.planned));
+    result.schedules.push_back(std::move(lowering.schedule));
   }
   result.program = function;
   result.program.kernels = std::move(lowered);
@@ -180,6 +261,12 @@ Compiled compile_for_c(Function function, const Context& context) {
 }
 
 }  // namespace
+
+std::string Compiled::schedule_text() const {
+  std::string text;
+  for (size_t i = 0; i < schedules.size(); ++i) text += format("kernel {}\n{}", program.kernels[i].name, schedules[i]);
+  return text;
+}
 
 Compiled compile(const Function& function, const Target& target, const Options& options) {
   Function ordered = function;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/function.h"
+#include "schedule/schedule.h"
 #include "target/options.h"
 #include "target/target.h"
 
@@ -11,7 +12,11 @@ struct Compiled {
   Function program;    ///< Thread IR for CUDA, which the simulator runs; in any case the launch plan.
   std::string source;  ///< CUDA C++ or C.
   Report report;
-  std::vector<Kernel> planned;  ///< For CUDA: each kernel as inference left it.
+  std::vector<Kernel> planned;      ///< For CUDA: each kernel as inference left it,
+  std::vector<Schedule> schedules;  ///< and the schedule by which it was then lowered.
+
+  /// As Options::schedule takes them.
+  std::string schedule_text() const;
 };
 
 /// Keeps no state and needs no GPU. Throws KernelError for a program that breaks a rule or does not fit the target.

@@ -7,7 +7,8 @@
 #include "layout/indices.h"
 #include "layout/swizzle.h"
 #include "layout/tables.h"
-#include "schedule/survey.h"
+#include "schedule/analysis/kernel_facts.h"
+#include "target/footprint.h"
 
 namespace tw {
 namespace {
@@ -65,7 +66,7 @@ std::vector<Tile> describe_tiles(const Kernel& written, const Kernel& planned, R
   return tiles;
 }
 
-/// The scheduler looks only at loops that ask for it, so no pass has anything to say of the others.
+/// The scheduler looks only at pipelined loops, so it has nothing to say of the others.
 void suggest_pipelines(const Kernel& planned, Report& report) {
   if (any_stmt(planned.body, &is_pipelined)) return;
   walk_each<For>(planned.body, [&](const Stmt& s, const For& loop) {
@@ -74,7 +75,7 @@ void suggest_pipelines(const Kernel& planned, Report& report) {
       const Copy* copy = as<Copy>(member);
       return copy != nullptr && copy->mode == Copy::Mode::Plain && copy->from.buffer()->space == Space::Global;
     });
-    if (!loads || !has_product(loop.body)) return;
+    if (!loads || !has_gemm(loop.body)) return;
     report.refused(s->loc, "pipeline", "each iteration waits for its own loads, as the loop is not pipelined",
                    "write it as T.Pipelined(..., num_stages=2)");
   });

@@ -164,7 +164,7 @@ class ProductChooser {
     const int threads = kernel_.thread_count() * std::max(kernel_.min_blocks_per_sm, 1);
     const int bits = plan.acc.buffer()->type == kFloat16 && plan.a.buffer()->type == kFloat16 ? 16 : 32;
     const int held = ProductTiling(plan, scope.team).wgmma_columns() / 2 * bits / 32;
-    return held + kWorkingRegisters <= kRegistersPerSm / threads / kRegisterStep * kRegisterStep;
+    return fits(held, Headroom::Working, kRegistersPerSm / threads / kRegisterStep * kRegisterStep);
   }
 
   /// The reason, and what would remove it.

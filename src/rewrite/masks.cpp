@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "arith/speculation.h"
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "rewrite/rewrite.h"
 
@@ -34,9 +35,12 @@ Sum gains_of(const Sum& sum) {
 /// Takes the masks out of one Parallel loop.
 class Unmasker {
  public:
-  /// With `only_idle`, just those that are proved never to bite.
-  Unmasker(const Stmt& loop, const Scope& outside, bool only_idle)
-      : outside_(outside), only_idle_(only_idle), has_risky_division_(may_divide_by_zero(loop, outside.facts)) {
+  /// With `only_idle`, just those that are proved never to bite. The test may read the tensors that are `stable`.
+  Unmasker(const Stmt& loop, const Scope& outside, bool only_idle, BufferSet stable = {})
+      : outside_(outside),
+        only_idle_(only_idle),
+        stable_(std::move(stable)),
+        has_risky_division_(may_divide_by_zero(loop, outside.facts)) {
     walk(loop, [&](const Stmt& s) {
       if (const Let* let = as<Let>(s)) inner_.insert(let->var);
       if (const For* serial = as<For>(s)) counters_.insert(serial->var);
@@ -126,15 +130,17 @@ class Unmasker {
     }
   }
 
-  /// The loop writes only fragments, so a mutable scalar keeps its value.
+  /// The loop writes no local buffer, so a mutable scalar keeps its value.
   bool is_invariant(const Expr& e) const {
-    return !uses_any(e, inner_) && !any_node(e, [](const Expr& node) {
-      return is_access(node) && (node->buffer->space != Space::Local || node->buffer->rank() > 0);
+    return !uses_any(e, inner_) && !any_node(e, [&](const Expr& node) {
+      return is_access(node) && !stable_.contains(node->buffer) &&
+             (node->buffer->space != Space::Local || node->buffer->rank() > 0);
     });
   }
 
   const Scope& outside_;
   bool only_idle_;
+  BufferSet stable_;
   bool has_risky_division_;
   Exprs parts_;      ///< Of `test`.
   VarSet counters_;  ///< Of the loop, and of serial loops in it.
@@ -160,7 +166,126 @@ Stmt split(const Stmt& loop, const Scope& scope, Report& report) {
   return when(loop->loc, plain.test, with_fresh_vars(plain.result), masked);
 }
 
+/// The element of global memory that `s` stores or adds to, if it does nothing else.
+Expr output_of(const Stmt& s) {
+  const Expr add = as_call(s, Op::AtomicAdd);
+  const Store* store = as<Store>(s);
+  const Expr target = add ? add->args[0] : store != nullptr ? store->target : Expr();
+  return target && is_access(target) && target->buffer->space == Space::Global ? target : Expr();
+}
+
+/// The branch that ends the loop, if its only effect is to guard one output.
+const If* output_guard(const Parallel& loop) {
+  const auto is_binding = [](const Stmt& s) { return as<Let>(s) && as<Let>(s)->value->purity == Purity::Pure; };
+  const Stmts members = statements_of(loop.body);
+  const If* branch = as<If>(members.back());
+  if (branch == nullptr || !is_empty(branch->else_body) || branch->condition->purity != Purity::Pure) return nullptr;
+  const Stmts guarded = statements_of(branch->then_body);
+  bool is_plain = output_of(guarded.back()) && std::all_of(members.begin(), members.end() - 1, is_binding) &&
+                  std::all_of(guarded.begin(), guarded.end() - 1, is_binding);
+  for_own_exprs(guarded.back(), [&](const Expr& e) {
+    const auto is_pure = [](const Expr& operand) { return operand->purity == Purity::Pure; };
+    is_plain = is_plain && std::all_of(e->args.begin(), e->args.end(), is_pure);
+  });
+  return is_plain ? branch : nullptr;
+}
+
+/// What is left of `condition` to test where `facts` hold.
+Expr unproved_part(const Expr& condition, const Facts& facts) {
+  if (condition->op == Op::And)
+    return unproved_part(condition->args[0], facts) && unproved_part(condition->args[1], facts);
+  return facts.proves(condition) ? make_bool(true) : condition;
+}
+
+/// `s` without the parts of its guard that fail only where the store is out of bounds, and is dropped anyway.
+Stmt without_implied_guard(const Stmt& s, const Scope& outside) {
+  Parallel loop = *as<Parallel>(s);
+  Stmts members = statements_of(loop.body);
+  const If& branch = *as<If>(members.back());
+  Scope scope = outside.inside(s);
+  for (const Stmt& member : members) scope.pass(member);
+  for (const Stmt& member : statements_of(branch.then_body)) scope.pass(member);
+  // The rest then runs for every element, which must be harmless. Only global memory has its bounds checked.
+  const auto may_overrun = [&](const Expr& e) {
+    for (size_t d = 0; is_access(e) && e->buffer->space != Space::Global && d < e->args.size(); ++d) {
+      if (!scope.facts.proves(le(0, e->args[d]) && lt(e->args[d], e->buffer->shape[d]))) return true;
+    }
+    return e->op == Op::Extern;
+  };
+  if (any_expr(branch.then_body, may_overrun) || may_divide_by_zero(branch.then_body, scope.facts)) return s;
+  const Expr target = output_of(statements_of(branch.then_body).back());
+  for (size_t d = 0; d < target->args.size(); ++d) {
+    const Expr index = scope.facts.expand(target->args[d]);
+    scope.facts.assume(le(0, index) && lt(index, target->buffer->shape[d]));
+  }
+  members.back() = when(members.back()->loc, unproved_part(branch.condition, scope.facts), branch.then_body);
+  loop.body = seq(std::move(members));
+  return make_stmt(s->loc, std::move(loop));
+}
+
+/// That the tile which `s` stores starts at no negative index, as TMA needs. It leaves out what `outside` proves, and
+/// what cannot be told before the loop.
+Expr starts_inside(const Stmt& s, const Scope& outside) {
+  const Parallel& loop = *as<Parallel>(s);
+  Scope scope = outside.inside(s);
+  VarSet inner;
+  for (const Stmt& member : statements_of(loop.body)) {
+    scope.pass(member);
+    if (const Let* let = as<Let>(member)) inner.insert(let->var);
+  }
+  Expr test = make_bool(true);
+  const Expr target = output_of(statements_of(loop.body).back());
+  for (const Expr& index : target ? target->args : Exprs()) {
+    const Expr start =
+        outside.facts.simplify(substitute(scope.facts.expand(index), {{loop.vars[0], 0}, {loop.vars[1], 0}}));
+    if (!is_speculable(start) || uses_any(start, inner) || uses(start, outside.thread)) return make_bool(true);
+    test = test && unproved_part(le(0, start), outside.facts);
+  }
+  return test;
+}
+
+Stmt split_output(const Stmt& s, const Scope& scope, const Context& context) {
+  const bool is_guarded = output_guard(*as<Parallel>(s)) != nullptr;
+  const Stmt masked = is_guarded ? without_implied_guard(s, scope) : s;
+  const bool keeps_guard = output_guard(*as<Parallel>(masked)) != nullptr;
+  if (is_guarded && !keeps_guard)
+    context.report.chose(s->loc, "mask", "the guard only keeps the store within its tensor, and is dropped");
+  // A second copy of the loop pays only where TMA can take it.
+  if (!context.target.has(Feature::Tma) || !context.options.tma) return masked;
+
+  Stmt whole = masked;
+  Expr test = make_bool(true);
+  if (keeps_guard) {
+    const Effects effects = effects_of(masked);
+    BufferSet stable = effects.reads;
+    std::erase_if(stable, [&](const Buffer& read) {
+      return read->space != Space::Global || context.may_overlap(read, *effects.writes.begin());
+    });
+    const Unmasker unmasker(masked, scope, false, std::move(stable));
+    whole = unmasker.result, test = unmasker.test;
+    if (as<Parallel>(whole) == nullptr || output_guard(*as<Parallel>(whole)) != nullptr) {
+      context.report.refused(s->loc, "output",
+                             "no epilogue, as no test of the whole tile can stand for this loop's guard");
+      return masked;
+    }
+  }
+  test = test && starts_inside(whole, scope);
+  if (is_int(test, 1)) return whole;
+  context.report.chose(s->loc, "mask", format("the whole tile is stored at once where {}", test));
+  return when(s->loc, test, with_fresh_vars(whole), masked);
+}
+
 }  // namespace
+
+void split_output_masks(Kernel& kernel, const Context& context) {
+  if (!context.options.bounds_checks || !any_stmt(kernel.body, [](const Stmt& s) { return as<Gemm>(s) != nullptr; }))
+    return;
+  kernel.body = rewrite(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) -> Stmt {
+    const Parallel* loop = as<Parallel>(s);
+    if (loop == nullptr) return {};
+    return loop->vars.size() == 2 && touches_fragment(s) && !is_empty(loop->body) ? split_output(s, scope, context) : s;
+  });
+}
 
 void split_masks(Kernel& kernel, const Context& context) {
   kernel.body = rewrite(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) -> Stmt {

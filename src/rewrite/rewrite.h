@@ -105,13 +105,8 @@ void fold_clears(Kernel& kernel, const Context& context);
 /// A shared tile that only carries a fragment out to global memory is bypassed, where the scheduler stages outputs.
 void forward_outputs(Kernel& kernel, const Context& context);
 
-/// Neighbouring blocks whose products share an operand become one with a larger tile, while enough blocks remain.
-void widen_tiles(Kernel& kernel, const Context& context);
-
-/// A second warpgroup shares the tiles of a kernel that cannot tell how many threads it has.
-void add_warpgroup(Kernel& kernel, const Context& context);
-
-/// Blocks too small to keep their threads busy with wide accesses share a hardware block.
-void merge_blocks(Kernel& kernel, const Context& context);
+/// The guard of a gemm's output loop goes if the tensor's bounds imply it. Otherwise a tile that passes it whole takes
+/// a loop without it. Either way the scheduler finds a whole box to store.
+void split_output_masks(Kernel& kernel, const Context& context);
 
 }  // namespace tw

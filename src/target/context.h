@@ -12,9 +12,7 @@ struct Context {
   Target target;
   Options options;
   Report& report;
-  /// How many liberties to give up, from 0 to kMostRestraint, because a bolder attempt ran out of room.
-  int restraint = 0;
-  /// The function's scratch tensors, which a pass may add to once no restraint is enough. Null before.
+  /// The function's scratch tensors, which a pass may add to where the schedule spills. Otherwise null.
   std::vector<Buffer>* spills = nullptr;
 
   Scope scope(const Kernel& kernel) const { return Scope::of(function, kernel); }
@@ -24,10 +22,7 @@ struct Context {
   bool may_overlap(const Buffer& a, const Buffer& b) const;
 };
 
-/// With this much restraint, the kernel takes no more shared memory than the author's buffers and our scratch.
-inline constexpr int kMostRestraint = 5;
-
-/// The kernel needs more of some resource than the target has. The driver tries again with more restraint.
+/// The kernel needs more of some resource than the target has. The driver goes on to its next schedule.
 class OutOfRoom : public KernelError {
  public:
   using KernelError::KernelError;

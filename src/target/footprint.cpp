@@ -1,8 +1,13 @@
 #include "target/footprint.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "ir/buffer_uses.h"
 #include "ir/effects.h"
+#include "ir/number.h"
+#include "target/products.h"
+#include "target/tma.h"
 
 namespace tw {
 namespace {
@@ -40,6 +45,7 @@ class Lifetimes {
   };
 
   void visit(const Stmt& s) {
+    if (as<Alloc>(s) != nullptr) return;
     const int first = position_ += 2;
     const bool repeats = as<For>(s) != nullptr || as<While>(s) != nullptr;
     if (repeats || as<Seq>(s) != nullptr || as<If>(s) != nullptr) {
@@ -67,10 +73,65 @@ class Lifetimes {
 
 }  // namespace
 
+RegisterSplit split_registers(int consumers, int blocks, int least) {
+  // With two consumer warpgroups, that is all that a producer's least leaves, and ptxas has no use for a few more.
+  constexpr int kMostForConsumer = 240;
+  const int groups = std::max(consumers / kWarpGroupSize, 1);
+  const int pool = register_limit(consumers + kWarpGroupSize, blocks) * (groups + 1);
+  const int each = std::min((pool - least) / groups / kRegisterStep * kRegisterStep, kMostForConsumer);
+  return {each, (pool - each * groups) / kRegisterStep * kRegisterStep};
+}
+
+int widest_accumulator(const Kernel& kernel) {
+  int widest = 0;
+  walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) {
+    if (gemm.instruction != Gemm::Instruction::Wgmma) return;
+    const int columns = ProductTiling(gemm, {0, kernel.thread_count()}).wgmma_columns();
+    widest = std::max(widest, columns / 2 * gemm.acc.buffer()->type.bits() / 32);
+  });
+  return widest;
+}
+
 int live_registers(const Stmt& body, const Kernel& kernel) { return Lifetimes(body).peak(kernel); }
 
 int live_registers_with(const Stmt& original, const Stmt& replacement, const Kernel& kernel) {
   return live_registers(rewrite(kernel.body, [&](const Stmt& s) { return s == original ? replacement : s; }), kernel);
+}
+
+SharedAccount::SharedAccount(const Kernel& kernel) { visit(kernel.body, kernel); }
+
+void SharedAccount::visit(const Stmt& s, const Kernel& kernel) {
+  if (as<Seq>(s) != nullptr || as<If>(s) != nullptr) {
+    for_own_exprs(s, [&](const Expr& condition) {
+      visit(make_stmt(s->loc, Let{make_var("", kBool), condition}), kernel);
+    });
+    return for_bodies(s, [&](const Stmt& body) { visit(body, kernel); });
+  }
+  for (const Buffer& buffer : mentioned_in(s)) {
+    if (buffer->space != Space::Shared && buffer->space != Space::Global) continue;
+    const int64_t bytes = buffer->space == Space::Shared ? round_up(shared_bytes(buffer, kernel), kBulkAlignment) : 0;
+    entries_.try_emplace(buffer, Entry{positions_, positions_, bytes, bytes}).first->second.last = positions_;
+  }
+  ++positions_;
+}
+
+void SharedAccount::set(const Buffer& buffer, int64_t bytes, Span span) {
+  Entry& entry = entries_.at(buffer);
+  entry.bytes = bytes;
+  if (span == Span::FromStart || span == Span::Throughout) entry.first = 0;
+  if (span == Span::ToEnd || span == Span::Throughout) entry.last = positions_ - 1;
+}
+
+int64_t SharedAccount::peak() const {
+  // The mbarriers go after the tiles, and so take the last of the swizzles' alignment.
+  constexpr int64_t kForBarriers = 1024;
+  std::vector<int64_t> changes(positions_ + 1);
+  for (const auto& [buffer, entry] : entries_) {
+    changes[entry.first] += entry.bytes;
+    changes[entry.last + 1] -= entry.bytes;
+  }
+  std::partial_sum(changes.begin(), changes.end(), changes.begin());
+  return *std::max_element(changes.begin(), changes.end()) + kForBarriers;
 }
 
 bool has_spilled(const Buffer& buffer, const Kernel& kernel) {

@@ -22,8 +22,8 @@ constexpr unsigned kBlackwell =
 constexpr unsigned kHopper = kBlackwell | with({Wgmma});
 constexpr int64_t kKiB = 1024;
 
-// Capacities are those of CCCL's arch_traits.h. The H100's rates are measured; the others are from data sheets, or
-// where there is none, their nearest kin's.
+// Capacities are those of CCCL's arch_traits.h. Rates are from data sheets or, where there is none, their nearest
+// kin's.
 // clang-format off
 constexpr auto kMachines = std::to_array<Machine>({
     // name      sm   features    SMs  warps blocks shared     gemm  shared L2  DRAM

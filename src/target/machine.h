@@ -11,12 +11,18 @@
 
 namespace tw {
 
-/// What one SM does in a cycle, at best, while all are busy. Only ratios are used, to rank schedules.
+/// What one SM does in a cycle, at best, while all are busy. They serve only to rank schedules.
 struct Rates {
   int gemm_flops = 0;    ///< With dense 16-bit operands, by the fastest instruction that the compiler emits.
   int shared_bytes = 0;  ///< Between shared memory and the cores.
   int l2_bytes = 0;
   int dram_bytes = 0;
+  int lanes = 128;  ///< Of float32 arithmetic.
+
+  // In cycles. These were measured on an H100 alone.
+  int block_launch = 144;  ///< Between the starts of two blocks.
+  int tile_latency =
+      600;  ///< From a tile's last gemm to its first store, and from there to the next tile's first gemm.
 };
 
 struct Machine {

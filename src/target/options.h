@@ -20,6 +20,8 @@ struct Options {
   bool line_directives = false;
   bool source_is_edited = false;  ///< By a callback, whose code may read the hardware's indices and use any barrier.
   bool bounded_waits = false;     ///< A wait for an mbarrier that lasts for seconds fails, and names it.
+  bool keep_blocks = false;       ///< No proposal retiles or merges the author's blocks.
+  std::string schedule;           ///< As `parse_schedules` reads it. Empty for the compiler's own.
 
   /// The assumptions not to make, since a call has broken them. See Assumption::breach.
   std::vector<std::string> waived;

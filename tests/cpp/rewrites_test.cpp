@@ -117,32 +117,5 @@ TEST(UnsetRegisters, ThoseWrittenFirstAreLeftAlone) {
   }
 }
 
-Passed merged(const std::string& body, const std::string& grid) {
-  return {body,
-          {merge_blocks},
-          {.params = "A: bfloat16[65536], C: bfloat16[65536], n: int32", .grid = grid, .threads = 256}};
-}
-
-TEST(MergedBlocks, EightSmallAddsShareABlock) {
-  const std::string add = "let at = bx * 256; parallel (i < 256) { C[at + i] = A[at + i] }";
-  const Passed even = merged(add, "256"), ragged = merged(add, "9");
-  EXPECT_EQ(as_int(even.kernel().grid[0]), 32);
-  EXPECT_TRUE(even.text().ends_with(
-      "parallel (member < 8, i < 256) { let at = (group * 8 + member) * 256; C[at + i] = A[at + i] }"))
-      << even.text();
-  EXPECT_EQ(as_int(ragged.kernel().grid[0]), 2);
-  EXPECT_NE(ragged.text().find("if group * 8 + member < 9 {"), std::string::npos) << ragged.text();
-}
-
-TEST(MergedBlocks, OthersStayApart) {
-  EXPECT_EQ(merged("parallel (i < 1024) { C[i] = A[i] }", "1").text(), "parallel (i < 1024) { C[i] = A[i] }");
-  for (const char* body :
-       {"parallel (i < 2048) { C[bx * 2048 + i] = A[i] }", "parallel (i < 256) { C[bx * 256 + i] = tid }",
-        "parallel (i < 256) { C[bx * 256 + i] = A[i * 2] }", "C[bx] = A[bx]",
-        "let v = C[bx * 256]; parallel (i < 256) { C[bx * 256 + i] = v }"}) {
-    EXPECT_EQ(as_int(merged(body, "16").kernel().grid[0]), 16) << body;
-  }
-}
-
 }  // namespace
 }  // namespace tw

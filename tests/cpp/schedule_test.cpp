@@ -7,6 +7,9 @@
 #include "ir/verify.h"
 #include "layout/swizzle.h"
 #include "lower/lower.h"
+#include "passes.h"
+#include "schedule/apply/passes.h"
+#include "schedule/propose/propose.h"
 #include "text_edits.h"
 
 namespace tw {
@@ -16,6 +19,7 @@ struct Scheduled {
   Kernel kernel;
   std::string text;
   Report report;
+  Schedule schedule;
 
   /// The text of all remarks of one kind on one topic.
   std::string said(Remark::Kind kind, std::string_view topic) const {
@@ -30,7 +34,7 @@ struct Scheduled {
 };
 
 /// Gives shared tiles their swizzles, as inference would, then schedules and lowers the bulk copies.
-Scheduled run(const std::string& source, std::string_view arch = "sm_90a", int restraint = 0) {
+Scheduled run(const std::string& source, std::string_view arch = "sm_90a", std::string_view forced = {}) {
   Function function = parse_function(source);
   Scheduled result{function.kernels[0]};
   Kernel& kernel = result.kernel;
@@ -40,8 +44,13 @@ Scheduled run(const std::string& source, std::string_view arch = "sm_90a", int r
     const int width = widest_swizzle(static_shape(tile), tile->type);
     if (width != 0) kernel.placements[tile].map = swizzled_map(static_shape(tile), tile->type, width);
   });
-  const Context context{function, Target::cuda(arch), {}, result.report, restraint};
-  schedule(kernel, context);
+  const Context context{function, Target::cuda(arch), {}, result.report};
+  canonicalize_loops(kernel, context);
+  result.schedule = forced.empty() ? propose_schedule(kernel, context) : parse_schedules(forced, 1)[0].schedule;
+  for (const auto pass : {prefetch, check_schedule, pipeline_loops, stage_epilogues, partition_work, await_epilogues,
+                          await_gemms, insert_channels, specialize_warps, lower_channels, await_loads}) {
+    pass(kernel, context, result.schedule);
+  }
   lower_bulk_copies(kernel, context);
   function.kernels[0] = kernel;
   verify(function, Level::Tile);
@@ -111,7 +120,7 @@ TEST(Schedule, AProducerFillsOneChannelForBothOperands) {
   const Scheduled gemm = run(kGemm);
   EXPECT_EQ(gemm.kernel.thread_count(), 384);
   EXPECT_EQ(gemm.kernel.min_blocks_per_sm, 1);
-  EXPECT_TRUE(in_order(gemm.text, {"arrivals [1, 1, 1, 1]", "arrivals [8, 8, 8, 8]", "shared a: float16[4, 128, 64]",
+  EXPECT_TRUE(in_order(gemm.text, {"arrivals [1, 1, 1, 1]", "float16[4, 128, 64]", "arrivals [8, 8, 8, 8]",
                                    "shrink_registers(40)", "mbar_wait(&a_empty", "mbar_arrive_expect(&a_full", "49152",
                                    "tma_load", "grow_registers(232)", "mbar_wait(&a_full", "gemm"}));
   EXPECT_FALSE(has(gemm.text, "b_full"));
@@ -137,20 +146,34 @@ TEST(Schedule, AnOutputThatIsReadIsNotStaged) {
   EXPECT_FALSE(has(gemm.text, "tma_store"));
 }
 
-TEST(Schedule, RestraintGivesUpOneLibertyAtATime) {
-  const auto text = [](int restraint) { return run(kGemm, "sm_90a", restraint).text; };
-  EXPECT_TRUE(in_order(text(1), {"sm_count", "a: float16[3, 128, 64]", "tma_store"}));
-  EXPECT_FALSE(has(text(2), "tma_store"));
-  EXPECT_TRUE(has(text(2), "sm_count"));
-  EXPECT_FALSE(has(text(3), "sm_count"));
-  EXPECT_TRUE(has(text(4), "a: float16[2, 128, 64]"));
-  EXPECT_TRUE(in_order(text(kMostRestraint), {"threads(tid < 256)", "a: float16[128, 64]"}));
+TEST(Schedule, FallbacksAskForLessAndLessAndAreAllLegal) {
+  const std::vector<Schedule> ranked = with_fallbacks(run(kGemm).schedule);
+  std::string summary;
+  for (const Schedule& schedule : ranked) {
+    EXPECT_EQ(run(kGemm, "sm_90a", to_string(schedule)).schedule, schedule);
+    summary += format("{}{}{} ", schedule.channels.empty() ? 0 : schedule.channels[0].depth,
+                      schedule.epilogues.empty() ? "" : "e", schedule.partition.persistent ? "p" : "");
+  }
+  EXPECT_EQ(summary, "4ep 3ep 3p 3 2 0 ");
+}
+
+TEST(Schedule, EachProducerFillsItsOwnChannels) {
+  const Scheduled gemm = run(kGemm, "sm_90a", R"(
+    role consumer warps=8
+    role left warps=2
+    role right warps=1
+    channel a depth=2 engine=cp.async role=left
+    channel b depth=3 engine=tma role=right)");
+  EXPECT_EQ(gemm.kernel.thread_count(), 352);
+  EXPECT_TRUE(
+      in_order(gemm.text, {"320 <= tid", "tid == 320", "B_map", "256 <= tid", "copy A[", "async", "cp_async_arrive",
+                           "mbar_wait(&a_full", "fence_proxy_async", "mbar_wait(&b_full", "gemm"}));
 }
 
 TEST(Schedule, OneTeamRunsItsCopiesAhead) {
   const Scheduled gemm = run(edited(kGemm, "wgmma", "mma"), "sm_80");
   EXPECT_EQ(gemm.kernel.thread_count(), 256);
-  EXPECT_TRUE(in_order(gemm.text, {"a: float16[3, 128, 64]", "0..2 unrolled", "async", "cp_async_commit", "rolled",
+  EXPECT_TRUE(in_order(gemm.text, {"float16[3, 128, 64]", "0..2 unrolled", "async", "cp_async_commit", "rolled",
                                    "cp_async_wait(1)", "sync_team", "async", "cp_async_commit", "gemm"}));
   EXPECT_FALSE(in_order(gemm.text, {"gemm", "sync_team"}));
 }
@@ -173,7 +196,7 @@ TEST(Schedule, AnIndexFromTheBlocksResultsKeepsItsLoadBack) {
       edited(edited(kGemm, "for k", "shared at: int32[1]\n for k"), "copy B[k * 64", "at[0] = k\n copy B[at[0]");
   const Scheduled gemm = run(recurrent);
   EXPECT_TRUE(has(gemm.refused("producer"), "`b`"));
-  EXPECT_EQ(gemm.chose("pipeline"), "`a` is loaded ahead, in a ring of 3\n");
+  EXPECT_EQ(gemm.chose("pipeline"), "`a` is loaded ahead by TMA, into 6 slot(s)\n");
 }
 
 TEST(Schedule, BlocksThatCommunicateKeepTheirOrder) {
@@ -195,6 +218,36 @@ TEST(Schedule, ARecurrenceThroughTheLastProductIsNotRotated) {
   const Scheduled attention = run(edited(kAttention, "exp2(s[i, j])", "exp2(s[i, j] + o[i, j])"));
   EXPECT_TRUE(has(attention.refused("rotation"), "must wait"));
   EXPECT_FALSE(has(attention.text, "named_sync"));
+}
+
+Passed merged(const std::string& body, const std::string& grid) {
+  const Pass merge = [](Kernel& kernel, const Context& context) {
+    merge_blocks(kernel, context, {.tiling = propose_tilings(kernel, context).front()});
+  };
+  return {body, {merge}, {.params = "A: bfloat16[65536], C: bfloat16[65536], n: int32", .grid = grid, .threads = 256}};
+}
+
+TEST(MergedBlocks, EightSmallAddsShareABlock) {
+  const std::string add = "let at = bx * 256; parallel (i < 256) { C[at + i] = A[at + i] }";
+  const Passed even = merged(add, "256"), ragged = merged(add, "9");
+  EXPECT_EQ(as_int(even.kernel().grid[0]), 32);
+  EXPECT_TRUE(has(even.text(), "parallel (member < 8, i < 256) { C[(group * 8 + member) * 256 + i] =")) << even.text();
+  EXPECT_EQ(as_int(ragged.kernel().grid[0]), 2);
+  EXPECT_TRUE(has(ragged.text(), "if group * 8 + member < 9 {")) << ragged.text();
+}
+
+TEST(MergedBlocks, AValueThatTheBlockOverwritesIsKept) {
+  const Passed kept = merged("let v = C[bx * 256]; parallel (i < 256) { C[bx * 256 + i] = v }", "16");
+  EXPECT_TRUE(in_order(kept.text(), {"v[member] = C[", "parallel (member", "= v[member"}));
+}
+
+TEST(MergedBlocks, OthersStayApart) {
+  EXPECT_EQ(merged("parallel (i < 1024) { C[i] = A[i] }", "1").text(), "parallel (i < 1024) { C[i] = A[i] }");
+  for (const char* body :
+       {"parallel (i < 2048) { C[bx * 2048 + i] = A[i] }", "parallel (i < 256) { C[bx * 256 + i] = tid }",
+        "parallel (i < 256) { C[bx * 256 + i] = A[i * 2] }", "C[bx] = A[bx]"}) {
+    EXPECT_EQ(as_int(merged(body, "16").kernel().grid[0]), 16) << body;
+  }
 }
 
 std::string bulk_load(std::string_view tensor, std::string_view tile, std::string_view region) {

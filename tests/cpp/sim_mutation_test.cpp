@@ -57,6 +57,14 @@ bool orders(const Stmt& s) {
   return std::any_of(kOrdering.begin(), kOrdering.end(), [&](Op op) { return static_cast<bool>(as_call(s, op)); });
 }
 
+/// Peeling a trip repeats the producer's one wait for a free slot, though the first slots are free from the start.
+bool is_copy_of(const Stmt& s, const Stmt& original) {
+  const Expr wait = as_call(s, Op::MbarWait), other = as_call(original, Op::MbarWait);
+  if (!wait || !other) return s == original;
+  const Buffer& barriers = wait->args[0]->buffer;
+  return s == original || (barriers == other->args[0]->buffer && barriers->name.ends_with("_empty"));
+}
+
 std::string fault_of(const Function& lowered, const char* arch) {
   Simulation simulation(lowered, 384);
   for (const Param& param : lowered.params) {
@@ -73,10 +81,11 @@ void expect_every_removal_reported(const std::string& text, const char* arch) {
     Function mutant = lowered;
     Stmt removed;
     int seen = 0;
+    walk(lowered.kernels[0].body, [&](const Stmt& s) {
+      if (orders(s) && seen++ == victim) removed = s;
+    });
     mutant.kernels[0].body = rewrite(lowered.kernels[0].body, [&](const Stmt& s) {
-      if (!orders(s) || seen++ != victim) return s;
-      removed = s;
-      return make_stmt(s->loc, Comment{"removed"});
+      return removed && is_copy_of(s, removed) ? make_stmt(s->loc, Comment{"removed"}) : s;
     });
     if (!removed) {
       EXPECT_GE(victim, 2);

@@ -77,7 +77,7 @@ def test_a_row_pitch_rules_out_tma():
             "product",
             "no wgmma, as it could share this 64x64 result among only 128 of the 256 threads",
         ),
-        ({"loop": T.serial}, "pipeline", "each iteration waits for its own loads, as the loop is not pipelined"),
+        ({"loop": T.unroll}, "pipeline", "each iteration waits for its own loads, as the loop is not pipelined"),
     ],
 )
 def test_a_refusal_names_the_rule_that_failed(options, topic, reason, monkeypatch):
@@ -86,6 +86,12 @@ def test_a_refusal_names_the_rule_that_failed(options, topic, reason, monkeypatc
     explanation = kernel.explain()
     ((_, text, remedy),) = said(explanation, topic, "refusal")
     assert text == reason and remedy and "not known without NVRTC" in str(explanation)
+
+
+def test_a_serial_loop_that_is_pipelined_is_not_said_to_wait():
+    explanation = explain(matmul(loop=T.serial))
+    assert not said(explanation, "pipeline", "refusal")
+    assert "channel a,b depth=4 engine=tma" in explanation.schedule and "\n  channel a,b" in str(explanation)
 
 
 def symmetrize(allocate):

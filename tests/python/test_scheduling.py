@@ -70,8 +70,8 @@ def test_outputs_leave_whole_from_any_tile(device, block_M, block_N, threads):
 def test_persistent_blocks_cover_the_grid_once(sm_count, panel):
     a, b = integers(TILE * 9 + 5, 72), integers(72, 96 * 3 - 8)
     program = matmul(T.dynamic("M"), b.shape[1], 72, block_N=96, panel=panel, out=T.float16)
-    kernel = tilewright.compile(program, out_idx=-1, target={"kind": "cuda", "arch": "sm_90a"})
-    assert "Persistent blocks" in kernel.get_kernel_source()
+    kernel = tilewright.compile(program, out_idx=-1, target={"kind": "cuda", "arch": "sm_90a"}, schedule="tiling")
+    assert "persistent" in kernel.schedule
     with tilewright.simulate(sm_count=sm_count):
         np.testing.assert_array_equal(kernel.simulate(a, b), product(a, b))
 
@@ -367,7 +367,7 @@ def test_unequal_blocks_persist_in_pairs(length, copies, sm_count):
 
     x = integers(copies, length, 128).astype(np.float32)
     kernel = tilewright.compile(main, out_idx=-1, target={"kind": "cuda", "arch": "sm_90a"})
-    assert "pairs of blocks" in kernel.get_kernel_source()
+    assert "persistent paired" in kernel.schedule
     with tilewright.simulate(sm_count=sm_count):
         np.testing.assert_array_equal(kernel.simulate(x), x.cumsum(1))
 
@@ -491,7 +491,10 @@ def test_a_serial_loop_of_loads_and_products_is_pipelined(device):
     ("statement", "has_producer"),
     [
         ("// no sync here\n", True),
+        ("int block_scale = 2, barrel = 3; /* blockIdx */ *x = block_scale * barrel;", True),
         ("__syncthreads();", False),
+        ('asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(*x));', False),
+        ("\n#define BOTH(a, b) a##b\n*x = BOTH(block, Idx).x;", False),
         ("*x = blockIdx.x;", False),
         ("\n#include <a>\n", False),
     ],
@@ -506,7 +509,7 @@ def test_imported_code_rules_out_a_producer_only_if_it_may_see_one(statement, ha
             add(step)
 
     source = tilelang.lower(planned(walk, 2), target={"kind": "cuda", "arch": "sm_90a"}).kernel_source
-    assert ("The producer" in source) == has_producer
+    assert ("tw::tma_load(" in source) == has_producer
 
 
 def test_a_team_keeps_no_registers_for_another_teams_product():

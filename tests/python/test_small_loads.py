@@ -46,7 +46,7 @@ def test_scales_and_biases_travel_with_the_tiles(device, pitch):
         )
     kernel = device.kernel(main, out_idx=-1)
     np.testing.assert_array_equal(device.run(kernel, a, b, row_scale, step_scale, bias), expected)
-    ahead = {name for name in ("row_scale", "step_scale", "bias") if f"{name}_ahead" in kernel.get_kernel_source()}
+    ahead = {name for name in ("row_scale", "step_scale", "bias") if f"{name} into=shared" in kernel.schedule}
     assert ahead == (
         set() if device.arch == "sm_80" else {"row_scale", "step_scale", "bias"} if pitch == 8 else {"bias"}
     )
@@ -97,7 +97,7 @@ def test_a_small_load_stays_in_place_if_its_index_is_not_known_ahead(device, ind
         ("one", True),
         ("by column", False),
         ("picked", False),
-        ("late", False),
+        ("late", True),
         ("guarded", False),
         ("written", False),
         ("written later", False),
@@ -166,7 +166,7 @@ def test_a_few_elements_are_read_before_the_product(device, rows, threads, readi
     kernel = device.kernel(main, out_idx=-1)
     done = rows if reading.startswith("written") else M
     np.testing.assert_array_equal(device.run(kernel, a, b, scales)[:done], expected[:done])
-    assert ("scales_early" in kernel.get_kernel_source()) == (early and device.arch == "sm_90a")
+    assert ("prefetch scales into=registers" in kernel.schedule) == (early and device.arch == "sm_90a")
 
 
 @pytest.mark.parametrize("feeds_product", [False, True])

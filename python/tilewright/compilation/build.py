@@ -221,7 +221,7 @@ class Build:
 
     @functools.cached_property
     def _program_text(self) -> str:
-        return _core.print_function(self._func.function, self._settings.options.get("line_directives", False))
+        return _core.print_function(self._func.function, bool(self._settings.options.get("line_directives")))
 
     def _key(self, variant: Variant, product: str = "source") -> bytes:
         options = sorted(self._settings.options.items())

@@ -15,6 +15,7 @@ from tilewright.compilation.parallel import in_parallel
 from tilewright.compilation.params import KernelParam, params_of
 from tilewright.compilation.settings import Settings
 from tilewright.compilation.variants import Variant
+from tilewright.pass_configs import PassConfigKey
 from tilewright.tracing import PrimFunc
 
 
@@ -27,8 +28,15 @@ def compile(
     verbose: bool | None = None,
     pass_configs: Mapping[Any, Any] | None = None,
     compile_flags: str | Iterable[str] | None = None,
+    *,
+    schedule: str | None = None,
 ) -> JITKernel:
-    """The parameters at `out_idx` are allocated and returned by each call, and the caller leaves them out."""
+    """The parameters at `out_idx` are allocated and returned by each call, and the caller leaves them out.
+
+    A `schedule`, in the form of `kernel.schedule`, takes the place of the compiler's own.
+    """
+    if schedule is not None:
+        pass_configs = {**(pass_configs or {}), PassConfigKey.TW_SCHEDULE: schedule}
     return JITKernel(func, out_idx, execution_backend, target, target_host, verbose, pass_configs, compile_flags)
 
 

@@ -188,6 +188,11 @@ class JITKernel(_core.Launcher):
         spilled_bytes = self._most_in_log(r"(\d+) bytes spill stores")
         return spilled_bytes and spilled_bytes // 4
 
+    @property
+    def schedule(self) -> str:
+        """How the work is tiled, shared out and pipelined, as `compile(schedule=)` takes it. Empty for the CPU."""
+        return self._build.compiled(Variant(self._arch())).schedule
+
     def explain(self) -> Explanation:
         """What the compiler did with each line, and why it did not do better. Print it, or show it in a notebook."""
         from tilewright.explain import Explanation

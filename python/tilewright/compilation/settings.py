@@ -32,7 +32,7 @@ _LAYOUT_FORMATS = ("txt", "svg", "png", "pdf")
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    options: Mapping[str, bool]  #: Those fields of the core's Options that were set.
+    options: Mapping[str, bool | str]  #: Those fields of the core's Options that were set.
     flags: tuple[str, ...]  #: NVRTC's.
     layout_formats: tuple[str, ...]  #: Empty unless layouts are to be shown.
 
@@ -44,7 +44,13 @@ class Settings:
             configs.pop(Key.TL_ENABLE_FAST_MATH, None)
         if configs.get(Key.TIR_ADD_LOWER_PASS):
             raise UnsupportedError("TIR_ADD_LOWER_PASS is not supported", "rewrite the program before compiling it")
-        options = {name: bool(configs[key]) == on for key, (name, on) in _OPTIONS.items() if key in configs}
+        options: dict[str, bool | str] = {
+            name: bool(configs[key]) == on for key, (name, on) in _OPTIONS.items() if key in configs
+        }
+        if (schedule := configs.get(Key.TW_SCHEDULE)) is not None:
+            if not isinstance(schedule, str):
+                raise TypeError(f"a schedule is text, such as `kernel.schedule` gives, not {schedule!r}")
+            options["schedule"] = schedule
         given = (flags, func.compile_flags, configs.get(Key.TL_DEVICE_COMPILE_FLAGS))
         translated = list(nvcc_flags.translate(word for part in given for word in nvcc_flags.split(part)))
         if options.get("fast_math") or nvcc_flags.FAST_MATH in translated:

@@ -24,6 +24,7 @@ class Explanation:
         self._language = "C" if variant.arch == "c" else "CUDA"
         self._generated = list(with_origins(lowering.source))
         self._assumptions = account.assumptions
+        self.schedule: str = lowering.compiled.schedule if lowering.compiled else ""
         log = (
             build.binary(variant, variant.arch).log
             if account.kernels and nvrtc.is_available(variant.arch, lowering.source)

@@ -61,6 +61,7 @@ class _Article:
 {_pane(it._language, "Python", self._generated())}
 </div>
 {f'<p class="aside">{_prose(assumed(it._assumptions))}</p>' if it._assumptions else ""}
+{f"<h2>Schedule</h2><pre>{escape(it.schedule)}</pre>" if it.schedule else ""}
 {self._layouts()}
 </article>
 """

@@ -23,6 +23,8 @@ def render(explanation: Explanation) -> str:
         lines += ["", kernel.account.name]
         for name, value, _ in kernel.figures():
             lines += _wrapped(f"  {name:<15}", value)
+    if explanation.schedule:
+        lines += ["", "schedule", textwrap.indent(explanation.schedule.rstrip(), "  ")]
     if explanation._assumptions:
         lines += ["", *_wrapped("", assumed(explanation._assumptions))]
     return "\n".join(lines)

@@ -1,0 +1,60 @@
+// The passes that carry a schedule out, in the order in which they run. They write the tile IR that an expert would.
+// None chooses anything.
+#pragma once
+
+#include "schedule/schedule.h"
+#include "target/context.h"
+
+namespace tw {
+
+// Before layouts are inferred. These throw ScheduleError.
+
+/// Afterwards the last gemm's accumulator has the schedule's rows and columns, and the block its threads. Every index
+/// that the program computes keeps its value.
+void retile(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards each block runs several of the author's at once, and each tile has a leading dimension for them.
+void merge_blocks(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+// After. No fragment's layout changes.
+
+/// Afterwards a loop that loads and multiplies is pipelined, and a load of a box in it is a Copy. Takes no schedule,
+/// as those are proposed for its result.
+void canonicalize_loops(Kernel& kernel, const Context& context);
+
+/// Afterwards each read that the schedule prefetches is of a tile or fragment that a statement just before it fills.
+void prefetch(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Changes nothing. Throws ScheduleError unless all that the passes below will do is legal.
+void check_schedule(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards each loop's statements are in the schedule's order, with the lagging ones an iteration behind.
+void pipeline_loops(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards output tiles go by their epilogues' paths.
+void stage_epilogues(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards the grid is the hardware's, and the author's block indices are computed from it.
+void partition_work(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards no thread leaves while TMA still reads its part of an epilogue.
+void await_epilogues(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards each wgmma is asynchronous, and is awaited by the first statement that needs it to be complete.
+void await_gemms(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards each channel's tiles have slots. An acquire and a commit enclose their loads, and a wait and a release
+/// their uses. The loads of a channel that the consumer fills have moved to an earlier iteration.
+void insert_channels(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Warp specialization: afterwards each role has its own warps, which run their slice of the program.
+void specialize_warps(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards the operations on channels are counters, with mbarriers or groups of cp.async. No loop is Pipelined.
+void lower_channels(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+/// Afterwards tiles that are loaded once go by cp.async, which takes no registers and so can have them all on their way
+/// at once. They are awaited by the first statement that needs one.
+void await_loads(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+}  // namespace tw

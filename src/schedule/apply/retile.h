@@ -1,0 +1,22 @@
+// Changing the size of a gemm's tile, and the number of blocks with it.
+#pragma once
+
+#include "target/context.h"
+
+namespace tw {
+
+enum class Side : uint8_t { Rows, Columns };
+
+struct Retiled {
+  std::string refusal;  ///< If empty, the rest is set.
+  Kernel kernel;
+  int grid_axis = 0;  ///< Along which blocks took neighbouring tiles.
+  BufferSet resized;  ///< The tiles that had a dimension along that side, as they were.
+};
+
+/// The kernel in which one side of the last gemm's accumulator has `extent`. Its threads must not show.
+Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t extent);
+
+std::vector<Gemm> gemms_in(const Stmt& body);
+
+}  // namespace tw

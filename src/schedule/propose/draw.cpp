@@ -1,0 +1,237 @@
+// Random schedules. They are drawn from the same facts as proposals, but with no regard to speed.
+
+#include <algorithm>
+#include <random>
+
+#include "schedule/analysis/loop_graph.h"
+#include "schedule/analysis/outputs.h"
+#include "schedule/analysis/thread_count.h"
+#include "schedule/apply/merge_blocks.h"
+#include "schedule/apply/prefetch.h"
+#include "schedule/apply/retile.h"
+#include "schedule/propose/parts.h"
+#include "schedule/propose/propose.h"
+#include "target/footprint.h"
+#include "target/products.h"
+
+namespace tw {
+namespace {
+
+/// The standard distributions differ between libraries, and a seed must mean the same everywhere.
+class Dice {
+ public:
+  Dice(int seed, int stream) : engine_(static_cast<uint64_t>(seed) * 2 + stream) {}
+
+  int between(int least, int most) { return least + static_cast<int>(engine_() % (most - least + 1)); }
+  bool one_in(int chances) { return between(1, chances) == 1; }
+  int among(std::initializer_list<int> values) {
+    return values.begin()[between(0, static_cast<int>(values.size()) - 1)];
+  }
+  void shuffle(std::vector<int>& values) {
+    for (int at = 1; at < std::ssize(values); ++at) std::swap(values[at], values[between(0, at)]);
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+class Drawer {
+ public:
+  Drawer(const Kernel& kernel, const Context& context, int seed)
+      : context_(context),
+        facts_(KernelFacts::of(kernel, context)),
+        dice_(seed, 1),
+        subject_(std::in_place, kernel, context, facts_) {}
+
+  Schedule run() {
+    schedule_.block.async_gemms = !facts_.own_async_gemms && !dice_.one_in(4);
+    schedule_.block.async_loads =
+        why_no_cp_async(context_, facts_).empty() && !facts_.own_bulk_copies && dice_.one_in(2);
+    draw_partition();
+    draw_roles();
+    draw_prefetches();
+    draw_produced_channels();
+    draw_loops(subject_->kernel.body);
+    draw_epilogues();
+    return schedule_;
+  }
+
+ private:
+  void draw_partition() {
+    Partition& partition = schedule_.partition;
+    if (!why_blocks_keep_order(facts_).empty()) return;
+    partition.persistent = why_not_persistent(context_, facts_).empty() && dice_.one_in(2);
+    partition.paired = partition.persistent && dice_.one_in(3);
+    partition.sms = partition.persistent ? dice_.between(1, 3) : 0;
+    partition.band = dice_.one_in(3) ? dice_.between(1, 4) : 0;
+    partition.band_axis = partition.band == 0 ? Axis::None : grid_axis(dice_.between(0, 1));
+    partition.reversed = dice_.one_in(4) ? grid_axis(dice_.between(0, 2)) : Axis::None;
+  }
+
+  void draw_roles() {
+    const Kernel& kernel = subject_->kernel;
+    if (subject_->loads.empty() || !why_no_producer(kernel, context_, facts_).empty() || dice_.one_in(4)) return;
+    const int threads = kernel.thread_count(), blocks = std::max(kernel.min_blocks_per_sm, 1);
+    std::vector<Role> roles = {{std::string(kConsumer), threads / kWarpSize}};
+    int all = threads;
+    for (int count = dice_.among({1, 1, 2, 3}); count > 0; --count) {
+      roles.push_back({format("producer{}", roles.size()), dice_.among({1, 2, 4, 4})});
+      all += roles.back().warps * kWarpSize;
+    }
+    const int at_launch = register_limit(all, blocks);
+    if (all > kMaxThreadsPerBlock || all * blocks > context_.target.machine().warps_per_sm * kWarpSize ||
+        !fits(widest_accumulator(kernel), Headroom::Working, at_launch))
+      return;
+    if (all == threads + kWarpGroupSize && roles.size() == 2 && threads % kWarpGroupSize == 0 &&
+        at_launch > kGatherRegisters && at_launch < kMostRegistersPerThread) {
+      roles[0].registers = split_registers(threads, blocks, kGatherRegisters).consumer;
+      roles[1].registers = kGatherRegisters;
+    }
+    schedule_.roles = std::move(roles);
+  }
+
+  void draw_prefetches() {
+    const auto note = [&](const std::vector<Prefetched>& made, Prefetch::Into into) {
+      for (const Prefetched& one : made) {
+        const Prefetch record{subject_->names.of(one.tensor), into};
+        if (std::count(schedule_.prefetches.begin(), schedule_.prefetches.end(), record) == 0)
+          schedule_.prefetches.push_back(record);
+      }
+    };
+    const auto all = [](const Buffer&) { return true; };
+    if (schedule_.has_producer() && !dice_.one_in(3)) {
+      Kernel richer = subject_->kernel;
+      const std::vector<Prefetched> boxes = prefetch_boxes(richer, context_, facts_, all);
+      Subject subject(std::move(richer), context_, facts_);
+      const auto is_loadable = [&](const Prefetched& box) {
+        return subject.loads.contains(box.copy) && !subject.loads.at(box.copy).needs_consumers &&
+               subject.loads.at(box.copy).no_tma.empty();
+      };
+      if (std::all_of(boxes.begin(), boxes.end(), is_loadable)) {
+        note(boxes, Prefetch::Into::Shared);
+        for (const Prefetched& box : boxes) boxes_.insert(box.copy);
+        subject_.emplace(std::move(subject));
+      }
+    }
+    if (dice_.one_in(3)) return;
+    Kernel richer = subject_->kernel;
+    note(prefetch_registers(richer, context_, facts_, all), Prefetch::Into::Registers);
+    subject_.emplace(std::move(richer), context_, facts_);
+  }
+
+  void draw_produced_channels() {
+    if (!schedule_.has_producer()) return;
+    const bool has_cp_async = why_no_cp_async(context_, facts_).empty();
+    for (const auto& [tile, load] : subject_->loads) {
+      const bool by_tma = load.no_tma.empty() && (!has_cp_async || !dice_.one_in(4));
+      if (load.needs_consumers || (!by_tma && !has_cp_async) || (!boxes_.contains(tile) && dice_.one_in(8))) continue;
+      const Channel::Engine engine = by_tma ? Channel::Engine::Tma : Channel::Engine::CpAsync;
+      const auto is_alike = [&, &load = load](const Channel& channel) {
+        return channel.engine == engine &&
+               subject_->loads.at(subject_->names.buffer(channel.tiles[0])).readers == load.readers;
+      };
+      auto channel = std::find_if(schedule_.channels.begin(), schedule_.channels.end(), is_alike);
+      if (channel == schedule_.channels.end() || dice_.one_in(3)) {
+        const Role& role = schedule_.roles[dice_.between(1, static_cast<int>(schedule_.roles.size()) - 1)];
+        channel = schedule_.channels.insert(schedule_.channels.end(),
+                                            {.depth = dice_.between(1, 4), .engine = engine, .role = role.name});
+      }
+      channel->tiles.push_back(subject_->names.of(tile));
+    }
+    carried_ = carried_tiles(schedule_, subject_->names);
+  }
+
+  void draw_loops(const Stmt& s, bool fills_itself = false) {
+    if (is_pipelined(s)) {
+      fills_itself = fills_itself || draw_self_filled_channel(*as<For>(s));
+      if (std::ssize(statements_of(as<For>(s)->body)) <= LoopGraph::kMostStatements) draw_loop(s, fills_itself);
+    }
+    for_bodies(s, [&](const Stmt& body) { draw_loops(body, fills_itself); });
+  }
+
+  bool draw_self_filled_channel(const For& loop) {
+    if (!why_no_cp_async(context_, facts_).empty() || dice_.one_in(4)) return false;
+    Channel channel{{},
+                    dice_.between(2, 4),
+                    Channel::Engine::CpAsync,
+                    std::string(kConsumer),
+                    subject_->names.of(loop),
+                    dice_.between(0, 2)};
+    for (const Buffer& tile : tiles_known_ahead(loop, keys_of(subject_->loads), subject_->kernel, facts_)) {
+      if (!carried_.contains(tile) && !dice_.one_in(8)) channel.tiles.push_back(subject_->names.of(tile));
+    }
+    if (!channel.tiles.empty()) schedule_.channels.push_back(channel);
+    return !channel.tiles.empty();
+  }
+
+  void draw_loop(const Stmt& s, bool fills_itself) {
+    const LoopGraph graph(s, keys_of(subject_->loads), context_, facts_);
+    LoopSchedule loop{subject_->names.of(*as<For>(s)), graph.written_order()};
+    const BufferSet written = effects_of(s).writes;
+    const auto has_two_slots = [&](const Channel& channel) {
+      return channel.depth > 1 || !written.contains(subject_->names.buffer(channel.tiles[0]));
+    };
+    loop.in_flight = !fills_itself && schedule_.block.async_gemms && graph.why_not_in_flight(carried_).empty() &&
+                     std::all_of(schedule_.channels.begin(), schedule_.channels.end(), has_two_slots) &&
+                     !dice_.one_in(3);
+    LoopGraph::Lagging lagging;
+    if (!fills_itself && !loop.in_flight && graph.why_no_lag().empty() && !dice_.one_in(3))
+      lagging = graph.with_followers({dice_.between(graph.size() / 2, graph.size() - 1)});
+    if (dice_.one_in(2)) dice_.shuffle(loop.order);
+    loop.order = graph.sort(loop.order, lagging);
+    loop.lagging.assign(lagging.begin(), lagging.end());
+    loop.ping_pong = !fills_itself && !loop.in_flight && graph.why_no_ping_pong(carried_, subject_->kernel).empty() &&
+                     !dice_.one_in(3);
+    if (loop.order == graph.written_order()) loop.order.clear();
+    if (loop != LoopSchedule{loop.loop}) schedule_.loops.push_back(std::move(loop));
+  }
+
+  void draw_epilogues() {
+    std::set<std::string> seen;
+    for (const Output& output : find_outputs(subject_->kernel, context_)) {
+      const std::string& name = subject_->names.of(output.tensor());
+      if (!seen.insert(name).second || dice_.one_in(4)) continue;
+      if (!dice_.one_in(3) && why_no_tma_epilogue(output, subject_->kernel, context_, facts_).empty()) {
+        schedule_.epilogues.push_back({name, Epilogue::Path::Tma});
+      } else if (why_not_through_shared(output, facts_).empty()) {
+        schedule_.epilogues.push_back({name, Epilogue::Path::Shared});
+      }
+    }
+  }
+
+  const Context& context_;
+  KernelFacts facts_;
+  Dice dice_;
+  std::optional<Subject> subject_;
+  Schedule schedule_;
+  BufferSet boxes_;
+  BufferSet carried_;
+};
+
+}  // namespace
+
+Tiling draw_tiling(const Kernel& kernel, const Context& context, int seed) {
+  Dice dice(seed, 0);
+  if (dice.one_in(4) || !why_threads_show(kernel, context).empty()) return {};
+  Tiling tiling{.threads = dice.among({0, 0, kWarpGroupSize, 2 * kWarpGroupSize})};
+  if (!has_gemm(kernel.body)) {
+    tiling.merged = why_not_merged(kernel, context).empty() ? dice.between(2, 5) : 0;
+    return tiling;
+  }
+  Kernel changed = kernel;
+  for (const Side side : {Side::Rows, Side::Columns}) {
+    const GemmShape shape = shape_of(gemms_in(kernel.body).back());
+    const int64_t written = side == Side::Rows ? shape.m : shape.n, extent = written * dice.among({1, 2, 3, 4}) / 2;
+    Retiled result = extent == written || extent == 0 ? Retiled{"it stays"} : retiled(changed, context, side, extent);
+    if (!result.refusal.empty()) continue;
+    changed = std::move(result.kernel);
+    (side == Side::Rows ? tiling.rows : tiling.columns) = static_cast<int>(extent);
+  }
+  return tiling;
+}
+
+Schedule draw_schedule(const Kernel& kernel, const Context& context, int seed) {
+  return Drawer(kernel, context, seed).run();
+}
+
+}  // namespace tw

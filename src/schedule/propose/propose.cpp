@@ -1,0 +1,162 @@
+// Puts a proposal together from its parts: first who loads what, then the order of blocks, then each loop.
+#include "schedule/propose/propose.h"
+
+#include <algorithm>
+
+#include "schedule/apply/prefetch.h"
+#include "schedule/propose/parts.h"
+#include "target/footprint.h"
+
+namespace tw {
+namespace {
+
+int depth_of(const Schedule& schedule) {
+  int depth = 0;
+  for (const Channel& channel : schedule.channels) depth = std::max(depth, channel.depth);
+  return depth;
+}
+
+void add_prefetches(const std::vector<Prefetched>& made, Prefetch::Into into, const Names& names, Schedule& schedule) {
+  for (const Prefetched& one : made) {
+    const Prefetch record{names.of(one.tensor), into};
+    if (std::count(schedule.prefetches.begin(), schedule.prefetches.end(), record) == 0)
+      schedule.prefetches.push_back(record);
+  }
+}
+
+BufferSet copies_in(const std::vector<Prefetched>& made) {
+  BufferSet copies;
+  for (const Prefetched& one : made) copies.insert(one.copy);
+  return copies;
+}
+
+class Proposer {
+ public:
+  Proposer(const Kernel& kernel, const Context& context)
+      : context_(context),
+        facts_(KernelFacts::of(kernel, context)),
+        subject_(std::in_place, kernel, context, facts_),
+        offers_(offer_epilogues(kernel, context, facts_)) {}
+
+  Schedule run() {
+    const std::optional<Schedule> with_producer = propose_producer(*subject_, offers_, context_.report);
+    schedule_ = with_producer ? *with_producer : propose_without_producer(*subject_, offers_);
+    if (with_producer) prefetch_boxes_if_free();
+    schedule_.block.async_gemms = !facts_.own_async_gemms && any_stmt(subject_->kernel.body, &is_wgmma);
+    propose_block_order(*subject_, schedule_.partition);
+    if (!with_producer || !prefetch_registers_if_free())
+      schedule_.loops = propose_loops(*subject_, schedule_, boxes_, context_.report).value();
+    return schedule_;
+  }
+
+ private:
+  /// The producer also brings scales, biases and the like, if that costs the schedule nothing that matters.
+  void prefetch_boxes_if_free() {
+    const Kernel& kernel = subject_->kernel;
+    Kernel richer = kernel;
+    std::vector<Prefetched> boxes = prefetch_boxes(richer, context_, facts_, [](const Buffer&) { return true; });
+    // TMA takes as long over a short row as over a whole line, so a box may add only a quarter to a slot's rows.
+    int64_t most_rows = 1;
+    for (const Channel& channel : schedule_.channels) {
+      for (const Buffer& tile : subject_->names.buffers(channel.tiles))
+        most_rows += channel.depth > 1 ? shared_bytes(tile, kernel) / kCacheLineBytes / 4 : 0;
+    }
+    BufferSet too_tall;
+    for (const Prefetched& box : boxes) {
+      if (element_count(box.copy) / box.copy->shape.back()->integer > most_rows) too_tall.insert(box.tensor);
+    }
+    if (!too_tall.empty()) {
+      richer = kernel;
+      boxes =
+          prefetch_boxes(richer, context_, facts_, [&](const Buffer& tensor) { return !too_tall.contains(tensor); });
+    }
+    if (boxes.empty()) return;
+
+    Subject subject(std::move(richer), context_, facts_);
+    Report unused;
+    std::optional<Schedule> trial = propose_producer(subject, offers_, unused);
+    if (!trial) return;
+    const BufferSet carried = carried_tiles(*trial, subject.names), copies = copies_in(boxes);
+    // An index that came from a box would be the consumer's alone.
+    BufferSet wanted = carried_tiles(schedule_, subject.names);
+    wanted.insert(copies.begin(), copies.end());
+    constexpr int kDeepEnough = 3;  // To keep a gemm in flight.
+    if (!std::includes(carried.begin(), carried.end(), wanted.begin(), wanted.end(), ByAge()) ||
+        trial->block != schedule_.block || trial->partition != schedule_.partition ||
+        trial->epilogues != schedule_.epilogues || depth_of(*trial) < std::min(depth_of(schedule_), kDeepEnough))
+      return;
+    schedule_ = std::move(*trial);
+    add_prefetches(boxes, Prefetch::Into::Shared, subject.names, schedule_);
+    boxes_ = copies;
+    subject_.emplace(std::move(subject));
+  }
+
+  /// Also schedules the loops, if it returns true.
+  bool prefetch_registers_if_free() {
+    Subject subject = *subject_;
+    const std::vector<Prefetched> held =
+        prefetch_registers(subject.kernel, context_, facts_, [](const Buffer&) { return true; });
+    if (held.empty()) return false;
+    BufferSet prefetched = copies_in(held);
+    prefetched.insert(boxes_.begin(), boxes_.end());
+    Report report;
+    const std::optional<std::vector<LoopSchedule>> loops = propose_loops(subject, schedule_, prefetched, report);
+    if (!loops) {
+      context_.report.refused(held.front().copy->loc, "pipeline", "no register is free for what is read after a gemm");
+      return false;
+    }
+    context_.report.remarks.insert(context_.report.remarks.end(), report.remarks.begin(), report.remarks.end());
+    schedule_.loops = *loops;
+    add_prefetches(held, Prefetch::Into::Registers, subject.names, schedule_);
+    return true;
+  }
+
+  const Context& context_;
+  KernelFacts facts_;
+  std::optional<Subject> subject_;
+  std::vector<EpilogueOffer> offers_;
+  Schedule schedule_;
+  BufferSet boxes_;
+};
+
+}  // namespace
+
+Schedule propose_schedule(const Kernel& kernel, const Context& context) {
+  walk_each<For>(kernel.body, [&](const Stmt& s, const For& loop) {
+    if (loop.kind == For::Kind::Pipelined && loop.factor > kMostSlots)
+      context.report.refused(s->loc, "pipeline",
+                             format("num_stages={} counts as {}, the most", loop.factor, kMostSlots));
+  });
+  return Proposer(kernel, context).run();
+}
+
+std::vector<Schedule> with_fallbacks(const Schedule& best) {
+  std::vector<Schedule> ranked = {best};
+  const auto then = [&](Callback<void(Schedule&)> give_up) {
+    Schedule leaner = ranked.back();
+    give_up(leaner);
+    if (leaner != ranked.back()) ranked.push_back(std::move(leaner));
+  };
+  const auto limit_depth = [&](int most) {
+    then([&](Schedule& schedule) {
+      for (Channel& channel : schedule.channels) channel.depth = std::min(channel.depth, most);
+    });
+  };
+  limit_depth(std::max(depth_of(best) - 1, 3));
+  limit_depth(3);
+  then([](Schedule& schedule) { schedule.epilogues.clear(); });
+  then([](Schedule& schedule) {
+    schedule.partition = {.band_axis = schedule.partition.band_axis,
+                          .band = schedule.partition.band,
+                          .reversed = schedule.partition.reversed};
+  });
+  limit_depth(2);
+  then([](Schedule& schedule) {
+    schedule = {.tiling = schedule.tiling,
+                .block = {.async_gemms = schedule.block.async_gemms},
+                .partition = schedule.partition};
+  });
+  return ranked;
+}
+
+}  // namespace tw

@@ -1,0 +1,27 @@
+// Every heuristic of the scheduler lives behind these functions. Each faster way that they pass over is reported, with
+// the reason.
+#pragma once
+
+#include "schedule/schedule.h"
+#include "target/context.h"
+
+namespace tw {
+
+/// For a kernel whose layouts are not yet inferred: the best, and then the author's if that differs.
+std::vector<Tiling> propose_tilings(const Kernel& kernel, const Context& context);
+
+/// For a kernel that fits no schedule as it is written: ever smaller tiles.
+std::vector<Tiling> propose_smaller_tilings(const Kernel& kernel, const Context& context);
+
+/// For a kernel as `canonicalize_loops` leaves it. The result has the default tiling.
+Schedule propose_schedule(const Kernel& kernel, const Context& context);
+
+/// `best`, and then schedules that ask for less and less room. Only the real allocators can tell whether one fits. The
+/// last takes no shared memory but the author's buffers and our scratch.
+std::vector<Schedule> with_fallbacks(const Schedule& best);
+
+// Legal choices at random, for tests: whatever they are, the results must not change.
+Tiling draw_tiling(const Kernel& kernel, const Context& context, int seed);
+Schedule draw_schedule(const Kernel& kernel, const Context& context, int seed);
+
+}  // namespace tw

@@ -1,0 +1,201 @@
+// Fits the size of a block's work to the machine.
+
+#include <algorithm>
+
+#include "ir/effects.h"
+#include "schedule/analysis/kernel_facts.h"
+#include "schedule/analysis/thread_count.h"
+#include "schedule/apply/passes.h"
+#include "schedule/propose/merging.h"
+#include "schedule/propose/propose.h"
+#include "schedule/propose/sizes.h"
+#include "schedule/propose/tile_cost.h"
+#include "target/footprint.h"
+#include "target/products.h"
+
+namespace tw {
+namespace {
+
+constexpr int kWgmmaRows = ProductTiling::kWgmmaRows;
+/// The most columns of one wgmma, and the fewest whose rows of 16-bit results make a box for TMA.
+constexpr int kWidest = 256, kNarrowest = 32;
+/// The cost is an estimate, so the author's tiles stay unless others promise to save more than this share.
+constexpr double kLeastGain = 0.03;
+
+/// `tiling`, with zeros for all that is as the author wrote it.
+Tiling relative_to(const Tiling& written, Tiling tiling) {
+  if (tiling.rows == written.rows && tiling.columns == written.columns) tiling.rows = tiling.columns = 0;
+  if (tiling.threads == written.threads) tiling.threads = 0;
+  return tiling;
+}
+
+Tiling written_tiling(const Kernel& kernel) {
+  const GemmShape shape = shape_of(gemms_in(kernel.body).back());
+  return {static_cast<int>(shape.m), static_cast<int>(shape.n), kernel.thread_count()};
+}
+
+/// The kernel with `tiling`, unless that is illegal.
+std::optional<Kernel> tried(Kernel kernel, const Context& context, const Tiling& tiling) {
+  Report unused;
+  try {
+    retile(kernel, {context.function, context.target, context.options, unused}, {.tiling = tiling});
+  } catch (const ScheduleError&) {
+    return std::nullopt;
+  }
+  return kernel;
+}
+
+/// Only a grid of several waves has blocks to spare, and only a tile with less than 128 by 128 has much to gain.
+void report_small_tiles(const Kernel& kernel, const Context& context, const std::string& why) {
+  const Tiling written = written_tiling(kernel);
+  if (written.rows < kWgmmaRows || written.rows * written.columns >= kWgmmaRows * kWidest ||
+      typical_blocks(kernel) <= int64_t{2} * context.target.machine().sms)
+    return;
+  context.report.refused(kernel.loc, "blocks", format("the tile stays {}x{}: {}", written.rows, written.columns, why),
+                         "try tiles of 128 rows and 128 columns or more, on 256 threads");
+}
+
+class TileChooser {
+ public:
+  TileChooser(const Kernel& kernel, const Context& context)
+      : kernel_(kernel),
+        context_(context),
+        gemms_(gemms_in(kernel.body)),
+        written_(written_tiling(kernel)),
+        by_wgmma_(std::all_of(gemms_.begin(), gemms_.end(),
+                              [&](const Gemm& gemm) { return suits_wgmma(gemm, context.target); }) &&
+                  kernel.thread_count() % kWarpGroupSize == 0),
+        has_reduction_(any_stmt(kernel.body, [](const Stmt& s) { return as<Reduce>(s) != nullptr; })) {}
+
+  Tiling choose() {
+    const TileSide rows = probe(Side::Rows, written_.rows), columns = probe(Side::Columns, written_.columns);
+    const TileCost cost(kernel_, context_, rows, columns);
+    // With several gemms and work between them, registers are better spent on overlapping those than on larger tiles.
+    const bool is_chain = gemms_.size() > 1 && cost.has_work_between_gemms();
+    std::vector<std::pair<double, Tiling>> ranked;
+    for (const int m : row_choices(rows, is_chain)) {
+      for (const int n : column_choices(columns, is_chain)) {
+        for (const int threads : thread_choices(m, is_chain)) {
+          const Tiling tiling{m, n, threads};
+          const bool keeps_tiles = m == written_.rows && n == written_.columns;
+          if (const std::optional<double> cycles = cost.cycles(tiling))
+            ranked.emplace_back(*cycles * (keeps_tiles ? 1 - kLeastGain : 1), tiling);
+        }
+      }
+    }
+    std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+    for (const auto& [cycles, candidate] : ranked) {
+      const Tiling tiling = relative_to(written_, candidate);
+      if (tiling.rows == 0) report_refusals();
+      if (tiling.rows == 0 || holds(tiling)) return tiling;
+    }
+    return {};
+  }
+
+ private:
+  TileSide probe(Side side, int written) {
+    Retiled doubled = retiled(kernel_, context_, side, 2 * written);
+    if (!doubled.refusal.empty())
+      refusals_.push_back(
+          format("its {} cannot change, as {}", side == Side::Rows ? "rows" : "columns", doubled.refusal));
+    return {written, doubled.grid_axis, std::move(doubled.resized)};
+  }
+
+  void report_refusals() const {
+    if (refusals_.size() == 2) report_small_tiles(kernel_, context_, join(refusals_, "; "));
+  }
+
+  std::set<int> row_choices(const TileSide& side, bool is_chain) const {
+    std::set<int> choices = {written_.rows};
+    const int most = (is_chain ? 2 : 4) * kWgmmaRows;
+    for (int rows = kWgmmaRows; rows <= most && by_wgmma_ && !side.resized.empty(); rows += kWgmmaRows) {
+      // A reduction's order follows its layout, and must not change with the size of the batch.
+      if (!has_reduction_ || rows % written_.rows == 0) choices.insert(rows);
+    }
+    return choices;
+  }
+
+  std::set<int> column_choices(const TileSide& side, bool is_chain) const {
+    std::set<int> choices = {written_.columns};
+    // With mma.sync, each warp's registers limit the tile, and the author has filled them.
+    const int most = by_wgmma_ ? kWidest : written_.columns;
+    for (int columns = kNarrowest; columns <= most && !is_chain && !has_reduction_ && !side.resized.empty();
+         columns += kNarrowest) {
+      if (by_wgmma_ || written_.columns % columns == 0) choices.insert(columns);
+    }
+    return choices;
+  }
+
+  /// A warpgroup for each 64 rows, or for each 128.
+  std::vector<int> thread_choices(int rows, bool is_chain) const {
+    const auto has_rows_for = [&](int groups) {
+      return std::all_of(gemms_.begin(), gemms_.end(), [&](const Gemm& gemm) {
+        return shape_of(gemm).m * rows / written_.rows % (int64_t{groups} * kWgmmaRows) == 0;
+      });
+    };
+    const bool keeps_rows = rows == written_.rows;
+    if (!by_wgmma_ || (keeps_rows && written_.threads > 2 * kWarpGroupSize)) return {written_.threads};
+    std::vector<int> choices;
+    for (int groups = 3; groups >= 1; --groups) {
+      const bool is_enough = rows <= groups * 2 * kWgmmaRows && (choices.empty() || !is_chain);
+      if (is_enough && has_rows_for(groups) &&
+          !(keeps_rows && groups == 1 && written_.threads > kWarpGroupSize && has_reduction_))
+        choices.push_back(groups * kWarpGroupSize);
+    }
+    // More warpgroups than the rows need share the columns, which the author may have needed for registers.
+    if (keeps_rows && (choices.empty() || written_.threads > choices.front())) return {written_.threads};
+    return choices;
+  }
+
+  bool holds(const Tiling& tiling) const {
+    const std::optional<Kernel> kernel = tried(kernel_, context_, tiling);
+    return kernel && fits(live_registers(kernel->body, *kernel), Headroom::Ample,
+                          split_registers(kernel->thread_count(), 1, kTmaRegisters).consumer);
+  }
+
+  const Kernel& kernel_;
+  const Context& context_;
+  std::vector<Gemm> gemms_;
+  Tiling written_;
+  bool by_wgmma_;
+  bool has_reduction_;
+  std::vector<std::string> refusals_;
+};
+
+Tiling best_tiling(const Kernel& kernel, const Context& context) {
+  if (context.options.keep_blocks) return {};
+  if (!has_gemm(kernel.body)) return {.merged = blocks_to_merge(kernel, context)};
+  // The costs are those of a kernel with a producer and wgmma's rates.
+  const Options& options = context.options;
+  if (!context.target.has(Feature::Wgmma) || !options.wgmma || !options.warp_specialization ||
+      kernel.min_blocks_per_sm > 1)
+    return {};
+  if (const std::string why = why_threads_show(kernel, context); !why.empty()) {
+    if (!KernelFacts::of(kernel, context).own_barriers) report_small_tiles(kernel, context, why);
+    return {};
+  }
+  return TileChooser(kernel, context).choose();
+}
+
+}  // namespace
+
+std::vector<Tiling> propose_tilings(const Kernel& kernel, const Context& context) {
+  const Tiling best = best_tiling(kernel, context);
+  return best == Tiling{} ? std::vector{best} : std::vector{best, Tiling{}};
+}
+
+std::vector<Tiling> propose_smaller_tilings(const Kernel& kernel, const Context& context) {
+  std::vector<Tiling> tilings;
+  if (!has_gemm(kernel.body)) return tilings;
+  for (Tiling tiling = written_tiling(kernel);;) {
+    const Tiling narrower{tiling.rows, tiling.columns / 2}, shorter{tiling.rows / 2, tiling.columns};
+    const auto choices = tiling.columns >= tiling.rows ? std::array{narrower, shorter} : std::array{shorter, narrower};
+    const auto legal = std::find_if(choices.begin(), choices.end(), [&](const Tiling& one) {
+      return one.rows >= ProductTiling::kRows && one.columns >= kNarrowest && tried(kernel, context, one);
+    });
+    if (legal == choices.end()) return tilings;
+    tilings.push_back(tiling = *legal);
+  }
+}
+
+}  // namespace tw

@@ -1,0 +1,221 @@
+"""Tiles change their size, and threads their number, only where the program cannot tell.
+
+Inputs are small integers, so every sum is exact.
+"""
+
+import re
+
+import numpy as np
+import pytest
+from conftest import Device
+from test_scheduling import integers, product
+
+import tilelang.language as T
+import tilewright
+from tilelang.cuda.intrinsics import make_mma_swizzle_layout
+
+HOPPER = Device("sm_90a")
+# Neither is a multiple of any tile.
+M, N, K = 300, 328, 48
+TILES = [(128, 128), (192, 96), (32, 32), (64, 160)]
+
+
+def tile_of(kernel):
+    found = re.search(r"rows=(\d+) columns=(\d+)", kernel.schedule)
+    return found and tuple(map(int, found.groups()))
+
+
+def matmul(epilogue, shape=(M, N, K), tile=(64, 64), pinned=False, transpose_B=False):
+    """`epilogue(total, Extra, Out, bx, by)` is a macro that runs before the result is stored."""
+    (rows, columns, depth), (block_M, block_N) = shape, tile
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((rows, depth), T.float16),
+        B: T.Tensor((columns, depth) if transpose_B else (depth, columns), T.float16),
+        Extra: T.Tensor((2048,), T.float32),
+        Out: T.Tensor((2048,), T.float32),
+        C: T.Tensor((rows, columns), T.float32),
+    ):
+        with T.Kernel(T.ceildiv(columns, block_N), T.ceildiv(rows, block_M), threads=128) as (bx, by):
+            a = T.alloc_shared((block_M, 16), T.float16)
+            b = T.alloc_shared((block_N, 16) if transpose_B else (16, block_N), T.float16)
+            total = T.alloc_fragment((block_M, block_N), T.float32)
+            if pinned:
+                T.annotate_layout({b: make_mma_swizzle_layout(b)})
+            first_row = by * block_M
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(depth, 16), num_stages=2):
+                T.copy(A[first_row, k * 16], a)
+                T.copy(B[bx * block_N, k * 16] if transpose_B else B[k * 16, bx * block_N], b)
+                T.gemm(a, b, total, transpose_B=transpose_B)
+            epilogue(total, Extra, Out, bx, by)
+            T.copy(total, C[first_row, bx * block_N])
+
+    return main
+
+
+def run(epilogue, shape=(M, N, K), tile=None, transpose_B=False, **options):
+    """The kernel, the plain product, and what became of C and Out."""
+    a, b = integers(shape[0], shape[2]), integers(shape[2], shape[1])
+    schedule = tile and "tiling rows={} columns={}".format(*tile)
+    kernel = HOPPER.kernel(matmul(epilogue, shape, transpose_B=transpose_B, **options), out_idx=-1, schedule=schedule)
+    out = np.zeros(2048, np.float32)
+    c = HOPPER.run(kernel, a, b.T.copy() if transpose_B else b, np.arange(2048, dtype=np.float32), out)
+    return kernel, product(a, b), c, out
+
+
+def nothing(*_):
+    pass
+
+
+@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize(("pinned", "transpose_B"), [(False, True), (True, False)])
+def test_tiles_take_any_size(tile, pinned, transpose_B):
+    kernel, expected, c, _ = run(nothing, tile=tile, pinned=pinned, transpose_B=transpose_B)
+    assert tile_of(kernel) == tile
+    np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_each_part_keeps_its_own_indices(tile):
+    @T.macro
+    def epilogue(total, Extra, Out, bx, by):
+        bias = T.alloc_shared((64,), T.float32)
+        T.copy(Extra[by * 64], bias)
+        for i, j in T.Parallel(64, 64):
+            total[i, j] += bias[i] + Extra[bx * 64 + j] * 2 + i * 3 + j * 5 + bx * 7 + by * 11
+
+    _, expected, c, _ = run(epilogue, tile=tile)
+    i, j = np.ogrid[:M, :N]
+    np.testing.assert_array_equal(c, expected + i + j * 2 + i % 64 * 3 + j % 64 * 5 + j // 64 * 7 + i // 64 * 11)
+
+
+@pytest.mark.parametrize("tile", [(128, 64), (192, 64), (48, 64)])
+def test_a_last_tile_writes_nothing_past_the_authors_blocks(tile):
+    @T.macro
+    def epilogue(total, Extra, Out, bx, by):
+        for i, j in T.Parallel(64, 64):
+            T.atomic_add(Out[by * 64 + i], total[i, j] * 0 + 1)
+
+    _, _, _, out = run(epilogue, tile=tile)
+    np.testing.assert_array_equal(out, (np.arange(2048) < 5 * 64) * 6 * 64)
+
+
+@pytest.mark.parametrize(("dim", "legal", "illegal"), [(0, (64, 128), (128, 64)), (1, (128, 64), (64, 128))])
+def test_a_reduction_stays_within_its_tile(dim, legal, illegal):
+    @T.macro
+    def epilogue(total, Extra, Out, bx, by):
+        peak = T.alloc_fragment((64,), T.float32)
+        T.reduce_max(total, peak, dim=dim)
+        for i, j in T.Parallel(64, 64):
+            total[i, j] -= peak[i if dim == 1 else j]
+
+    _, expected, c, _ = run(epilogue, (192, 192, 16), legal)
+    tiles = expected.reshape(3, 64, 3, 64)
+    np.testing.assert_array_equal(c.reshape(tiles.shape), tiles - tiles.max(axis=1 + 2 * dim, keepdims=True))
+    with pytest.raises(tilewright.KernelError, match="neighbouring blocks differ"):
+        run(epilogue, (192, 192, 16), illegal)
+
+
+@T.macro
+def count_blocks(total, Extra, Out, bx, by):
+    for i in T.Parallel(4):
+        T.atomic_add(Out[i], 1)
+
+
+@T.macro
+def store_for_each_block(total, Extra, Out, bx, by):
+    Out[7] = Extra[bx]
+
+
+@T.macro
+def clear_the_diagonal(total, Extra, Out, bx, by):
+    if bx == by:
+        T.clear(total)
+
+
+@T.macro
+def flip_rows(total, Extra, Out, bx, by):
+    held = T.alloc_shared((64, 64), T.float32)
+    T.copy(total, held)
+    for i, j in T.Parallel(64, 64):
+        total[i, j] = held[63 - i, j] + held[i, 0]
+
+
+@pytest.mark.parametrize("epilogue", [count_blocks, store_for_each_block, clear_the_diagonal, flip_rows])
+def test_what_belongs_to_a_whole_block_keeps_the_tile(epilogue):
+    kernel = HOPPER.kernel(matmul(epilogue, (4096, 4096, 512)))
+    assert tile_of(kernel) is None
+    assert any(note.text.startswith("the tile stays 64x64") for note in kernel.explain().notes)
+    for tile in [(128, 64), (64, 128), (32, 64)]:
+        with pytest.raises(tilewright.KernelError, match="schedule's `(rows|columns)` is illegal"):
+            run(epilogue, tile=tile)
+
+
+def test_a_block_that_works_in_place_is_not_divided():
+    @T.prim_func
+    def main(X: T.Tensor((128, 64), T.float16), W: T.Tensor((64, 64), T.float16)):
+        with T.Kernel(1, 2) as (bx, by):
+            x, w = T.alloc_shared((64, 64), T.float16), T.alloc_shared((64, 64), T.float16)
+            total = T.alloc_fragment((64, 64), T.float32)
+            T.copy(X[by * 64, 0], x)
+            T.copy(W[0, bx * 64], w)
+            T.gemm(x, w, total, clear_accum=True)
+            T.copy(total, X[by * 64, bx * 64])
+
+    with pytest.raises(tilewright.KernelError, match="may be one that it also reads"):
+        HOPPER.kernel(main, schedule="tiling columns=32")
+    x, w = integers(128, 64), integers(64, 64)
+    expected = product(x, w)
+    HOPPER.compile(main)(x, w)
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_larger"),
+    [
+        ((4096, 4096, 4096), True),
+        ((T.dynamic("M"), 4096, 4096), True),
+        ((4160, 4160, 4096), True),
+        ((256, 512, 8192), False),
+    ],
+)
+def test_tiles_grow_where_blocks_are_many_and_shrink_where_they_are_few(shape, is_larger):
+    rows, columns = tile_of(HOPPER.kernel(matmul(nothing, shape, tile=(64, 128))))
+    assert rows * columns >= 128 * 192 if is_larger else rows * columns <= 64 * 64
+
+
+def test_a_tile_that_no_sm_can_hold_is_cut_down():
+    @T.prim_func
+    def main(A: T.Tensor((256, 256), T.float16), B: T.Tensor((256, 256), T.float16), C: T.Tensor((256, 256))):
+        with T.Kernel(1, 2, threads=256) as (bx, by):
+            a, b = T.alloc_shared((128, 256), T.float16), T.alloc_shared((256, 256), T.float16)
+            total = T.alloc_fragment((128, 256), T.float32)
+            T.copy(A[by * 128, 0], a)
+            T.copy(B[0, bx * 256], b)
+            T.gemm(a, b, total, clear_accum=True)
+            T.copy(total, C[by * 128, bx * 256])
+
+    a, b = integers(256, 256), integers(256, 256, seed=1)
+    np.testing.assert_array_equal(Device("sm_86").compile(main, out_idx=-1)(a, b), product(a, b))
+
+
+@T.macro
+def count_threads(total, Extra, Out, bx, by):
+    T.atomic_add(Out[0], 1)
+
+
+@T.macro
+def name_threads(total, Extra, Out, bx, by):
+    Out[T.get_thread_binding()] = 1
+
+
+@pytest.mark.parametrize("epilogue", [count_threads, name_threads])
+def test_threads_that_are_seen_keep_their_number(epilogue):
+    program = matmul(epilogue, (T.dynamic("M"), 128, 32), tile=(128, 128))
+    with pytest.raises(tilewright.KernelError, match="keeps its tiles and threads"):
+        HOPPER.kernel(program, schedule="tiling threads=256")
+    a, b, out = integers(100, 32), integers(32, 128), np.zeros(2048, np.float32)
+    np.testing.assert_array_equal(HOPPER.compile(program, out_idx=-1)(a, b, out.copy(), out), product(a, b))
+    assert out.sum() == 128
