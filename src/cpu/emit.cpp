@@ -47,12 +47,17 @@ class KernelWriter {
   }
 
   std::string write() {
-    constexpr std::array<const char*, 3> kIndices = {"tw_block % tw_grid[0]", "tw_block / tw_grid[0] % tw_grid[1]",
-                                                     "tw_block / tw_grid[0] / tw_grid[1]"};
-    for (size_t d = 0; d < kIndices.size(); ++d) {
+    using Indices = std::array<const char*, 3>;
+    constexpr Indices kXFastest = {"tw_block % tw_grid[0]", "tw_block / tw_grid[0] % tw_grid[1]",
+                                   "tw_block / tw_grid[0] / tw_grid[1]"};
+    constexpr Indices kXOutermost = {"tw_block / tw_grid[2] / tw_grid[1]", "tw_block / tw_grid[2] % tw_grid[1]",
+                                     "tw_block % tw_grid[2]"};
+    const Indices& indices = kernel_.cooperative ? kXOutermost : kXFastest;
+    for (size_t d = 0; d < indices.size(); ++d) {
       const Expr& index = kernel_.block[d];
-      if (effects_.uses.contains(index)) add_parameter(c_type(index->type), index.get(), index->text, kIndices[d]);
+      if (effects_.uses.contains(index)) add_parameter(c_type(index->type), index.get(), index->text, indices[d]);
     }
+    if (kernel_.cooperative) text_ += "  " + comment("Blocks may depend on one another: run them in order.") + "\n";
     body(flat_.body);
     if (kernel_.shared_bytes > 0) {
       parameters_.emplace_back("char* restrict tw_workspace");
@@ -203,10 +208,12 @@ std::string without_masked_loads() {
                 join(std::span(kCompilerFlags).subspan(1), "\", \""));
 }
 
-FlatBody lower(const Function& function, const Kernel& kernel) {
-  const Facts facts = Scope::of(function, kernel).facts;
+FlatBody lower(const Function& function, Kernel& kernel) {
+  const Scope top = Scope::of(function, kernel);
   // Tiles first, as a copy between buffers of vectors must meet the same refusal as a load.
-  return flatten_accesses(split_vectors(expand_tile_ops(run_on_one_thread(kernel))), kernel, facts);
+  const Stmt body = split_vectors(expand_tile_ops(run_on_one_thread(kernel)));
+  kernel.cooperative = !has_independent_blocks(body, kernel, top);
+  return flatten_accesses(body, kernel, top.facts);
 }
 
 }  // namespace

@@ -8,7 +8,8 @@ namespace tw::cpu {
 
 /// Each kernel is an exported function of this type, whose symbol is its name in the plan: `<function>_kernel`, then
 /// `<function>_kernel_1` and so on. It runs the blocks from `first` up to `last`, counted with x fastest, and may be
-/// called from many threads at once for different blocks.
+/// called from many threads at once for different blocks. If the plan calls it `cooperative`, its blocks may depend
+/// on one another: they are then counted with z fastest, and must run in order.
 ///
 /// `args` holds the base address of each of the kernel's `buffer_args`, then the address of each of its `scalar_args`,
 /// stored in its own type. `workspace` is the calling thread's own: `shared_bytes` long, on 64 bytes, with any

@@ -1,7 +1,7 @@
 // The steps from a traced kernel to what `emit` prints, in order.
 #pragma once
 
-#include "arith/facts.h"
+#include "arith/scope.h"
 #include "ir/function.h"
 
 namespace tw::cpu {
@@ -15,6 +15,9 @@ Stmt split_vectors(const Stmt& body);
 
 /// Afterwards the only tile operation is Parallel, and the only extern calls are to the prelude.
 Stmt expand_tile_ops(const Stmt& body);
+
+/// Is it proved that no block of `body`, which has only scalar accesses, touches an element that another writes?
+bool has_independent_blocks(const Stmt& body, const Kernel& kernel, const Scope& top);
 
 struct FlatBody {
   Stmt body;

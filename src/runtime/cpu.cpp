@@ -50,13 +50,15 @@ class CpuExecutable final : public Executable {
     for (int slot : slots.scalar_slots) args.push_back(const_cast<int64_t*>(&frame.slots[slot].value));
 
     std::atomic<const char*> failure = nullptr;
-    parallel_ranges(grid[0] * grid[1] * grid[2], [&](int64_t first, int64_t last) {
+    const auto run_blocks = [&](int64_t first, int64_t last) {
       if (failure != nullptr) return;
       void* tiles = workspace(bytes);
       const char* message =
           tiles != nullptr ? entries_[index](args.data(), grid.data(), first, last, tiles) : "no memory for its tiles";
       if (message != nullptr) failure = message;
-    });
+    };
+    const int64_t blocks = grid[0] * grid[1] * grid[2];
+    plan().function().kernels[index].cooperative ? run_blocks(0, blocks) : parallel_ranges(blocks, run_blocks);
     if (failure != nullptr) throw CallError(format("kernel {} failed: {}", plan().function().name, failure.load()));
   }
 
