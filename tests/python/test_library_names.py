@@ -281,3 +281,20 @@ def test_the_gpu_writes_pinned_memory_in_place():
     assert y.tolist() == [0, 0, 0, *range(1, 34), 0]
     with pytest.raises(RuntimeError, match="not pinned"):
         kernel(x, torch.zeros(33))
+
+
+@pytest.mark.parametrize("layout", [make_gemm_fragment_8x8(), T.Layout((2, 4, 8), lambda i, j, k: (k, j, i))])
+def test_a_layout_is_drawn_to_a_file(tmp_path, layout):
+    tilelang.tools.plot_layout(layout, tmp_path / "new", "drawn", formats="svg")
+    assert (tmp_path / "new/drawn.svg").read_text() == layout.reshape((8, 8))._repr_svg_()
+    pytest.importorskip("matplotlib")
+    tilelang.tools.plot_layout(layout, tmp_path, formats="png", view="output")
+    assert (tmp_path / "layout.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_older_spellings_of_symbols_and_questions_about_dtypes():
+    n = tilelang.tvm.te.var("n")
+    assert T.Tensor((n,)).shape[0].same_as(n) and n.dtype == "int32"
+    T.validate_gemm_ab_dtypes("float8_e5m2", "float4_e2m1fn", allow_f8f6f4_mixed=True)
+    with pytest.raises(ValueError, match="float16, bfloat16"):
+        T.validate_gemm_ab_dtypes(T.float16, T.bfloat16, allow_f8f6f4_mixed=True)

@@ -29,22 +29,28 @@ def show(account: _core.Account, formats: Sequence[str]) -> None:
             if extension == "svg":
                 path.write_text(layout._repr_svg_(), encoding="utf-8")
             else:
-                _plot(layout, path)
+                plot_holders(layout.name, layout.shape, [copies[0] for copies in layout.holders], path)
 
 
-def _plot(layout: _core.Tile, path: Path) -> None:
+def plot_holders(name: str, shape: Sequence[int], holders: Sequence[tuple[int, int]], path: Path) -> None:
+    """`holders` has a thread and a register for each element."""
+    cells = [(thread, f"T{thread}\nR{slot}") for thread, slot in holders]
+    plot(f"{name}: the thread and register of each element", "thread", shape, cells, path)
+
+
+def plot(title: str, scale: str, shape: Sequence[int], cells: Sequence[tuple[int, str]], path: Path) -> None:
+    """Each cell has a number, which colours it, and a label."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         warnings.warn(f"{path} is not drawn: PNG and PDF need matplotlib", KernelWarning, stacklevel=2)
         return
-    rows, columns = layout.shape
-    first = [copies[0] for copies in layout.holders]
-    threads = [[thread for thread, _ in first[row * columns : (row + 1) * columns]] for row in range(rows)]
+    rows, columns = shape
+    numbers = [[number for number, _ in cells[row * columns : (row + 1) * columns]] for row in range(rows)]
     figure = Figure(figsize=(min(20, 3 + columns / 2), min(20, 2 + rows / 2)), layout="constrained")
-    axes = figure.add_subplot(title=f"{layout.name}: the thread and register of each element")
-    figure.colorbar(axes.imshow(threads, cmap="turbo", alpha=0.7, interpolation="nearest"), label="thread")
-    if len(first) <= _MOST_LABELLED_CELLS:
-        for index, (thread, slot) in enumerate(first):
-            axes.text(index % columns, index // columns, f"T{thread}\nR{slot}", ha="center", va="center", fontsize=7)
+    axes = figure.add_subplot(title=title)
+    figure.colorbar(axes.imshow(numbers, cmap="turbo", alpha=0.7, interpolation="nearest"), label=scale)
+    if len(cells) <= _MOST_LABELLED_CELLS:
+        for index, (_, label) in enumerate(cells):
+            axes.text(index % columns, index // columns, label, ha="center", va="center", fontsize=7)
     figure.savefig(path)

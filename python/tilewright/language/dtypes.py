@@ -26,19 +26,30 @@ def __getattr__(name: str) -> Any:
 
 
 def is_float4(value: Any) -> bool:
-    return dtype(value).startswith("float4")
+    return dtype(value).is_float4()
 
 
 def is_float4_e2m1fn(value: Any) -> bool:
-    return dtype(value).scalar == "float4_e2m1fn"
+    return dtype(value).is_float4_e2m1fn()
 
 
 def is_float4_e2m1_unpacked(value: Any) -> bool:
-    return dtype(value).scalar == "float4_e2m1_unpacked"
+    return dtype(value).is_float4_e2m1_unpacked()
 
 
 def is_f8f6f4_family(value: Any) -> bool:
     return dtype(value).startswith(("float8", "float6", "float4"))
+
+
+def validate_gemm_ab_dtypes(
+    a_dtype: Any, b_dtype: Any, *, a_in_tmem: bool = False, allow_f8f6f4_mixed: bool = False
+) -> None:
+    """Raises ValueError for factors that TileLang's T.gemm cannot mix."""
+    may_mix = a_in_tmem or (allow_f8f6f4_mixed and is_f8f6f4_family(a_dtype) and is_f8f6f4_family(b_dtype))
+    if dtype(a_dtype) is not dtype(b_dtype) and not may_mix:
+        raise ValueError(
+            f"the factors of a product can differ only among 8-, 6- and 4-bit floats: {a_dtype}, {b_dtype}"
+        )
 
 
 __all__ = [
@@ -50,5 +61,6 @@ __all__ = [
     "is_float4",
     "is_float4_e2m1_unpacked",
     "is_float4_e2m1fn",
+    "validate_gemm_ab_dtypes",
     *NAMES,
 ]

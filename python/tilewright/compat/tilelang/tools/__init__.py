@@ -1,1 +1,2 @@
 from tilewright.tools.analyzer import *
+from tilewright.tools.plots import *
