@@ -1,4 +1,4 @@
-"""Memory: at the peak of a compilation, after a million launches, and after a thousand dropped kernels. The peer of each row is its budget."""
+"""Memory: at the peak of a compilation, and after many launches or kernels. The peer of each row is its budget."""
 
 import gc
 import itertools

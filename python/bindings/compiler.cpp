@@ -85,14 +85,22 @@ nb::list list_assumptions(const Function& lowered) {
   return all;
 }
 
-/// Unlike `written_params`, it leaves out a tensor that might be written only because extern code has its address.
+/// Unlike `written_params`, it leaves out a tensor that might be written only because its address is taken.
 std::vector<bool> stored_params(const Function& traced) {
   Stmts bodies;
   for (const Kernel& kernel : traced.kernels) bodies.push_back(kernel.body);
   const Stmt body = seq(bodies);
   BufferSet stored = effects_of(body).writes;
-  for (const Buffer& escaping : escaping_buffers(body)) stored.erase(escaping);
-  walk_each<Store>(body, [&](const Stmt&, const Store& store) { stored.insert(storage_of(store.target->buffer)); });
+  BufferSet lent, surely;
+  walk_exprs(body, [&](const Expr& e) {
+    if (e->op == Op::Address && e->access == Access::ReadWrite) lent.insert(storage_of(e->buffer));
+    if (is_atomic(e->op) && e->args[0]->op == Op::Address && writes(e->args[0]->access)) {
+      surely.insert(storage_of(e->args[0]->buffer));
+    }
+  });
+  walk_each<Store>(body, [&](const Stmt&, const Store& store) { surely.insert(storage_of(store.target->buffer)); });
+  walk_each<TileAtomic>(body, [&](const Stmt&, const TileAtomic& op) { surely.insert(storage_of(op.to.buffer())); });
+  std::erase_if(stored, [&](const Buffer& buffer) { return lent.contains(buffer) && !surely.contains(buffer); });
   std::vector<bool> flags;
   for (const Param& param : traced.params) flags.push_back(param.tensor && stored.contains(param.tensor));
   return flags;
