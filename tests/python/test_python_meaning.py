@@ -331,7 +331,7 @@ def ranges_near_the_ends_of_int32(A, Out):
 def indices_that_are_negative_by_their_form(A, Out):
     for i in range(2):
         back = -2 * i - 1
-        Out[i], Out[2 + i], Out[-(i + 1)] = A[-1 - i], A[back], A[-3]
+        Out[i], Out[2 + i], Out[-(i + 1)] = A[-1 - i], A[back], A[-3] + A[~i]
     for i in range(-1, -3, -1):
         Out[6 + i] = A[i]
 
@@ -443,6 +443,22 @@ def test_a_carried_name_holds_values_of_either_sign(anywhere):
                 Y[i] = chosen
 
     assert anywhere(main)(np.array([1, 2**32 - 2], np.uint32)).tolist() == [-1, 2**32 - 2]
+
+
+def test_carried_python_floats_keep_their_digits_for_a_float64(anywhere):
+    @T.prim_func
+    def main(X: T.Tensor((1,), T.int32), n: T.int32, Y: T.Tensor((3,), T.float64)):
+        with T.Kernel(1, threads=1):
+            by_memory = by_parameter = decay = 0.1
+            if X[0] > 0:
+                by_memory = 0.3
+            if n > 0:
+                by_parameter = 0.7
+            for _ in range(n):
+                decay *= 0.9
+            Y[0], Y[1], Y[2] = by_memory, by_parameter, decay
+
+    assert anywhere(main)(np.ones(1, np.int32), 2).tolist() == [0.3, 0.7, 0.1 * 0.9 * 0.9]
 
 
 def test_an_unsigned_range_has_an_unsigned_index(anywhere):

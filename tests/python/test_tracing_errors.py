@@ -165,6 +165,18 @@ def test_memory_cannot_be_touched_between_kernels():
                 A[1] = 2
 
 
+def test_a_name_cannot_be_carried_between_launches():
+    with pytest.raises(NotImplementedError, match="`width` would carry a value from one launch to the next"):
+
+        @T.prim_func
+        def main(A: T.Tensor((4,))):
+            width = 1
+            for stage in range(4):
+                with T.Kernel(1):
+                    A[stage] = width
+                width *= 2
+
+
 def test_a_constant_must_be_a_dimension_of_its_own():
     def doubled(A):
         n = T.const("n")

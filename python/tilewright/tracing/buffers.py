@@ -251,8 +251,10 @@ def _is_negative(value: Any) -> bool:
     index = as_index(value)
     if isinstance(index, int):
         return index < 0 and type(value) is not Folded
-    facts = state.facts()
-    return facts.upper_bound(index.node) < 0 and _only_subtracts(facts.expand(index.node))
+    facts, node = state.facts(), index.node
+    if node.op == "bit_not" and not index.dtype.is_unsigned:
+        node = (-1 - wrap(node.args[0])).node
+    return facts.upper_bound(node) < 0 and _only_subtracts(facts.expand(node))
 
 
 def _read(part: Element | Region) -> Any:

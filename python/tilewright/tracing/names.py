@@ -17,7 +17,17 @@ from tilewright._core import ir
 from tilewright.errors import KernelError, UnsupportedError
 from tilewright.tracing.buffers import Buffer, Cell, Element
 from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, INT64, UINT32, UINT64, dtype
-from tilewright.tracing.expressions import Expr, Literal, Var, as_expr, convert, is_device_value, is_scalar, select
+from tilewright.tracing.expressions import (
+    Digits,
+    Expr,
+    Literal,
+    Var,
+    as_expr,
+    convert,
+    is_device_value,
+    is_scalar,
+    select,
+)
 from tilewright.tracing.snapshots import Container, Contents, values_of
 from tilewright.tracing.state import Block, BlockKind, Trace
 
@@ -57,6 +67,25 @@ _LOST = Binding(None, None, 0)  # On a path: the name has a value there that not
 class _Join:
     scope: Scope
     paths: list[Binding | None]  #: None where the name has no value.
+
+
+@dataclasses.dataclass
+class Carrier:
+    """What the cell of a carried name must be."""
+
+    kind: dtype
+    digits: Digits | None  #: While it holds only Python's floats, which are float32 unless they meet a float64.
+
+    def stand_in(self, name: str) -> Var:
+        var = Var(name, self.kind)
+        var.digits = self.digits
+        return var
+
+    def widen(self) -> bool:
+        if self.digits is None or not self.digits.is_needed:
+            return False
+        self.kind, self.digits = FLOAT64, None
+        return True
 
 
 class Names:
@@ -118,6 +147,7 @@ class Scope:
         self._site = self._trace.site()
         self._line = self._trace.frames[-1].f_lineno
         self._first_var = Var("first").node.id  # Older variables are bound outside.
+        self._kernels = len(self._trace.kernels)
         self._blocks: Sequence[Block] = ()
         self._kinds: set[BlockKind] = set()
         self._own: Sequence[str] = ()
@@ -132,9 +162,8 @@ class Scope:
         ]
         names.clock += 1
         self._start = names.clock
-        self._cells = {
-            key: self._allocate(key, kind) for key, kind in self._trace.findings.carried.get(self._site, {}).items()
-        }
+        self._carriers = self._trace.findings.carried.get(self._site, {})
+        self._cells = {key: self._allocate(key, carrier.kind) for key, carrier in list(self._carriers.items())}
 
     # The steps of a scope, in order.
 
@@ -223,22 +252,26 @@ class Scope:
     def _load(self, keys: Iterable[Any]) -> None:
         for key in keys:
             value = self._trace.snapshot(_name_in(key), self._cells[key])
+            assert isinstance(value, Var)
+            value.digits = self._carriers[key].digits
             if isinstance(key, str):
                 self._names.bindings[key] = Binding(value, self._trace.blocks[-1], self._line)
             else:
                 self._container_of(key)[key[-1]] = value
 
-    def _carry(self, key: Hashable, values: Sequence[Any], line: int = 0) -> dtype:
+    def _carry(self, key: Hashable, values: Sequence[Any], line: int = 0) -> Carrier:
         """Asks for a cell that can hold each of `values`."""
-        cells = self._trace.findings.carried.setdefault(self._site, {})
-        known = cells.get(key)
-        kind = common_dtype([*values, Var("carried", known)] if known else values)
+        carriers = self._trace.findings.carried.setdefault(self._site, {})
+        known = carriers.get(key)
+        every = [*values, known.stand_in("carried")] if known else values
+        kind = common_dtype(every)
         if kind is None:
             raise self._conflict(_name_in(key), values, line)
-        if kind is not known:
-            cells[key] = kind
+        is_weak = kind is FLOAT32 and _are_weak(every)
+        if known is None or (kind, is_weak) != (known.kind, known.digits is not None):
+            carriers[key] = Carrier(kind, Digits(Var("digits", FLOAT64).node) if is_weak else None)
             self._trace.is_provisional = True
-        return kind
+        return carriers[key]
 
     # Joins.
 
@@ -263,9 +296,10 @@ class Scope:
         result.select_depth = 1 + max(path.select_depth for path in bound)
         operands = [self._condition, *values]
         if result.select_depth <= _LONGEST_SELECT_CHAIN and all(map(self._is_outer, operands)):
-            result.value = select(self._condition, *(convert(value, kind) for value in values))
+            arms = values if kind is FLOAT32 and _are_weak(values) else [convert(value, kind) for value in values]
+            result.value = select(self._condition, *arms)
         else:
-            result.value = Var(name, self._carry(name, values))  # A stand-in: the next trace has the cell.
+            result.value = self._carry(name, values).stand_in(name)  # The next trace has the cell.
 
     def _feed_back(self, name: str, last: Binding | None) -> None:
         """If the body has read what `name` held as it began, the next iteration must read `last` instead."""
@@ -280,6 +314,11 @@ class Scope:
             return
         if BlockKind.PARALLEL in self._kinds:
             raise self._dependent(name, last.line)
+        if self._trace.launch is None and len(self._trace.kernels) > self._kernels:
+            raise UnsupportedError(
+                f"`{name}` would carry a value from one launch to the next",
+                "compute it from the loop's index, or loop over a list to unroll the launches",
+            )
         self._carry(name, values, last.line)
 
     def _compare_items(self, name: str, ordinal: int, container: Container, copy: Container) -> None:
@@ -395,6 +434,10 @@ def common_dtype(values: Sequence[Any]) -> dtype | None:
     if all(kind.is_unsigned or kind is BOOL for kind in kinds):
         return max(kinds - {BOOL}, key=lambda kind: kind.bits)
     return None if UINT64 in kinds else INT64 if kinds & {INT64, UINT32} else INT32
+
+
+def _are_weak(values: Sequence[Any]) -> bool:
+    return all(as_expr(value).digits or not as_expr(value).dtype.is_float for value in values)
 
 
 def _fits(number: int, kind: dtype) -> bool:

@@ -226,6 +226,7 @@ def _traced(
         except Exception:
             if not trace.is_provisional:  # Otherwise, a stand-in may be to blame.
                 raise
+        trace.is_provisional |= findings.widen_carriers()
         if trace.has_deferred_reads and not (trace.is_provisional or trace.kernels or findings.has_no_kernel):
             findings.has_no_kernel = True
         elif not trace.is_provisional:

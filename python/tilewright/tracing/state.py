@@ -30,7 +30,7 @@ from tilewright.tracing.expressions import (
 
 if TYPE_CHECKING:
     from tilewright.tracing.buffers import Buffer, Element
-    from tilewright.tracing.dtypes import dtype
+    from tilewright.tracing.names import Carrier
     from tilewright.tracing.parameters import TensorParameter
 
 #: A statement, or a way to make it once its buffer has been given the author's name.
@@ -97,10 +97,14 @@ class Findings:
     """What a trace learns too late for itself, and the next trace of the program knows from the start."""
 
     #: For each device branch or loop, the names and items that it carries in cells. See names.py.
-    carried: dict[Hashable, dict[Hashable, dtype]] = field(default_factory=dict)
+    carried: dict[Hashable, dict[Hashable, Carrier]] = field(default_factory=dict)
     #: The lines that call a plain function that stores. No hook sees what that keeps, so every read is made at once.
     eager_lines: set[tuple[int, ...]] = field(default_factory=set)
     has_no_kernel: bool = False
+
+    def widen_carriers(self) -> bool:
+        """Gives float64 to each cell of Python floats whose value has met a float64. Were there any?"""
+        return sum(carrier.widen() for cells in self.carried.values() for carrier in cells.values()) > 0
 
 
 class FirstKernelReached(BaseException):
