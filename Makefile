@@ -41,6 +41,8 @@ lint: $(BUILD)/tests.done $(VENV)/lint.done
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-cache
+	$(VENV)/bin/python tools/check_layers.py
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
 

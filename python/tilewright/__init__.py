@@ -6,16 +6,19 @@ Programs import it as `tilelang`. This package has the main entry points, and wh
 import importlib
 from typing import TYPE_CHECKING
 
-from tilewright.alias import activate
+from tilewright import _wiring
 from tilewright.compilation import JITImpl, JITKernel, compile, jit, lower, par_compile
 from tilewright.compilation.hooks import Compilation, CompileForbidden, forbid_compiling, on_compile
+from tilewright.compilation.pass_configs import PassConfigKey
 from tilewright.env import disable_cache, enable_cache, is_cache_enabled
 from tilewright.errors import InternalError, KernelError, KernelWarning, SimulationError, UnsupportedError
 from tilewright.log import set_log_level
-from tilewright.pass_configs import PassConfigKey
 from tilewright.simulation import simulate
 from tilewright.target import Target
+from tilewright.upstream.alias import activate
 from tilewright.version import __version__
+
+_wiring.install()
 
 __all__ = [
     "Compilation",

@@ -10,9 +10,10 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from tilewright import alias, cache, simulation, target
+from tilewright import cache, simulation, target
 from tilewright.compilation.kernel import write_text
 from tilewright.errors import KernelError
+from tilewright.upstream import alias
 from tilewright.version import __version__
 
 

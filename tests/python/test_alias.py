@@ -13,8 +13,9 @@ import pytest
 import tilelang
 import tilelang.language as T
 import tilewright
-from tilewright import UnsupportedError, _core, alias, cli
+from tilewright import UnsupportedError, _core, cli
 from tilewright.toolchain import nvrtc
+from tilewright.upstream import alias
 
 
 def python(*args, **options):

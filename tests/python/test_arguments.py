@@ -14,7 +14,7 @@ import tilewright
 from tilewright import KernelError, KernelWarning
 
 PACKAGE = Path(tilewright.__file__).parent
-PUBLIC = ["language/*.py", "compilation/*.py", "autotuner/*.py", "profiler/*.py", "cuda/**/*.py", "layout.py"]
+PUBLIC = ["language/**/*.py", "compilation/*.py", "autotuner/*.py", "profiler/*.py", "layout.py"]
 HOPPER = Device("sm_90a")
 NO_BARRIERS = {"tl.disable_thread_storage_sync": True}
 #: Thread t has element 127 - t, which no layout of the compiler's own would give it.

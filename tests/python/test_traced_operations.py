@@ -8,7 +8,7 @@ from number_formats import small_integers
 
 import tilewright
 import tilewright.language as T
-from tilewright.cuda.intrinsics import TensorCoreIntrinEmitter, get_swizzle_layout
+from tilewright.language.intrinsics import TensorCoreIntrinEmitter, get_swizzle_layout
 from tilewright.layout import make_swizzled_layout
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tilewright import frameworks, target
+from tilewright import extensions, frameworks, target
 from tilewright.autotuner.inputs import get_autotune_inputs, outline, set_autotune_inputs
 from tilewright.autotuner.search import AutotuneResult, Candidate, Config, Search
 from tilewright.autotuner.trial import Trial
@@ -46,9 +46,7 @@ class AutoTuneImpl(MayBeMethod):
         if kwargs.pop("__return_kernel", False):
             return self.compile(*args, **kwargs)
         if frameworks.is_read_by_dynamo() or frameworks.is_exporting():
-            from tilewright.torch import tracers
-
-            return tracers.call_function(self, args, kwargs)
+            return extensions.torch_tracers().call_function(self, args, kwargs)
         options = self.jit_impl._binder.take_options(kwargs) if self.jit_impl._runtime_params() else {}
         arguments = self._by_name(args, kwargs)
         winner = self._winner(arguments, args, kwargs)

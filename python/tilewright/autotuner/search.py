@@ -234,10 +234,14 @@ class Search:
     def _inputs_for(self, profiler: Profiler) -> Sequence[Any]:
         if self._inputs is not None:
             return self._inputs
-        params, supply = profiler._get_params(), self._trial.supply_prog
-        if repr(params) not in self._supplied or not self._trial.cache_input_tensors:
-            self._supplied = {repr(params): supply(params) if supply else profiler._get_inputs()}
-        return self._supplied[repr(params)]
+        params = repr(profiler._get_params())
+        if params not in self._supplied or not self._trial.cache_input_tensors:
+            self._supplied = {params: self._new_inputs(profiler)}
+        return self._supplied[params]
+
+    def _new_inputs(self, profiler: Profiler) -> Sequence[Any]:
+        supply = self._trial.supply_prog
+        return supply(profiler._get_params()) if supply else profiler._get_inputs()
 
     def _try(self, profiler: Profiler, inputs: Sequence[Any], record: Record) -> float:
         trial, kernel = self._trial, profiler.func
@@ -252,7 +256,9 @@ class Search:
         bench = functools.partial(profiler.do_bench, input_tensors=inputs, backend=trial.backend)
         with restored(kernel, inputs):
             if trial.ref_prog is not None and record.ref_latency is None:
-                record.ref_latency = bench(trial.ref_prog, trial.warmup, trial.rep)
+                # On inputs of its own where they can be had, as it may write to more of them than the kernel does.
+                own = self._new_inputs(profiler) if self._inputs is None else inputs
+                record.ref_latency = bench(trial.ref_prog, trial.warmup, trial.rep, input_tensors=own)
             if trial.early_stop and record.latencies:
                 glance = bench(n_warmup=1, n_repeat=3, return_mode="min")
                 if glance > trial.early_stop_factor * min(record.latencies.values()):

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from tilewright import _core, frameworks
+from tilewright import _core, extensions, frameworks
 from tilewright import target as targets
 from tilewright.compilation import eager, functions, memo
 from tilewright.compilation.kernel import FilePath, JITKernel, is_for_host, write_text
@@ -29,12 +29,6 @@ if TYPE_CHECKING:
 
 _launch = eager.Shortcut.launch  # Quicker to find here than as a method.
 _hold = _core.guards_hold
-
-
-def _tracers() -> Any:
-    from tilewright.torch import tracers
-
-    return tracers
 
 
 class JITImpl(MayBeMethod):
@@ -71,7 +65,7 @@ class JITImpl(MayBeMethod):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_read_by_dynamo():
-            return _tracers().call_function(self, args, kwargs)
+            return extensions.torch_tracers().call_function(self, args, kwargs)
         form = (entered_targets(), len(args), *kwargs) if kwargs else (entered_targets(), len(args))
         known = self._memo
         if known.guards and not _hold(known.guards):
@@ -98,7 +92,7 @@ class JITImpl(MayBeMethod):
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, which are as for `get_tir`. Nothing is launched."""
         if is_read_by_dynamo():
-            return _tracers().compile_function(self, args, kwargs)
+            return extensions.torch_tracers().compile_function(self, args, kwargs)
         traced = self._settle_mode(args, kwargs)
         if self.mode == "lazy":
             family, objects = self._factory_family(args, kwargs)
@@ -210,7 +204,7 @@ class JITImpl(MayBeMethod):
         except (KeyError, TypeError):
             pass
         if frameworks.is_exporting():
-            return _tracers().compile_function(self, args, kwargs)
+            return extensions.torch_tracers().compile_function(self, args, kwargs)
         kernel = self._recalled(self._factory_family(args, kwargs)[0], ()) or self.compile(*args, **kwargs)
         if all(map(memo.is_plain, values)) and not self._is_verbose():
             self._memo.factory_calls[key] = kernel
@@ -219,7 +213,7 @@ class JITImpl(MayBeMethod):
     def _call_slowly(self, form: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Whatever has to be compiled goes through `compile`, which servers wrap to watch it."""
         if frameworks.is_exporting():
-            return _tracers().call_function(self, args, kwargs)
+            return extensions.torch_tracers().call_function(self, args, kwargs)
         options = {} if self._is_factory else self._binder.take_options(kwargs)
         kernel = self.compile(*args, **kwargs) if self.mode == "auto" else None
         if self.mode == "lazy":

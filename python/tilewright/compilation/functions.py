@@ -13,9 +13,9 @@ from tilewright.compilation.build import edited, lower_afresh
 from tilewright.compilation.kernel import JITKernel
 from tilewright.compilation.parallel import in_parallel
 from tilewright.compilation.params import KernelParam, params_of
+from tilewright.compilation.pass_configs import PassConfigKey
 from tilewright.compilation.settings import Settings
 from tilewright.compilation.variants import Variant
-from tilewright.pass_configs import PassConfigKey
 from tilewright.tracing import PrimFunc
 
 

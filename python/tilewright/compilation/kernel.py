@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tilewright import _core, frameworks, simulation
+from tilewright import _core, extensions, frameworks, simulation
 from tilewright import target as targets
 from tilewright.compilation import ahead
 from tilewright.compilation.adapter import BaseKernelAdapter
@@ -47,8 +47,7 @@ is_for_host = contextvars.ContextVar("is_for_host", default=False)
 
 
 def _call_in_dynamo(kernel: JITKernel, *inputs: Any, **options: Any) -> Any:
-    from tilewright.torch import tracers
-
+    tracers = extensions.torch_tracers()
     if options:
         return tracers.call_unread(kernel, inputs, options)
     return tracers.call(kernel._handle, list(inputs))
@@ -195,9 +194,7 @@ class JITKernel(_core.Launcher):
 
     def explain(self) -> Explanation:
         """What the compiler did with each line, and why it did not do better. Print it, or show it in a notebook."""
-        from tilewright.explain import Explanation
-
-        return Explanation(self.prim_func, self._build, Variant(self._arch()))
+        return extensions.explain().Explanation(self.prim_func, self._build, Variant(self._arch()))
 
     def show_source(self, which: str = "kernel") -> None:
         if which not in ("kernel", "host", "both"):
@@ -237,11 +234,10 @@ class JITKernel(_core.Launcher):
         raise UnsupportedError("a kernel cannot be exported as a library", "use kernel.export, which writes C")
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
-        from tilewright.profiler import Profiler, TensorSupplyType
-
         for watcher in watchers:
             watcher.launching(self)
-        return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
+        profiler = extensions.profiler()
+        return profiler.Profiler(self, tensor_supply_type or profiler.TensorSupplyType.Auto)
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         return self.get_profiler().run_once(func)

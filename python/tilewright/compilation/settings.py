@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tilewright.compilation import callbacks
+from tilewright.compilation.pass_configs import PassConfigKey as Key
 from tilewright.env import env
 from tilewright.errors import KernelWarning, UnsupportedError
-from tilewright.pass_configs import PassConfigKey as Key
 from tilewright.toolchain import flags as nvcc_flags
 from tilewright.tracing import PrimFunc
 

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tilewright import extensions
 from tilewright.frameworks._arrays import is_from
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -58,9 +59,6 @@ def record(kernel: Any, inputs: tuple[Any, ...]) -> Any:
     """Puts a call into the program that is being traced."""
     fakes = [position for position, value in enumerate(inputs) if _is_fake(value)]
     if not fakes:
-        from tilewright import jax
-
-        return jax.record(kernel, inputs)
-    from tilewright.torch import tracers
-
+        return extensions.jax().record(kernel, inputs)
+    tracers = extensions.torch_tracers()
     return tracers.call(kernel._handle, inputs) if is_exporting() else tracers.refuse(kernel, fakes[0])

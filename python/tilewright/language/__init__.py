@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tilewright.cuda import intrinsics
 from tilewright.language import (
     _allocation,
     _annotations,
@@ -31,6 +30,7 @@ from tilewright.language import (
     _words,
     dtypes,
     fp8,
+    intrinsics,
 )
 from tilewright.layout import Fragment, Layout, PartialFragment
 from tilewright.tracing import PrimFunc, Var

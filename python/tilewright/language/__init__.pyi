@@ -2,7 +2,6 @@
 # ruff: noqa: F403
 from typing import Any
 
-from tilewright.cuda.intrinsics import *
 from tilewright.language import dtypes as dtypes
 from tilewright.language import fp8 as fp8
 from tilewright.language._allocation import *
@@ -30,6 +29,7 @@ from tilewright.language._statements import *
 from tilewright.language._tensors import *
 from tilewright.language._warps import *
 from tilewright.language._words import *
+from tilewright.language.intrinsics import *
 from tilewright.layout import Fragment as Fragment
 from tilewright.layout import Layout as Layout
 from tilewright.layout import PartialFragment as PartialFragment

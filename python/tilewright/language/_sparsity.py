@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright._core import ir
-from tilewright.cuda.intrinsics.sparse import BITS_PER_GROUP, get_e_factor, group_of
 from tilewright.errors import KernelValueError
 from tilewright.language._allocation import allocate
 from tilewright.language._copies import assign_each
 from tilewright.language._options import options_of
 from tilewright.language._products import GemmWarpPolicy, gemm, matrix_of
+from tilewright.language.intrinsics.sparse import BITS_PER_GROUP, get_e_factor, group_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, Region, as_region, provably, show_shape
 from tilewright.tracing.expressions import Expr, Var, convert, select

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.compilation import KernelParam
 from tilewright.devices import get_current_device
+from tilewright.tracing import dtype as DataType
 
 _GIVE_INPUTS = "give a profiler input_tensors, or the autotuner supply_prog or `with set_autotune_inputs(...)`"
 
@@ -30,6 +31,7 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
 def invent(kind: TensorSupplyType, param: KernelParam, device: Any = None) -> Any:
     import torch
 
+    param = KernelParam(DataType(param.dtype), list(param.shape), getattr(param, "name", ""))  # It may be a stand-in.
     if param.is_scalar():
         raise ValueError(f"no value can be invented for the scalar or pointer `{param.name}`: {_GIVE_INPUTS}")
     if not all(isinstance(extent, int) for extent in param.shape):

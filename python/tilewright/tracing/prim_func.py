@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import Any, NoReturn
 
+from tilewright import extensions
 from tilewright._core import ir
 from tilewright.tracing.buffers import Buffer
 from tilewright.tracing.expressions import Var
@@ -59,14 +60,10 @@ class PrimFunc:
     @functools.cached_property
     def body(self) -> Any:
         """The program as a tree of `tvm.tirx`'s statements."""
-        from tilewright.tvm._reading import read_program
-
-        return read_program(self)
+        return extensions.tvm_view().read_program(self)
 
     def with_body(self, new_body: Any, span: Any = None) -> PrimFunc:
-        from tilewright.tvm._building import build_program
-
-        return build_program(self.params, new_body, self.buffer_map, self.attrs)
+        return extensions.tvm_view().build_program(self.params, new_body, self.buffer_map, self.attrs)
 
     def for_cpu(self) -> PrimFunc:
         """The program as written for the `c` target, where `threads` defaults to 1 rather than 128."""

@@ -3,7 +3,7 @@
 import sys as _sys
 
 import tilewright as __tilewright__
-from tilewright.unsupported import install as _install
+from tilewright.upstream.unsupported import install as _install
 
 tvm = _install(_sys.modules[__name__])
 
@@ -17,7 +17,7 @@ from tilewright.language import dtypes
 from tilewright.layout import Fragment, Layout
 from tilewright.profiler import Profiler, TensorSupplyType
 from tilewright.tracing import dtype as DataType
-from tilewright.utils import cdiv, deprecated, next_power_of_2
+from tilewright.upstream.utils import cdiv, deprecated, next_power_of_2
 
 __version__ = f"0.1.15+tilewright.{__tilewright__.__version__}"
 

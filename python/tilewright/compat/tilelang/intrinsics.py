@@ -1,1 +1,1 @@
-from tilewright.cuda.intrinsics import *
+from tilewright.language.intrinsics import *

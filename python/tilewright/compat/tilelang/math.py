@@ -1,1 +1,1 @@
-from tilewright.utils import cdiv, next_power_of_2
+from tilewright.upstream.utils import cdiv, next_power_of_2

@@ -1,1 +1,1 @@
-from tilewright.quantize import *
+from tilewright.upstream.quantize import *

@@ -1,4 +1,4 @@
-from tilewright.capabilities import (
+from tilewright.upstream.capabilities import (
     get_target_arch,
     get_target_compute_version,
     have_bf16,

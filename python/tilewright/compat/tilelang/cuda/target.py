@@ -1,4 +1,4 @@
-from tilewright.capabilities import (
+from tilewright.upstream.capabilities import (
     check_cuda_availability,
     target_has_async_copy,
     target_has_bulk_copy,

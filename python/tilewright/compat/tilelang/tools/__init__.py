@@ -1,2 +1,2 @@
-from tilewright.tools.analyzer import *
-from tilewright.tools.plots import *
+from tilewright.upstream.tools.analyzer import *
+from tilewright.upstream.tools.plots import *

@@ -1,6 +1,6 @@
 import sys
 
-from tilewright.tools.compile_only import *
+from tilewright.upstream.tools.compile_only import *
 
 if __name__ == "__main__":
     sys.exit(main())

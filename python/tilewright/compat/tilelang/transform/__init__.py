@@ -1,2 +1,2 @@
-from tilewright.pass_configs import PassConfigKey
-from tilewright.utils import simplify_prim_func
+from tilewright.compilation.pass_configs import PassConfigKey
+from tilewright.upstream.utils import simplify_prim_func

@@ -1,1 +1,1 @@
-from tilewright.pass_configs import PassConfigKey
+from tilewright.compilation.pass_configs import PassConfigKey

@@ -1,1 +1,1 @@
-from tilewright.utils import apply_simplify, simplify_prim_func
+from tilewright.upstream.utils import apply_simplify, simplify_prim_func

@@ -1,4 +1,4 @@
-from tilewright.utils import (
+from tilewright.upstream.utils import (
     get_prim_func_name,
     is_fragment,
     is_global,

@@ -1,3 +1,3 @@
 from tilewright.profiler import TensorSupplyType, get_tensor_supply
 from tilewright.testing import torch_assert_close
-from tilewright.utils import fp8_remove_negative_zeros_, is_float8_dtype
+from tilewright.upstream.utils import fp8_remove_negative_zeros_, is_float8_dtype

@@ -1,1 +1,1 @@
-from tilewright.cuda.intrinsics.sparse import *
+from tilewright.language.intrinsics.sparse import *

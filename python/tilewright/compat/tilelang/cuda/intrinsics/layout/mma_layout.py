@@ -1,1 +1,1 @@
-from tilewright.cuda.intrinsics import get_swizzle_layout, make_mma_swizzle_layout
+from tilewright.language.intrinsics import get_swizzle_layout, make_mma_swizzle_layout

@@ -1,1 +1,1 @@
-from tilewright.cuda.intrinsics import get_ldmatrix_offset, get_mma_micro_size, mma_store_index_map
+from tilewright.language.intrinsics import get_ldmatrix_offset, get_mma_micro_size, mma_store_index_map

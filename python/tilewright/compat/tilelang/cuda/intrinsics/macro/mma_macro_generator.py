@@ -1,1 +1,1 @@
-from tilewright.cuda.intrinsics import INT4TensorCoreIntrinEmitter, TensorCoreIntrinEmitter
+from tilewright.language.intrinsics import INT4TensorCoreIntrinEmitter, TensorCoreIntrinEmitter

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilewright._core import ir
-from tilewright.cuda.intrinsics.lanes import mma_store_index_map
 from tilewright.errors import KernelValueError, UnsupportedError
+from tilewright.language.intrinsics.lanes import mma_store_index_map
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, as_element, flatten, provably
 from tilewright.tracing.expressions import Expr, as_dtype

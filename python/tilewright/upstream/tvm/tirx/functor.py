@@ -1,6 +1,6 @@
 """Visitors and mutators with a method for each class of node."""
 
-from tilewright.tvm._functors import PyStmtExprMutator, PyStmtExprVisitor
+from tilewright.upstream.tvm._functors import PyStmtExprMutator, PyStmtExprVisitor
 
 __all__ = ["PyStmtExprMutator", "PyStmtExprVisitor", "mutator", "visitor"]
 

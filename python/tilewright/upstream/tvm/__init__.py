@@ -10,6 +10,6 @@ __all__ = ["DataType", "IRModule", "arith", "ir", "target", "testing", "tir", "t
 def __getattr__(name: str) -> Any:
     if name != "IRModule":
         raise AttributeError(name)
-    from tilewright.tvm._programs import IRModule
+    from tilewright.upstream.tvm._programs import IRModule
 
     return IRModule

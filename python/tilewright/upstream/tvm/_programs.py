@@ -8,9 +8,9 @@ from typing import Any
 
 from tilewright import tracing
 from tilewright.errors import KernelTypeError
-from tilewright.tvm._building import build_program
-from tilewright.tvm._functors import rewriting
-from tilewright.tvm._statements import Stmt
+from tilewright.upstream.tvm._building import build_program
+from tilewright.upstream.tvm._functors import rewriting
+from tilewright.upstream.tvm._statements import Stmt
 
 
 class _AnyProgram(type):

@@ -13,10 +13,10 @@ from tilewright.tracing.buffers import Buffer
 from tilewright.tracing.dtypes import HANDLE
 from tilewright.tracing.expressions import Expr, Var, convert, node_of, nodes_of, require_int, static_int
 from tilewright.tracing.prim_func import NAME, PrimFunc
-from tilewright.tvm import _reading as names
-from tilewright.tvm import _tile_ops
-from tilewright.tvm._expressions import Call, StringImm, Sub
-from tilewright.tvm._statements import (
+from tilewright.upstream.tvm import _reading as names
+from tilewright.upstream.tvm import _tile_ops
+from tilewright.upstream.tvm._expressions import Call, StringImm, Sub
+from tilewright.upstream.tvm._statements import (
     AllocBuffer,
     AssertStmt,
     AttrStmt,

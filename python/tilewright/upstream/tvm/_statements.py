@@ -11,7 +11,7 @@ from tilewright.errors import KernelTypeError
 from tilewright.tracing.buffers import Buffer, Span
 from tilewright.tracing.expressions import Expr, Var, as_index
 from tilewright.tracing.state import Operation
-from tilewright.tvm._expressions import remember, shown
+from tilewright.upstream.tvm._expressions import remember, shown
 
 
 class ForKind(enum.IntEnum):
@@ -72,7 +72,7 @@ def as_stmt(value: Any) -> Stmt:
     if isinstance(value, Stmt):
         return value
     if isinstance(value, Operation):
-        from tilewright.tvm._reading import read_operation
+        from tilewright.upstream.tvm._reading import read_operation
 
         return read_operation(value)
     raise KernelTypeError(f"a statement is needed here, but got `{value}`", "put an expression in an Evaluate")

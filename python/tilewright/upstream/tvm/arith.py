@@ -7,7 +7,7 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.tracing.buffers import Span
 from tilewright.tracing.expressions import Expr, Var, as_condition, convert, node_of
-from tilewright.tvm._expressions import view
+from tilewright.upstream.tvm._expressions import view
 
 __all__ = ["Analyzer"]
 

@@ -14,7 +14,7 @@ from tilewright.tracing import Expr as PrimExpr
 from tilewright.tracing.buffers import Element as BufferLoad
 from tilewright.tracing.buffers import Region as BufferRegion
 from tilewright.tracing.expressions import FloatImm, IntImm, as_expr, convert
-from tilewright.tvm._expressions import (
+from tilewright.upstream.tvm._expressions import (
     EQ,
     GE,
     GT,
@@ -39,9 +39,9 @@ from tilewright.tvm._expressions import (
     Sub,
     remember,
 )
-from tilewright.tvm._functors import PyStmtExprMutator, PyStmtExprVisitor
-from tilewright.tvm._programs import PrimFunc
-from tilewright.tvm._statements import (
+from tilewright.upstream.tvm._functors import PyStmtExprMutator, PyStmtExprVisitor
+from tilewright.upstream.tvm._programs import PrimFunc
+from tilewright.upstream.tvm._statements import (
     AllocBuffer,
     AssertStmt,
     AttrStmt,

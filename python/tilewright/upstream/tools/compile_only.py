@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from tilewright.compilation import JITImpl, JITKernel
 from tilewright.compilation.functions import generate_source
+from tilewright.compilation.pass_configs import PassConfigKey
 from tilewright.errors import KernelError
-from tilewright.pass_configs import PassConfigKey
 from tilewright.target import Target, TargetLike
 from tilewright.tracing import PrimFunc
 

@@ -1,5 +1,5 @@
 """Walking and rewriting a program's body."""
 
-from tilewright.tvm._functors import ir_transform, post_order_visit, pre_order_visit, substitute
+from tilewright.upstream.tvm._functors import ir_transform, post_order_visit, pre_order_visit, substitute
 
 __all__ = ["ir_transform", "post_order_visit", "pre_order_visit", "substitute"]

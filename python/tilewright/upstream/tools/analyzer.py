@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 from tilewright.tracing import PrimFunc
-from tilewright.tvm import tirx
-from tilewright.tvm.tirx.stmt_functor import ir_transform
+from tilewright.upstream.tvm import tirx
+from tilewright.upstream.tvm.tirx.stmt_functor import ir_transform
 
 __all__ = ["AnalysisResult", "Analyzer"]
 

@@ -12,8 +12,8 @@ from tilewright.errors import KernelError
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Element
 from tilewright.tracing.expressions import Expr, Var, convert
-from tilewright.tvm._expressions import map_operands, shown
-from tilewright.tvm._statements import Stmt, as_stmt, map_parts
+from tilewright.upstream.tvm._expressions import map_operands, shown
+from tilewright.upstream.tvm._statements import Stmt, as_stmt, map_parts
 
 
 def _as_node(value: Any) -> Any:

@@ -9,7 +9,7 @@ from tilewright._core import ir
 from tilewright.errors import KernelValueError, UnsupportedError
 from tilewright.tracing.buffers import as_element, as_region
 from tilewright.tracing.expressions import StaticInt, node_of, nodes_of, require_int
-from tilewright.tvm._expressions import Call, element_of, view, views
+from tilewright.upstream.tvm._expressions import Call, element_of, view, views
 
 PREFIX = "tl.tileop."
 LOOP_LAYOUT = "parallel_loop_layout"

@@ -1,5 +1,5 @@
 """Passes of the author's own."""
 
-from tilewright.tvm._programs import PrimFuncPass, prim_func_pass
+from tilewright.upstream.tvm._programs import PrimFuncPass, prim_func_pass
 
 __all__ = ["PrimFuncPass", "prim_func_pass"]

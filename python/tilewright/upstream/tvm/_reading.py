@@ -13,9 +13,9 @@ from tilewright.tracing.buffers import Buffer
 from tilewright.tracing.expressions import StaticInt, Var
 from tilewright.tracing.prim_func import PrimFunc
 from tilewright.tracing.state import Operation, active
-from tilewright.tvm import _tile_ops
-from tilewright.tvm._expressions import Call, buffer_of, remember, view, views
-from tilewright.tvm._statements import (
+from tilewright.upstream.tvm import _tile_ops
+from tilewright.upstream.tvm._expressions import Call, buffer_of, remember, view, views
+from tilewright.upstream.tvm._statements import (
     AllocBuffer,
     Bind,
     BufferStore,
