@@ -84,7 +84,7 @@ def test_a_missing_nvrtc_stops_only_what_needs_it(pretend, install, versions):
     install(*versions)
     copy = copier()
     assert copy.simulate(X).all() and copy(X).all() and "not known without NVRTC" in str(copy.explain())
-    with pytest.raises(ToolchainError, match="runs CUDA 12, was found: `pip install -U nvidia-cuda-nvrtc-cu12`"):
+    with pytest.raises(ToolchainError, match="runs CUDA 12, was found: `pip install nvidia-cuda-nvrtc-cu12`"):
         copy.offload(X)
 
 

@@ -183,7 +183,8 @@ def find(arch: str | None = None, source: str = "") -> Nvrtc:
         if nvrtc.version >= oldest:
             return nvrtc
     package = "nvidia-cuda-nvrtc-cu12" if newest == 12 else "nvidia-cuda-nvrtc"
-    remedy = "change TILEWRIGHT_NVRTC" if choice else f"`pip install -U {package}`, or set CUDA_HOME to a toolkit"
+    install = f"pip install {'-U ' * bool(loadable)}{package}"
+    remedy = "change TILEWRIGHT_NVRTC" if choice else f"`{install}`, or set CUDA_HOME to a toolkit"
     if newest is not None and newest < oldest[0]:
         remedy = f"it also needs a driver for CUDA {oldest[0]}, and this one runs CUDA {newest}"
     if loadable:
