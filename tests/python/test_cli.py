@@ -33,3 +33,24 @@ def test_an_unknown_architecture_is_a_usage_error(capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["run", "--arch", "hopper", ADD])
     assert "`hopper` is not a supported GPU architecture" in capsys.readouterr().err
+
+
+EAGER = """
+import tilelang
+import tilelang.language as T
+
+@tilelang.jit
+def clear(A):
+    n = T.const("n")
+    A: T.Tensor((n,), "float32")
+    with T.Kernel(1):
+        T.clear(A)
+"""
+
+
+@pytest.mark.parametrize("expression", ["clear", "clear(n=4)", "clear(4)", "clear.compile()"])
+def test_an_eager_function_is_explained_once_it_has_its_constants(own_process, tmp_path, capsys, expression):
+    (tmp_path / "eager.py").write_text(EAGER)
+    assert cli.main(["explain", "eager.py", "--kernel", expression]) == 1
+    assert ".compile(" in capsys.readouterr().err.partition("help:")[2]
+    assert cli.main(["explain", "eager.py", "--kernel", "clear.compile(n=4)"]) == 0

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 from tilewright import _core, extensions, frameworks
 from tilewright import target as targets
 from tilewright.compilation import eager, functions, memo
+from tilewright.compilation.dependencies import is_array
 from tilewright.compilation.kernel import FilePath, JITKernel, is_for_host, write_text
 from tilewright.compilation.mentions import mentions_of
 from tilewright.compilation.methods import MayBeMethod
@@ -205,9 +206,17 @@ class JITImpl(MayBeMethod):
             pass
         if frameworks.is_exporting():
             return extensions.torch_tracers().compile_function(self, args, kwargs)
+        objects: list[object] = []
+        spelling = (form, memo.freeze(values, objects))
+        if (family := self._memo.recall(spelling)) is not None and () in family.kernels:
+            return family.kernels[()]
         kernel = self._recalled(self._factory_family(args, kwargs)[0], ()) or self.compile(*args, **kwargs)
-        if all(map(memo.is_plain, values)) and not self._is_verbose():
+        if self._is_verbose():
+            return kernel
+        if all(map(memo.is_plain, values)):
             self._memo.factory_calls[key] = kernel
+        elif not any(map(is_array, objects)):  # A family may know a tensor by its outline, and outlive it.
+            self._memo.note_spelling(spelling, self._factory_family(args, kwargs)[0])
         return kernel
 
     def _call_slowly(self, form: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
