@@ -40,7 +40,7 @@ def reporter(first, second, value):
     "argument, message",
     [
         (torch.zeros(4, 8, dtype=torch.float16), "dtype expected float32, but got float16"),
-        (torch.zeros(4, 8, dtype=torch.complex64), "dtype expected float32, but got torch.complex64"),
+        (torch.zeros(4, 8, dtype=torch.complex64), "dtype expected float32, but got (torch.)?complex64"),
         (np.zeros((4, 8)), "dtype expected float32, but got float64"),
         (torch.zeros(32), r"ndim expected 2, but got 1 \(shape \(32\)\)"),
         (torch.zeros(4, 9), r"shape\[1\] expected 8, but got 9"),

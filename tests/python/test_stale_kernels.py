@@ -127,6 +127,19 @@ def test_a_global_of_a_macro_or_of_a_declaration(monkeypatch):
     assert y.tolist() == [5, 5]
 
 
+def test_a_module_that_is_imported_inside_the_function(monkeypatch):
+    def read(_):
+        from settings import gain
+
+        return gain
+
+    monkeypatch.setitem(sys.modules, "settings", settings)
+    call = both_kinds(read)
+    assert call() == [2, 2]
+    monkeypatch.setattr(settings, "gain", 3)
+    assert call() == [3, 3]
+
+
 def test_a_closure_and_what_it_holds():
     gain, more, table = 2, [0], np.zeros(1)
     call = both_kinds(lambda _: gain + more[-1] + float(table[0]))
@@ -143,9 +156,17 @@ def set_gain(argument):
     argument.gain = 3
 
 
+def with_submodule():
+    outer = torch.nn.Module()
+    outer.inner = torch.nn.Module()
+    outer.inner.gain = 2
+    return outer
+
+
 ARGUMENTS = {
     "object": (lambda: Config(gain=2), lambda it: it.gain, set_gain),
     "namespace": (lambda: types.SimpleNamespace(gain=2), lambda it: it.gain, set_gain),
+    "submodule": (with_submodule, lambda it: it.inner.gain, lambda it: set_gain(it.inner)),
     "slots": (lambda: Slotted(2), lambda it: it.gain, set_gain),
     "nested": (lambda: [Frozen(Config(gain=2))], lambda it: it[0].gain.gain, lambda it: set_gain(it[0].gain)),
     "tensor": (lambda: torch.tensor(2.0), float, lambda it: it.add_(1)),

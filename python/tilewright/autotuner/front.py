@@ -12,6 +12,7 @@ from tilewright.autotuner.inputs import get_autotune_inputs, outline, set_autotu
 from tilewright.autotuner.search import AutotuneResult, Candidate, Config, Search
 from tilewright.autotuner.trial import Trial
 from tilewright.compilation import JITImpl, JITKernel, memo
+from tilewright.compilation.handles import handle_for
 from tilewright.compilation.methods import MayBeMethod
 
 Configs = Iterable[Config] | Callable[..., Iterable[Config]]
@@ -40,7 +41,7 @@ class AutoTuneImpl(MayBeMethod):
         self._trial = trial
         self._ignored = {do_not_specialize} if isinstance(do_not_specialize, str) else set(do_not_specialize)
         self._winners: dict[Hashable, tuple[Candidate, AutotuneResult] | None] = {}
-        self._handle = frameworks.new_handle(self)
+        self._handle = handle_for(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("__return_kernel", False):

@@ -13,6 +13,7 @@ from tilewright import _core, extensions, frameworks
 from tilewright import target as targets
 from tilewright.compilation import eager, functions, memo
 from tilewright.compilation.dependencies import is_array
+from tilewright.compilation.handles import handle_for
 from tilewright.compilation.kernel import FilePath, JITKernel, is_for_host, write_text
 from tilewright.compilation.mentions import mentions_of
 from tilewright.compilation.methods import MayBeMethod
@@ -62,7 +63,7 @@ class JITImpl(MayBeMethod):
         self._binder = eager.Binder(self._program, self._name)
         self._memo = memo.Memo()
         self._keeps_to_cpu = False  #: Its kernels were tuned there, so they must not pass for a GPU's.
-        self._handle = frameworks.new_handle(self)
+        self._handle = handle_for(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_read_by_dynamo():
@@ -142,7 +143,7 @@ class JITImpl(MayBeMethod):
         other = copy.copy(self)
         other.pass_configs = {**(self.pass_configs or {}), **pass_configs}
         other._keeps_to_cpu, other._memo = keeps_to_cpu, memo.Memo()
-        other._handle = frameworks.new_handle(other)
+        other._handle = handle_for(other)
         return other
 
     def _runtime_params(self) -> tuple[str, ...]:

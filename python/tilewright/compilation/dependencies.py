@@ -29,6 +29,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 #: Up to this many elements, reading a CPU tensor is cheap, and notices writes that torch does not count.
 _SMALL_TENSOR = 4096
+#: Where a torch.nn.Module keeps some of its attributes.
+_TORCH_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _LEAVES = (type(None), int, float, complex, str, bytes, enum.Enum, dtype, types.BuiltinFunctionType)
 
 
@@ -178,6 +180,7 @@ class Dependencies:
         self._attributes |= mentions.attributes
         for name in sorted(mentions.globals & function.__globals__.keys()):
             self._guard(ITEM, function.__globals__, name, function.__globals__[name])
+        self._waiting.extend((None, sys.modules.get(name)) for name in sorted(mentions.imports))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells if source is None else source._cells.items():
             try:
@@ -193,9 +196,10 @@ class Dependencies:
         """Runs none of the owner's code. An instance is held only by its dict, so that it can still die."""
         is_class = isinstance(owner, type)
         own = None if is_class else _dict_of(owner)
-        if own is not None and name in own:
-            self._guard(ITEM, own, name, own[name])
-            return
+        for holder in () if own is None else (own, *map(own.get, _TORCH_MODULE_MEMBERS)):
+            if isinstance(holder, dict) and name in holder:
+                self._guard(ITEM, holder, name, holder[name])
+                return
         kind = owner if is_class else type(owner)
         base = next((base for base in kind.__mro__ if name in vars(base)), None)
         if base is None or self._is_library(base):

@@ -16,6 +16,7 @@ from tilewright import target as targets
 from tilewright.compilation import ahead
 from tilewright.compilation.adapter import BaseKernelAdapter
 from tilewright.compilation.build import Build
+from tilewright.compilation.handles import handle_for
 from tilewright.compilation.params import KernelParam, params_of
 from tilewright.compilation.settings import Settings
 from tilewright.compilation.variants import Variant
@@ -95,7 +96,7 @@ class JITKernel(_core.Launcher):
         program = func.for_cpu() if self._named_arch == "c" else func
         self._build = Build(program, Settings.of(func, pass_configs, compile_flags), self.out_idx, self.verbose)
         self._first = self._prepare()
-        self._handle = frameworks.new_handle(self)
+        self._handle = handle_for(self)
         for watcher in watchers:
             watcher.made(self)
 

@@ -15,7 +15,7 @@ from types import CodeType, FunctionType
 from tilewright.errors import KernelError
 from tilewright.tracing.source import SourceFunction
 
-_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_LOAD_GLOBAL, _IMPORT_NAME = dis.opmap["LOAD_GLOBAL"], dis.opmap["IMPORT_NAME"]
 _NAME_SHIFT = 1 if sys.version_info >= (3, 11) else 0
 #: The attributes of a tensor that say nothing of its values.
 _OUTLINE = frozenset(
@@ -30,12 +30,12 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _loaded_globals(code: CodeType) -> Iterator[str]:
-    """`dis.get_instructions` would take twenty times as long, and every trace waits for this."""
+def _outer_names(code: CodeType) -> Iterator[tuple[int, str]]:
+    """The globals and the modules, each with its operation. `dis.get_instructions` is too slow for every trace."""
     high, words = 0, code.co_code
     for operation, argument in zip(words[::2], words[1::2], strict=True):
-        if operation == _LOAD_GLOBAL:
-            yield code.co_names[(high | argument) >> _NAME_SHIFT]
+        if operation in (_LOAD_GLOBAL, _IMPORT_NAME):
+            yield operation, code.co_names[(high | argument) >> (_NAME_SHIFT if operation == _LOAD_GLOBAL else 0)]
         high = (high | argument) << 8 if operation == dis.EXTENDED_ARG else 0
 
 
@@ -61,7 +61,9 @@ class Mentions:
         nodes = list(_annotations(function)) if is_traced or (is_postponed and len(codes) > 1) else []
         self._annotated = {node.id for node in nodes if isinstance(node, ast.Name)}
         local = {name for code in codes for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)}
-        self.globals = {name for code in codes for name in _loaded_globals(code)} | (self._annotated - local)
+        outer = {pair for code in codes for pair in _outer_names(code)}
+        self.imports = {name for operation, name in outer if operation == _IMPORT_NAME}
+        self.globals = {name for operation, name in outer if operation == _LOAD_GLOBAL} | (self._annotated - local)
         #: With any string, as it may be given to `getattr`.
         self.attributes = {
             *(name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)),

@@ -55,6 +55,8 @@ def describe(value: Any) -> Any:
     if is_from("numpy", "ndarray", value):
         return _describe_array(value)
     if is_from("torch", "Tensor", value):
+        if value.is_meta or value.layout != sys.modules["torch"].strided:
+            return "a tensor with no dense memory of its own"
         kind = {"cpu": CPU, "cuda": _CUDA}.get(value.device.type, _ELSEWHERE)
         name = str(value.dtype).removeprefix("torch.").replace("_x2", "x2")
         return Description(value.data_ptr(), kind, value.device.index or 0, name, value.shape, value.stride(), False)
