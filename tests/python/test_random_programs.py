@@ -2,8 +2,9 @@
 
 import pathlib
 
+import numpy as np
 import pytest
-from random_programs import judge, model, tensors
+from random_programs import judge, model, tensors, upstream
 from random_programs.generate import generate
 from random_programs.shrink import shrink
 
@@ -75,6 +76,22 @@ def test_a_write_past_the_end_is_noticed():
     assert tensor.mismatch("A") == ""
     tensor.memory[tensor.start + 24] = 0
     assert tensor.mismatch("A") == "A was written outside its elements\n"
+
+
+@pytest.mark.parametrize("respelled", upstream.RESPELLINGS.values())
+def test_a_program_respelled_for_tilelang_keeps_its_meaning(respelled):
+    for seed in range(8):
+        source = generate(seed, portable=True)
+        assert respelled(source) != source
+        for old, new in zip(model.evaluate(source).values(), model.evaluate(respelled(source)).values(), strict=True):
+            assert np.array_equal(getattr(old, "after", old), getattr(new, "after", new))
+
+
+def test_each_excuse_for_tilelang_is_in_the_manual():
+    page = (pathlib.Path(__file__).parents[2] / "docs/compatibility.md").read_text()
+    assert [case for case in (*upstream.RESPELLINGS, *upstream.KNOWN_FAULTS) if f"| {case} |" not in page] == []
+    assert upstream.known_fault(ROW_SUMS, lambda source: False) is None
+    assert "barrier" in upstream.known_fault(ROW_SUMS, lambda source: "sync_threads" in source)
 
 
 def test_shrinking_keeps_only_what_fails():

@@ -78,7 +78,7 @@ STEPS = {
     far_access: 1,
 }
 # These rely on what docs/compatibility.md lists as different on purpose.
-BEYOND_TILELANG = (python_rule, carried_names, short_slice, last_write_wins)
+BEYOND_TILELANG = (python_rule, carried_names, short_slice, last_write_wins, nested_loops)
 
 
 def start(rng, portable):

@@ -78,10 +78,9 @@ def run_upstream(source):
     try:
         with upstream.time_limit(signal.ITIMER_VIRTUAL, upstream.SECONDS_TO_COMPILE):
             kernel = upstream.compiled(trace, source)
+        upstream.launch(tensors.run_on_gpu, kernel, arguments.values())
     except upstream.RefusedError as error:
         return Verdict("refused", str(error))
-    with upstream.time_limit(signal.ITIMER_REAL, upstream.SECONDS_TO_RUN):
-        tensors.run_on_gpu(kernel, arguments.values())
     report = tensors.mismatches(arguments)
     return Verdict("wrong", f"{report}\n{kernel.get_kernel_source()}") if report else Verdict("right")
 
@@ -147,11 +146,19 @@ def judge(source, target):
     if has_faulted or verdict.kind == "hang" or not child.is_alive():
         child.kill()
         del workers[is_upstream]
-    case = is_upstream and verdict.is_failure and upstream.known_fault(source)
+    return verdict
+
+
+def excused(source, verdict):
+    """TileLang's verdict, or else the reason that it is known to be wrong."""
+    case = verdict.is_failure and upstream.known_fault(source, lambda s: judge(s, upstream.TARGET).kind == "right")
     return Verdict("known", case) if case else verdict
 
 
 def try_program(program, targets):
     """Of a seed or a path: the source, and each target's verdict."""
     source = generate(program, upstream.TARGET in targets) if isinstance(program, int) else program.read_text()
-    return source, {target: judge(source, target) for target in targets_for(source, targets)}
+    verdicts = {target: judge(source, target) for target in targets_for(source, targets)}
+    if upstream.TARGET in verdicts:
+        verdicts[upstream.TARGET] = excused(source, verdicts[upstream.TARGET])
+    return source, verdicts

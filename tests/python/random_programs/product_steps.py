@@ -64,9 +64,9 @@ def product(p, dtype=None, acc=None):
         options.append("clear_accum=True")
     elif staged and p.chance(0.15):
         options.append(f"clear_accum={p.loops[-1]} == 0")
-    elif not staged and n == k and not flip_a and can_accumulate(a, dtype):
+    elif not staged and n == k and not flip_a and can_accumulate(a, dtype) and not p.portable:
         acc = a
-    elif p.chance(0.1):
+    elif p.chance(0.1) and not p.portable:
         acc = acc or accumulator(p, dtype, (m, n))
         options.append(f"clear_accum={some_element(p, acc)} > 0")
     acc = acc or accumulator(p, dtype, (m, n))

@@ -27,7 +27,7 @@ def slices(p):
     source = some_tile(p)
     target = some_tile(p, rank=len(source.shape))
     shape = [p.pick(n, max(n // 2, 1), p.rng.randint(1, n)) for n in map(min, source.shape, target.shape)]
-    if source == target and p.chance(0.5):
+    if source == target and (p.portable or p.chance(0.5)):
         p.say(f"T.fill({slice_of(p, target, shape)}, {p.pick(0, 1, -2)})")
     else:
         p.say(f"T.copy({slice_of(p, source, shape)}, {slice_of(p, target, shape)})")

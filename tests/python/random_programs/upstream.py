@@ -3,6 +3,7 @@
 It runs on a GPU, in processes that never import Tilewright, as both answer to `tilelang`.
 """
 
+import ast
 import contextlib
 import functools
 import logging
@@ -15,8 +16,14 @@ TARGET = "upstream"
 FOLDER = "RANDOM_PROGRAMS_UPSTREAM"  # The variable that tells each process where TileLang is installed.
 VERSION = "0.1.15"
 SECONDS_TO_COMPILE, SECONDS_TO_RUN = 20, 5
-#: What a program may do that TileLang gets wrong. Each key is a case in docs/compatibility.md, which says why.
-KNOWN_FAULTS = {}
+PLAIN = (
+    "tl.disable_warp_specialized",
+    "tl.disable_tma_lower",
+    "tl.disable_wgmma",
+    "tl.disable_shared_memory_reuse",
+    "tl.disable_loop_unswitching",
+    "tirx.disable_vectorize",
+)
 
 
 class RefusedError(Exception):
@@ -52,6 +59,55 @@ def compiled(trace, source):
         raise RefusedError(str(error).strip()[-2000:]) from None
 
 
-def known_fault(source):
-    """The first that the program may have met."""
+def launch(run, *args):
+    try:
+        with time_limit(signal.ITIMER_REAL, SECONDS_TO_RUN):
+            run(*args)
+    except RuntimeError as error:
+        if "TMA descriptor" in str(error):  # Nothing has been launched.
+            raise RefusedError(str(error)) from None
+        raise
+
+
+def without_optimisations(source):
+    module = ast.parse(re.sub(r"num_stages=\d+", "num_stages=0", source))
+    body = module.body[-1].body[0].body
+    configs = dict.fromkeys([*PLAIN, *re.findall(r"tl\.disable_\w+", source)], True)
+    body += ast.parse(f"T.annotate_pass_configs({configs})").body  # The last one counts.
+    return ast.unparse(module) + "\n"
+
+
+def with_barriers(source):
+    """Also a barrier after each statement that the whole block runs together."""
+
+    def separated(statements):
+        for statement in statements:
+            head = ast.unparse(statement).partition("\n")[0]
+            if hasattr(statement, "body") and not re.search(r"Parallel|vectorized|\b(tx|e\d+)\b", head):
+                statement.body, statement.orelse = list(separated(statement.body)), list(separated(statement.orelse))
+            yield statement
+            if not isinstance(statement, ast.Break | ast.Continue):
+                yield from ast.parse("T.sync_threads()").body
+
+    module = ast.parse(without_optimisations(source))
+    kernel = module.body[-1].body[0]
+    kernel.body = list(separated(kernel.body))
+    return ast.unparse(module) + "\n"
+
+
+#: Changes that keep a program's meaning. If TileLang agrees with the model after one, it has contradicted itself.
+#: The keys here and below are cases in docs/compatibility.md.
+RESPELLINGS = {
+    "An optimisation changes the result": without_optimisations,
+    "A barrier is missing between two statements": with_barriers,
+}
+#: Constructs that it gets wrong however they are spelled.
+KNOWN_FAULTS = {}
+
+
+def known_fault(source, is_right):
+    """Why TileLang is wrong on this program, if we know."""
+    for case, respelled in RESPELLINGS.items():
+        if is_right(respelled(source)):
+            return case
     return next((case for case, mark in KNOWN_FAULTS.items() if re.search(mark, source)), None)
