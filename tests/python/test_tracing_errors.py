@@ -4,8 +4,10 @@ import itertools
 import linecache
 import textwrap
 
+import numpy as np
 import pytest
 
+import tilewright
 import tilewright.language as T
 from tilewright.errors import KernelError, KernelWarning, NotTracingError
 from tilewright.tracing import EagerProgram
@@ -183,7 +185,7 @@ def test_a_constant_must_be_a_dimension_of_its_own():
         A: T.Tensor((2 * n,))
 
     with pytest.raises(RuntimeError, match="constant `n` is not used in any buffer shape"):
-        EagerProgram(doubled).constants({})
+        tilewright.jit(doubled).get_tir(np.zeros(4, np.float32))
 
 
 def test_just_the_outputs_must_be_returned():
