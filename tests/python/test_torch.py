@@ -361,6 +361,8 @@ def test_each_view_is_written_in_its_own_place(backend, dynamic, offset):
         for layer in range(3):
             add_into(x, cache[layer])
         registered(x, cache[3])
+        add_into(x, own := cache[2].clone())
+        add_into(own, cache[3])
         add_into(x, cache[:, 1])
         add_into(x[1:], cache[0, 1:])
         add_into(cache[0], cache.view(-1)[x.shape[0] + 1 : 2 * x.shape[0] + 1])

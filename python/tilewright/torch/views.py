@@ -2,22 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tilewright.simulation.imports import when_imported
+
+_for_ever = contextlib.ExitStack()
 
 
 @functools.cache
-def _teach_inductor_storage_offsets() -> None:
+def _mend_inductor() -> None:
+    """As soon as the program loads it, which takes seconds."""
+    _for_ever.enter_context(when_imported("torch._inductor.lowering", _lower_storage_offsets))
+    _for_ever.enter_context(when_imported("torch._inductor.fx_passes.post_grad", _keep_written_clones))
+
+
+def _keep_written_clones() -> None:
+    """It drops a slice's clone as needless, and then gives the operator a copy of the start of the base."""
+    post_grad = sys.modules["torch._inductor.fx_passes.post_grad"]
+    same_meta = post_grad.same_meta
+
+    def is_replaceable(node: Any, source: Any) -> bool:
+        if not same_meta(node, source):
+            return False
+        if not any("auto_functionalized" in str(user.target) for user in node.users):
+            return True
+        return statically_known_true(node.meta["val"].storage_offset() == source.meta["val"].storage_offset())
+
+    post_grad.same_meta = is_replaceable  # type: ignore[attr-defined]
+
+
+def _lower_storage_offsets() -> None:
     """It has no rule for a view's symbolic offset, so it copies the view and takes the copy's offset, which is 0."""
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import V
+    lowering = sys.modules["torch._inductor.lowering"]
 
     def traced_value(_: object) -> Any:
-        value = V.graph.current_node.meta["val"]
+        value = lowering.V.graph.current_node.meta["val"]
         return value.node.expr if isinstance(value, torch.SymInt) else value
 
     if torch.ops.aten.sym_storage_offset.default not in lowering.lowerings:
@@ -48,8 +75,7 @@ def protect(operator: Any, written: Sequence[int]) -> None:
 
     def functionalize(mode: Any, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         tensors = {position: args[position] for position in written if args[position] is not None}
-        if any(isinstance(tensor.storage_offset(), torch.SymInt) for tensor in tensors.values()):
-            _teach_inductor_storage_offsets()
+        _mend_inductor()
         with mode:
             copies = {position: _opaque_copy(it) for position, it in tensors.items() if _is_misplaced(it)}
         outputs = mode.__torch_dispatch__(function, types, tuple(copies.get(*it) for it in enumerate(args)), kwargs)

@@ -176,11 +176,10 @@ def test_host_loops_and_shared_memory_of_run_time_size(tmp_path):
 
     kernel = tilelang.compile(main)
     exported, a = load(kernel, tmp_path / "rounds", "sm_90a").rounds, Tensor((1024,), "float32", 0)
-    runtime = fake_gpu.Launcher(lambda gpu: kernel._on_gpu(gpu, [True, True]), "A rounds")
     fake_gpu.expect()
     assert not on_gpu(0, exported, c_void_p(a.address), c_int32(4), c_int32(1024), c_void_p(77))
     with fake_gpu.stream(0, 77):
-        runtime(a, 4)
+        kernel(a, 4)
     sizes = [(launch.grid[0], launch.shared_bytes, launch.params[-1]) for launch in fake_gpu.launches]
     assert sizes == [(1, 4096, 1), (2, 8192, 2), (3, 12288, 3)] * 2
 
@@ -188,7 +187,7 @@ def test_host_loops_and_shared_memory_of_run_time_size(tmp_path):
     fake_gpu.expect()
     assert "more shared memory" in on_gpu(0, exported, c_void_p(a.address), c_int32(58), c_int32(1024), None)
     with pytest.raises(RuntimeError, match="needs 233472 bytes of shared memory"):
-        runtime(a, 58)
+        kernel(a, 58)
     assert not fake_gpu.launches
 
 
