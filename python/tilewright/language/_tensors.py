@@ -129,7 +129,7 @@ def const(name: str, dtype: Any = "int32") -> Any:
     return _for_each_name(name, make)
 
 
-def empty(*shape: Any, dtype: Any = "float32") -> EmptyTensor:
+def empty(*shape: Any, dtype: Any = "float32") -> Any:
     """An uninitialised output, which each call allocates. Assign it to a name, and return it."""
     state.current("T.empty")
     if len(shape) == 2 and not is_scalar(shape[1]):
@@ -137,7 +137,7 @@ def empty(*shape: Any, dtype: Any = "float32") -> EmptyTensor:
     return EmptyTensor(buffers.Buffer(shape[0] if len(shape) == 1 else shape, dtype))
 
 
-def empty_like(tensor: buffers.Buffer, dtype: Any = None) -> EmptyTensor:
+def empty_like(tensor: buffers.Buffer, dtype: Any = None) -> Any:
     """T.empty, with another tensor's shape, and its dtype unless one is given."""
     return empty(tensor.shape, dtype=tensor.dtype if dtype is None else dtype)
 
