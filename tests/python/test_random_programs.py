@@ -40,7 +40,18 @@ def test_seed(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", SEEDS)
 def test_seed_on_a_gpu(seed):
-    assert_right(generate(seed), ["gpu"])
+    assert_right(generate(seed), ["gpu", "gpu" + judge.DRAWN])
+
+
+def test_drawn_schedules_are_right_and_make_every_kind_of_choice():
+    made = set()
+    for seed in range(1000, 1120):
+        source = generate(seed)
+        for target in judge.targets_for(source, [judge.SIMULATED[seed % 4 != 0] + judge.DRAWN]):
+            verdict = judge.judge(source, target)
+            assert verdict.kind == "right", f"on {target}: {verdict.details}\n{source}"
+            made |= verdict.features
+    assert judge.CHOICES.keys() - made == set()
 
 
 @pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)

@@ -78,14 +78,18 @@ Stmt pipelined(const Stmt& loop, const LoopGraph& graph, const LoopSchedule& sch
     statements.push_back({again, 1});
   }
   const auto [turn_start, turn_end] = graph.first_gemm_run(order);
-  const Expr group = kernel.thread / kWarpGroupSize, next = (group + 1) % (kernel.thread_count() / kWarpGroupSize);
+  const Expr group = kernel.thread / kWarpGroupSize;
+  const int groups = kernel.thread_count() / kWarpGroupSize;
   for (int position = 0; position < graph.size(); ++position) {
     const int at = order[position];
     if (schedule.ping_pong && position == turn_start)
       statements.push_back({meet(loop->loc, Op::NamedSync, group), 0, true});
-    statements.push_back(lagging.contains(at) ? Staged{substitute(graph[at], repeated), 1} : Staged{graph[at]});
+    // A statement may bind a variable within itself that a later one binds for good, and now come after that one.
+    const bool keeps_vars = as<Let>(graph[at]) != nullptr || any_stmt(graph[at], &is_pipelined);
+    const Stmt moved = keeps_vars ? graph[at] : with_fresh_vars(graph[at]);
+    statements.push_back(lagging.contains(at) ? Staged{substitute(moved, repeated), 1} : Staged{moved});
     if (schedule.ping_pong && position + 1 == turn_end)
-      statements.push_back({meet(loop->loc, Op::NamedArrive, next), 0, true});
+      statements.push_back({meet(loop->loc, Op::NamedArrive, (group + 1) % groups), 0, true});
   }
   return expand_pipeline(loop->loc, *as<For>(loop), statements);
 }

@@ -13,7 +13,7 @@ import sys
 import time
 
 from . import upstream
-from .judge import SIMULATED, judge, try_program
+from .judge import DRAWN, SIMULATED, judge, try_program
 from .shrink import shrink
 
 CONSTRUCTS = {
@@ -43,7 +43,9 @@ def parse_arguments():
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
     parser.add_argument(
-        "--targets", default=",".join(["c", *SIMULATED]), help="of c, gpu and architectures to simulate"
+        "--targets",
+        default=",".join(["c", *SIMULATED, *(arch + DRAWN for arch in SIMULATED)]),
+        help=f"of c, gpu and architectures to simulate; each with {DRAWN} for a random schedule",
     )
     parser.add_argument("--upstream", metavar="DIR", help="run each program on the TileLang in this folder too")
     parser.add_argument("--jobs", type=int, default=1)

@@ -9,6 +9,7 @@ import random
 
 from . import model
 from .control_steps import attention, branch, early_return, nested_pipelines, pipeline, recurrence, while_loop
+from .gemm_kernels import blocked_gemm
 from .operands import WIDE, store
 from .product_steps import product
 from .program import BYTES, NoRoomError, Program
@@ -133,6 +134,9 @@ def generate(seed, portable=False):
     if p.chance(0.06) and not p.is_crowded:
         p.threads = p.pick(256, 256, 384)
         return extended(p, roles).source()
+    if p.tidy and p.chance(0.3) and not p.is_crowded:
+        p.threads = p.pick(128, 256, 256)
+        return extended(p, blocked_gemm).source()
     if p.is_crowded:
         p = extended(p, rng.choice([pipeline, pipeline, pipeline, attention]))
     elif p.tidy and p.chance(0.3 if portable else 0.85):

@@ -24,11 +24,32 @@ SECONDS_ALLOWED = 120
 FEATURES = {
     "TMA and wgmma": ("cp.async.bulk.tensor", "wgmma.mma_async"),
     "mma.sync": ("mma.sync",),
-    "merged tiles": ("tiles side by side",),
-    "streamed scalars": ("_ahead[",),
-    "early reads": ("_early[",),
     "exchanges": ("_exchange[",),
     "spills": ("_exchange,",),  # Among the parameters.
+}
+DRAWN = "+drawn"  # After a target's name: with a random schedule in place of the compiler's own.
+#: Each kind of choice, as a schedule spells it.
+CHOICES = {
+    "retiling": "rows=|columns=",
+    "other threads": "threads=",
+    "merged blocks": "merged=",
+    "persistence": "persistent",
+    "paired blocks": "paired",
+    "rasterization": "band=",
+    "reversed blocks": "reversed=",
+    "several producers": "producer2",
+    "register transfer": "registers=",
+    "TMA channels": "engine=tma",
+    "gathering producers": "cp.async role=producer",
+    "self-filled channels": "role=consumer",
+    "shared prefetches": "into=shared",
+    "register prefetches": "into=registers",
+    "reordered loops": "order=",
+    "lagging stages": "lagging=",
+    "gemms in flight": "in_flight",
+    "ping-pong": "ping_pong",
+    "TMA epilogues": "path=tma",
+    "shared epilogues": "path=shared",
 }
 
 
@@ -53,7 +74,7 @@ class Verdict:
 
 def targets_for(source, wanted):
     lacks = {"c": "get_thread_binding", "sm_80": "mbarrier|fence_proxy"}
-    return [target for target in wanted if target not in lacks or not re.search(lacks[target], source)]
+    return [target for target in wanted if not re.search(lacks.get(target.removesuffix(DRAWN), "$^"), source)]
 
 
 @functools.lru_cache(maxsize=1)  # Each target asks in turn.
@@ -86,13 +107,17 @@ def run_upstream(source):
 
 
 def run_here(source, target):
-    """`target` is "c", an architecture to simulate, or "gpu"."""
+    """`target` is "c", an architecture to simulate, or "gpu". The last two may end in DRAWN."""
     import tilewright
 
     arguments = arguments_of(source)
     arrays = tensors.on_host(arguments.values())
+    # The seed survives most of the steps that shrink a program.
+    seed = zlib.crc32(re.search(r"T\.Kernel.*", source)[0].encode() + re.search(r"Tensor.*|$", source)[0].encode()) // 2
+    schedule = f"random seed={seed}" if target.endswith(DRAWN) else None
+    target = target.removesuffix(DRAWN)
     machine = {"c": "c", "gpu": "cuda"}.get(target, {"kind": "cuda", "arch": target})
-    kernel = tilewright.compile(trace(source), target=machine)
+    kernel = tilewright.compile(trace(source), target=machine, schedule=schedule)
     if target == "c":
         kernel(*arrays)
     elif target == "gpu":
@@ -103,7 +128,8 @@ def run_here(source, target):
     report = tensors.mismatches(arguments)
     code = kernel.get_kernel_source()
     features = frozenset(name for name, marks in FEATURES.items() if all(mark in code for mark in marks))
-    return Verdict("wrong" if report else "right", report, features)
+    features |= {name for name, mark in CHOICES.items() if re.search(mark, kernel.schedule)}
+    return Verdict("wrong", f"{report}{kernel.schedule}", features) if report else Verdict("right", "", features)
 
 
 def serve(pipe):
@@ -142,7 +168,9 @@ def judge(source, target):
         kind = {-signal.SIGALRM: "hang", -signal.SIGVTALRM: "refused"}.get(child.exitcode, "crash")
         verdict = Verdict(kind, f"exit status {child.exitcode}")
     # After a fault, a GPU refuses all further work from that process.
-    has_faulted = target in ("gpu", upstream.TARGET) and verdict.is_failure and verdict.kind != "wrong"
+    has_faulted = (
+        target.removesuffix(DRAWN) in ("gpu", upstream.TARGET) and verdict.is_failure and verdict.kind != "wrong"
+    )
     if has_faulted or verdict.kind == "hang" or not child.is_alive():
         child.kill()
         del workers[is_upstream]
