@@ -9,7 +9,7 @@ import tilelang
 from field.rows import Launch, Row, Work
 
 #: The keys of a tiling that go to the compiler, and not to the program.
-SWITCHES = {"fast_math": "tl.enable_fast_math"}
+SWITCHES = {"fast_math": "tl.enable_fast_math", "split_k": "tw.split_k"}
 
 
 def build(row: Row, tiling: dict, tiny: bool = False) -> list[Any]:

@@ -37,6 +37,7 @@ void bind_settings(nb::module_& m) {
       .def_rw("source_is_edited", &Options::source_is_edited)
       .def_rw("bounded_waits", &Options::bounded_waits)
       .def_rw("waived", &Options::waived)
+      .def_rw("split_k", &Options::split_k)
       .def_rw("keep_blocks", &Options::keep_blocks)
       .def_rw("schedule", &Options::schedule);
 

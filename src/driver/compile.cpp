@@ -220,6 +220,7 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
     run({"normalize", normalize}, kernel, context);
   }
   verify(function, Level::Tile);
+  if (options.split_k) split_k(function, context);
   make_assumptions(function, target, options);
 
   std::vector<Kernel> lowered;

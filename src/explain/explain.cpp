@@ -35,10 +35,13 @@ std::string shared_layout(const Buffer& buffer, const Kernel& kernel) {
   return format("`{}` is {} bytes of shared memory, {}", buffer->name, shared_bytes(buffer, kernel), order);
 }
 
-std::vector<Tile> describe_tiles(const Kernel& written, const Kernel& planned, Report& report) {
+std::vector<Tile> describe_tiles(const Function& traced, const Kernel& planned, Report& report) {
+  Stmts bodies;
+  for (const Kernel& kernel : traced.kernels) bodies.push_back(kernel.body);
+  const Stmt written = seq(std::move(bodies));
   // A pass may have replaced a buffer by one of another shape.
   const auto is_authors = [&](const Buffer& buffer) {
-    return any_stmt(written.body, [&](const Stmt& s) {
+    return any_stmt(written, [&](const Stmt& s) {
       const Alloc* alloc = as<Alloc>(s);
       return alloc != nullptr && alloc->buffer->name == buffer->name && alloc->buffer->loc == buffer->loc;
     });
@@ -156,7 +159,7 @@ Account explain(const Function& traced, const Compiled& compiled) {
                          .shared = shared_ranges(lowered),
                          .register_limit = registers_allowed(lowered),
                          .live_registers = live_registers(planned.body, planned),
-                         .tiles = describe_tiles(traced.kernels[i], planned, account.report),
+                         .tiles = describe_tiles(traced, planned, account.report),
                          .indexed_arrays = indexed_arrays(lowered)};
     suggest_pipelines(planned, account.report);
     describe_instructions(planned, lowered, account.report);

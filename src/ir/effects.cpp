@@ -76,7 +76,8 @@ BufferSet escaping_buffers(const Stmt& s) {
   };
   walk_exprs(s, [&](const Expr& e) {
     // These name one element, or only pin or await the buffer.
-    const bool opaque_to_layout = is_atomic(e->op) || e->op == Op::PinRegisters || e->op == Op::WgmmaWait;
+    const bool opaque_to_layout =
+        is_atomic(e->op) || e->op == Op::Prefetch || e->op == Op::PinRegisters || e->op == Op::WgmmaWait;
     if (!opaque_to_layout) std::for_each(e->args.begin(), e->args.end(), note);
   });
   walk(s, [&](const Stmt& node) {

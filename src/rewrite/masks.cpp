@@ -244,7 +244,24 @@ Expr starts_inside(const Stmt& s, const Scope& outside) {
   return test;
 }
 
-Stmt split_output(const Stmt& s, const Scope& scope, const Context& context) {
+/// `if a: if b:` at the end of `body` becomes `if a and b:`, after the bindings between them.
+Stmt with_one_guard(const Stmt& body) {
+  Stmts members = statements_of(body);
+  const If* outer = as<If>(members.back());
+  if (outer == nullptr || !is_empty(outer->else_body)) return body;
+  const Stmts guarded = statements_of(with_one_guard(outer->then_body));
+  const If* inner = as<If>(guarded.back());
+  const auto is_harmless = [](const Stmt& s) { return as<Let>(s) && is_speculable(as<Let>(s)->value); };
+  if (inner == nullptr || !is_empty(inner->else_body) || !std::all_of(guarded.begin(), guarded.end() - 1, is_harmless))
+    return body;
+  members.back() = seq({seq({guarded.begin(), guarded.end() - 1}),
+                        when(members.back()->loc, outer->condition && inner->condition, inner->then_body)});
+  return seq(std::move(members));
+}
+
+Stmt split_output(const Stmt& written, const Scope& scope, const Context& context) {
+  const Stmt joined = map_bodies(written, &with_one_guard);
+  const Stmt& s = as<Parallel>(joined) != nullptr && output_guard(*as<Parallel>(joined)) != nullptr ? joined : written;
   const bool is_guarded = output_guard(*as<Parallel>(s)) != nullptr;
   const Stmt masked = is_guarded ? without_implied_guard(s, scope) : s;
   const bool keeps_guard = output_guard(*as<Parallel>(masked)) != nullptr;
@@ -263,11 +280,7 @@ Stmt split_output(const Stmt& s, const Scope& scope, const Context& context) {
     });
     const Unmasker unmasker(masked, scope, false, std::move(stable));
     whole = unmasker.result, test = unmasker.test;
-    if (as<Parallel>(whole) == nullptr || output_guard(*as<Parallel>(whole)) != nullptr) {
-      context.report.refused(s->loc, "output",
-                             "no epilogue, as no test of the whole tile can stand for this loop's guard");
-      return masked;
-    }
+    if (as<Parallel>(whole) == nullptr || output_guard(*as<Parallel>(whole)) != nullptr) return masked;
   }
   test = test && starts_inside(whole, scope);
   if (is_int(test, 1)) return whole;

@@ -1,3 +1,4 @@
+#include "arith/spans.h"
 #include "ir/effects.h"
 #include "ir/tile_ops.h"
 #include "rewrite/rewrite.h"
@@ -38,8 +39,13 @@ Stmt direct_add(const Copy& in, const Stmt& out) {
   return make_stmt(out->loc, add);
 }
 
-/// Replaces each pair of copies through `tile` among `stmts`.
-Stmt bypass(const Buffer& tile, Stmts stmts, const Options& options) {
+Stmt replaced(const Stmt& body, const std::map<const StmtNode*, Stmt>& replacements) {
+  return rewrite(body, [&](const Stmt& s) { return replacements.contains(s.get()) ? replacements.at(s.get()) : s; });
+}
+
+/// Finds a replacement for each pair of copies through `tile` among `stmts`.
+void bypass(const Buffer& tile, const Stmts& stmts, const Options& options,
+            std::map<const StmtNode*, Stmt>& replacements) {
   for (size_t first = 0; first < stmts.size(); ++first) {
     const Copy* in = as<Copy>(stmts[first]);
     if (!goes(in, Space::Fragment, Space::Shared) || storage_of(in->to.buffer()) != tile) continue;
@@ -59,11 +65,10 @@ Stmt bypass(const Buffer& tile, Stmts stmts, const Options& options) {
     const bool copies =
         goes(out, Space::Shared, Space::Global) && out->from.buffer() == in->to.buffer() && out->allow_bulk;
     if (Stmt direct = copies ? direct_copy(stmts[second]->loc, *in, *out, options) : direct_add(*in, stmts[second])) {
-      stmts[second] = std::move(direct);
-      stmts[first] = nothing();
+      replacements[stmts[second].get()] = std::move(direct);
+      replacements[stmts[first].get()] = nothing();
     }
   }
-  return seq(std::move(stmts));
 }
 
 }  // namespace
@@ -77,13 +82,19 @@ void forward_outputs(Kernel& kernel, const Context& context) {
   walk(kernel.body, [&](const Stmt& s) {
     if (const Buffer tile = added_tile(s)) tiles.insert(storage_of(tile));
   });
+  if (tiles.empty()) return;
+  const BufferSet escaping = escaping_buffers(kernel.body);
+  const Spans spans = spans_in(kernel.body, context.scope(kernel));
+  std::map<const StmtNode*, Stmt> replacements;
   for (const Buffer& tile : tiles) {
-    const Stmt bypassed = rewrite_each<Seq>(
-        kernel.body, [&](const Stmt&, const Seq& members) { return bypass(tile, members.stmts, context.options); });
-    if (effects_of(bypassed).reads.contains(tile) || escaping_buffers(bypassed).contains(tile)) continue;
-    kernel.body = bypassed;
+    std::map<const StmtNode*, Stmt> own;
+    const Stmt& uses = spans.at(tile).stmts;
+    walk_each<Seq>(uses, [&](const Stmt&, const Seq& members) { bypass(tile, members.stmts, context.options, own); });
+    if (own.empty() || escaping.contains(tile) || effects_of(replaced(uses, own)).reads.contains(tile)) continue;
+    replacements.merge(own);
     context.report.chose(tile->loc, "output", format("`{}` only carries a fragment out, and is bypassed", tile->name));
   }
+  kernel.body = replaced(kernel.body, replacements);
 }
 
 }  // namespace tw

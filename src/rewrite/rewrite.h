@@ -105,6 +105,9 @@ void fold_clears(Kernel& kernel, const Context& context);
 /// A shared tile that only carries a fragment out to global memory is bypassed, where the scheduler stages outputs.
 void forward_outputs(Kernel& kernel, const Context& context);
 
+/// Under Options::split_k, a kernel whose few blocks each sum a long K becomes two. This alone changes a sum's order.
+void split_k(Function& function, const Context& context);
+
 /// The guard of a gemm's output loop goes if the tensor's bounds imply it. Otherwise a tile that passes it whole takes
 /// a loop without it. Either way the scheduler finds a whole box to store.
 void split_output_masks(Kernel& kernel, const Context& context);

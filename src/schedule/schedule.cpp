@@ -86,7 +86,7 @@ void for_each_part(AnySchedule& schedule, const Visit& visit) {
 using Words = std::vector<std::string_view>;
 Words words_for(Axis /*axis*/) { return {"none", "x", "y", "z"}; }
 Words words_for(Channel::Engine /*engine*/) { return {"tma", "cp.async"}; }
-Words words_for(Prefetch::Into /*into*/) { return {"shared", "registers"}; }
+Words words_for(Prefetch::Into /*into*/) { return {"shared", "registers", "l2"}; }
 Words words_for(Epilogue::Path /*path*/) { return {"tma", "shared"}; }
 
 template <class Value>

@@ -16,7 +16,7 @@ namespace tw {
 
 /// The size of a block's work. It is applied before layouts are inferred; all the rest, after.
 struct Tiling {
-  int rows = 0;  ///< Of the last gemm's accumulator. 0, here and below, keeps the author's.
+  int rows = 0;  ///< Of the last gemm's accumulator, or the largest fragment. 0, here and below, keeps the author's.
   int columns = 0;
   int threads = 0;
   int merged = 0;  ///< In a kernel with no gemm: how many of the author's blocks become one.
@@ -82,11 +82,12 @@ struct LoopSchedule {
   bool operator==(const LoopSchedule&) const = default;
 };
 
-/// Reads of a few elements of a tensor beside a gemm, such as scales or a bias, that are made ahead of their use.
+/// Reads that are made ahead of their use, other than a channel's.
 struct Prefetch {
   enum class Into : uint8_t {
-    Shared,  ///< A tile named TENSOR_ahead, which a channel must carry.
-    Registers,
+    Shared,     ///< Of scales, a bias and the like, beside a gemm: a tile TENSOR_ahead, which a channel must carry.
+    Registers,  ///< Of a few elements after a wgmma; or of a shared tile that is its first operand in every trip.
+    L2,         ///< Of what a gemm's epilogue reads, or the next trip of a loop with none.
   };
 
   std::string tensor;

@@ -19,7 +19,7 @@ struct Rates {
   int dram_bytes = 0;
   int lanes = 128;  ///< Of float32 arithmetic.
 
-  // In cycles. These were measured on an H100 alone.
+  // In cycles. The first is measured on an H100, and the second fitted there to sweeps of forced tilings.
   int block_launch = 144;  ///< Between the starts of two blocks.
   int tile_latency =
       600;  ///< From a tile's last gemm to its first store, and from there to the next tile's first gemm.

@@ -20,6 +20,7 @@ struct Options {
   bool line_directives = false;
   bool source_is_edited = false;  ///< By a callback, whose code may read the hardware's indices and use any barrier.
   bool bounded_waits = false;     ///< A wait for an mbarrier that lasts for seconds fails, and names it.
+  bool split_k = false;           ///< The author allows a gemm's sum to be split among blocks.
   bool keep_blocks = false;       ///< No proposal retiles or merges the author's blocks.
   std::string schedule;           ///< As `parse_schedules` reads it. Empty for the compiler's own.
 

@@ -134,7 +134,7 @@ def normalize(threads):
 
 
 def test_a_spill_is_laid_to_the_largest_fragment():
-    kernel = tilelang.compile(normalize(32), target=H100)
+    kernel = tilelang.compile(normalize(32), target=H100, schedule="tiling")
     ((line, text, remedy),) = said(kernel.explain(), "spill", "refusal")
     assert line.startswith("row, peak =") and remedy == "make `row` smaller, or spread it over threads=64"
     assert "may have only 255 registers" in text and "(`row` 320, `peak` 1)" in text

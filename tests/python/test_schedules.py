@@ -281,3 +281,48 @@ def test_merged_blocks_keep_their_own_rows_branches_and_sums(device, merged):
     np.testing.assert_array_equal(
         device.run(kernel, x, keep), np.hstack([np.where(keep[:, None], x + shift, -1), shift])
     )
+
+
+@pytest.mark.parametrize("K", [1024, 64 * 19 + 8])
+def test_split_k_is_made_only_on_request(device, K):
+    a, b, bias = integers(200, K), integers(K, 136), integers(136).astype(np.float32)
+    program = gemm(200, 136, K, bias=True, out=F32)
+    whole, split = (device.kernel(program, out_idx=-1, pass_configs={"tw.split_k": on}) for on in (False, True))
+    assert (whole.schedule.count("tiling"), split.schedule.count("tiling")) == (1, 2)
+    assert any("split-K: 2 blocks" in note.text for note in split.explain().notes)
+    np.testing.assert_array_equal(device.run(split, a, b, np.zeros(200, np.int32), bias), product(a, b) + bias)
+
+
+def test_a_loop_that_is_more_than_a_sum_is_not_split():
+    kernel = HOPPER.kernel(attention(2048, rescales_last=True), pass_configs={"tw.split_k": True})
+    assert any(note.text.startswith("no split-K, as") for note in kernel.explain().notes)
+
+
+def test_rows_that_overflow_the_registers_go_to_more_blocks(device):
+    @T.prim_func
+    def main(X: T.Tensor((40, 2048), F32), Y: T.Tensor((40, 2048), F32)):
+        with T.Kernel(3) as bx:
+            x, total = T.alloc_fragment((16, 2048), F32), T.alloc_fragment((16,), F32)
+            T.copy(X[bx * 16, 0], x)
+            T.reduce_sum(x, total, dim=1)
+            for i, j in T.Parallel(16, 2048):
+                Y[bx * 16 + i, j] = x[i, j] - total[i]
+
+    x, kernel = integers(40, 2048).astype(np.float32), device.kernel(main, out_idx=-1)
+    assert "tiling rows=4" in kernel.schedule
+    np.testing.assert_array_equal(device.run(kernel, x), x - x.sum(1, keepdims=True))
+
+
+def test_a_loop_that_reduces_asks_for_its_next_row(device):
+    @T.prim_func
+    def main(X: T.Tensor((5, 1000), F32), Y: T.Tensor((5,), F32)):
+        with T.Kernel(1):
+            x, total = T.alloc_fragment((1000,), F32), T.alloc_fragment((1,), F32)
+            for row in T.serial(5):
+                T.copy(X[row, :], x)
+                T.reduce_sum(x, total, dim=0)
+                T.copy(total, Y[row])
+
+    x, kernel = integers(5, 1000).astype(np.float32), device.kernel(main, out_idx=-1)
+    assert "prefetch X into=l2" in kernel.schedule and "prefetch.global.L2" in kernel.get_kernel_source()
+    np.testing.assert_array_equal(device.run(kernel, x), x.sum(1))

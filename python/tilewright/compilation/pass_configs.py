@@ -74,3 +74,4 @@ class PassConfigKey(str, enum.Enum):
 
     # Tilewright's own.
     TW_SCHEDULE = "tw.schedule"
+    TW_SPLIT_K = "tw.split_k"

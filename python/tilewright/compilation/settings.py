@@ -26,6 +26,7 @@ _OPTIONS = {
     Key.TL_ENABLE_AUTO_WARP_SPECIALIZATION: ("complete_async_copies", True),
     Key.TL_DISABLE_SHARED_MEMORY_REUSE: ("reuse_shared_memory", False),
     Key.TL_EMIT_LINE_DIRECTIVES: ("line_directives", True),
+    Key.TW_SPLIT_K: ("split_k", True),
 }
 _LAYOUT_FORMATS = ("txt", "svg", "png", "pdf")
 

@@ -75,6 +75,7 @@ class OutputFinder {
   OutputFinder(const Kernel& kernel, const Context& context) : kernel_(kernel), context_(context) {
     walk_exprs(kernel.body, [&](const Expr& e) {
       if (is_access(e) && e->buffer->space == Space::Global) ++mentions_[e->buffer];
+      if (e->op == Op::Prefetch && is_access(e->args[0])) --mentions_[e->args[0]->buffer];
     });
     walk(kernel.body, [&](const Stmt& s) {
       if (const Expr add = as_accumulation(s); add && is_access(add->args[0])) ++additions_[add->args[0]->buffer];

@@ -9,7 +9,7 @@ namespace tw {
 
 // Before layouts are inferred. These throw ScheduleError.
 
-/// Afterwards the last gemm's accumulator has the schedule's rows and columns, and the block its threads. Every index
+/// Afterwards the main tile has the schedule's rows and columns, and the block its threads. Every index
 /// that the program computes keeps its value.
 void retile(Kernel& kernel, const Context& context, const Schedule& schedule);
 

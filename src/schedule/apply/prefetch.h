@@ -1,4 +1,4 @@
-// The two ways in which a few elements of a tensor are read ahead of the work that follows a gemm.
+// The ways in which a read is made ahead of its use. Each returns what it did.
 #pragma once
 
 #include "schedule/analysis/kernel_facts.h"
@@ -21,5 +21,13 @@ std::vector<Prefetched> prefetch_boxes(Kernel& kernel, const Context& context, c
 /// Likewise each read after a wgmma in a pipelined loop, of which a thread needs only a few elements.
 std::vector<Prefetched> prefetch_registers(Kernel& kernel, const Context& context, const KernelFacts& facts,
                                            TensorFilter wanted);
+
+/// Of the shared tiles that are `wanted`: each that a pipelined loop only reads, as the first operand of a wgmma, is
+/// copied to a fragment before the loop.
+std::vector<Prefetched> prefetch_operands(Kernel& kernel, const Context& context, TensorFilter wanted);
+
+/// Hints for the rows that follow a block's last gemm loop, ahead of that loop; and in each trip of a loop with no
+/// gemm, for those of the next. A `copy` is the tensor itself.
+std::vector<Prefetched> prefetch_lines(Kernel& kernel, const Context& context, TensorFilter wanted);
 
 }  // namespace tw

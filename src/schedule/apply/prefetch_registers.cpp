@@ -4,10 +4,12 @@
 #include <algorithm>
 
 #include "arith/speculation.h"
+#include "ir/tile_ops.h"
 #include "layout/access.h"
 #include "layout/indices.h"
 #include "layout/tables.h"
 #include "schedule/apply/prefetch.h"
+#include "target/products.h"
 
 namespace tw {
 namespace {
@@ -106,6 +108,36 @@ class RegisterPrefetcher {
 };
 
 }  // namespace
+
+std::vector<Prefetched> prefetch_operands(Kernel& kernel, const Context& context, TensorFilter wanted) {
+  std::vector<Prefetched> held;
+  const BufferSet escaping = escaping_buffers(kernel.body);
+  kernel.body = rewrite(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) -> Stmt {
+    if (!is_pipelined(s)) return {};
+    const Effects effects = effects_of(s);
+    Stmts members = statements_of(as<For>(s)->body), copies;
+    for (Stmt& member : members) {
+      if (!is_wgmma(member)) continue;
+      Gemm gemm = *as<Gemm>(member);
+      const Buffer tile = gemm.a.buffer();
+      // Under a barrier, another team may be writing the tile.
+      if (tile->space != Space::Shared || tile->base || tile->rank() != 2 || !is_whole(gemm.a) || gemm.transpose_a ||
+          gemm.asynchronous || effects.writes.contains(tile) || effects.synchronizes || escaping.contains(tile) ||
+          !wanted(tile))
+        continue;
+      const Buffer fragment = make_buffer(tile->name + "_held", tile->type, Space::Fragment, tile->shape, member->loc);
+      const ProductTiling tiling(gemm, scope.team);
+      Parallel copy = *as<Parallel>(as_loops(member->loc, Copy{gemm.a, whole(fragment)}));
+      copy.table = kernel.placements[fragment].table = share(tiling.a_operand(tiling.steps()));
+      copies.push_back(make_stmt(member->loc, std::move(copy)));
+      gemm.a = whole(fragment);
+      member = make_stmt(member->loc, std::move(gemm));
+      held.push_back({tile, fragment});
+    }
+    return copies.empty() ? Stmt() : seq({seq(copies), map_bodies(s, [&](const Stmt&) { return seq(members); })});
+  });
+  return held;
+}
 
 std::vector<Prefetched> prefetch_registers(Kernel& kernel, const Context& context, const KernelFacts& facts,
                                            TensorFilter wanted) {

@@ -314,14 +314,32 @@ std::vector<Gemm> gemms_in(const Stmt& body) {
   return gemms;
 }
 
-Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t extent) {
+Buffer main_tile(const Kernel& kernel) {
   const std::vector<Gemm> gemms = gemms_in(kernel.body);
-  if (gemms.empty()) return {"the kernel has no gemm"};
-  const Dimension seed = side_of(gemms.back().acc, static_cast<size_t>(side));
-  const int64_t written = seed.access->buffer->shape[seed.index]->integer;
-  const int step = side == Side::Rows ? ProductTiling::kRows : ProductTiling::kColumns;
-  if (extent % step != 0 || extent > kLongestSide || written == 1)
-    return {format("it must be a multiple of {}, up to {}", step, kLongestSide)};
+  if (!gemms.empty()) return gemms.back().acc.buffer();
+  Buffer largest;
+  for (const Buffer& buffer : mentioned_in(kernel.body)) {
+    if (buffer->space == Space::Fragment && buffer->rank() > 1 &&
+        (!largest || element_count(buffer) > element_count(largest)))
+      largest = buffer;
+  }
+  return largest;
+}
+
+int extent_of(const Buffer& tile, Side side) {
+  return static_cast<int>(tile->shape.end()[side == Side::Rows ? -2 : -1]->integer);
+}
+
+Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t extent) {
+  const Buffer tile = main_tile(kernel);
+  if (!tile) return {"the kernel has no gemm, and no fragment of two dimensions"};
+  const Dimension seed = side_of(whole(tile), static_cast<size_t>(side));
+  const int64_t written = extent_of(tile, side);
+  const int step = gemms_in(kernel.body).empty() ? 1
+                   : side == Side::Rows          ? ProductTiling::kRows
+                                                 : ProductTiling::kColumns;
+  if (extent % step != 0 || extent > kLongestSide || extent == 1 || written == 1)
+    return {format("it must be a multiple of {}, from 2 to {}, as the author's must", step, kLongestSide)};
   if (extent % written != 0 && !may_be_divided(kernel.body, context))
     return {"a tensor that a block writes may be one that it also reads, or writes again"};
 
@@ -353,21 +371,21 @@ void retile(Kernel& kernel, const Context& context, const Schedule& schedule) {
     throw ScheduleError(kernel.loc, "threads",
                         format("a block has whole warps, up to {} threads", kMaxThreadsPerBlock));
 
-  const std::vector<Gemm> written = gemms_in(kernel.body);
+  const Buffer written = main_tile(kernel);
   for (const Side side : {Side::Rows, Side::Columns}) {
     const int extent = side == Side::Rows ? tiling.rows : tiling.columns;
-    if (extent == 0) continue;
-    if (!written.empty() && extent == (side == Side::Rows ? shape_of(written.back()).m : shape_of(written.back()).n))
-      continue;
+    if (extent == 0 || (written && extent == extent_of(written, side))) continue;
     Retiled result = retiled(kernel, context, side, extent);
     if (!result.refusal.empty())
       throw ScheduleError(kernel.loc, side == Side::Rows ? "rows" : "columns", result.refusal);
     kernel = std::move(result.kernel);
   }
   if (tiling.rows != 0 || tiling.columns != 0) {
-    const GemmShape before = shape_of(written.back()), after = shape_of(gemms_in(kernel.body).back());
+    const auto size_of = [](const Buffer& tile) {
+      return format("{}x{}", extent_of(tile, Side::Rows), extent_of(tile, Side::Columns));
+    };
     const std::string what =
-        format("tiles of {}x{} take the place of the program's {}x{}", after.m, after.n, before.m, before.n);
+        format("tiles of {} take the place of the program's {}", size_of(main_tile(kernel)), size_of(written));
     kernel.body = seq({make_stmt(kernel.loc, Comment{"Retiled: " + what + "."}), kernel.body});
     context.report.chose(kernel.loc, "blocks", what);
   }

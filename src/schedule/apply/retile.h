@@ -1,4 +1,4 @@
-// Changing the size of a gemm's tile, and the number of blocks with it.
+// Changing the size of a block's tile, and the number of blocks with it.
 #pragma once
 
 #include "target/context.h"
@@ -14,7 +14,11 @@ struct Retiled {
   BufferSet resized;  ///< The tiles that had a dimension along that side, as they were.
 };
 
-/// The kernel in which one side of the last gemm's accumulator has `extent`. Its threads must not show.
+/// The last gemm's accumulator, or else the largest fragment of two dimensions or more. Null if there is none.
+Buffer main_tile(const Kernel& kernel);
+int extent_of(const Buffer& tile, Side side);
+
+/// The kernel in which one side of the main tile has `extent`. Its threads must not show.
 Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t extent);
 
 std::vector<Gemm> gemms_in(const Stmt& body);

@@ -116,6 +116,9 @@ class Drawer {
     if (dice_.one_in(3)) return;
     Kernel richer = subject_->kernel;
     note(prefetch_registers(richer, context_, facts_, all), Prefetch::Into::Registers);
+    const auto is_authors = [&](const Buffer& tile) { return !boxes_.contains(tile); };
+    if (dice_.one_in(2)) note(prefetch_operands(richer, context_, is_authors), Prefetch::Into::Registers);
+    if (dice_.one_in(2)) note(prefetch_lines(richer, context_, all), Prefetch::Into::L2);
     subject_.emplace(std::move(richer), context_, facts_);
   }
 
@@ -214,18 +217,17 @@ Tiling draw_tiling(const Kernel& kernel, const Context& context, int seed) {
   Dice dice(seed, 0);
   if (dice.one_in(4) || !why_threads_show(kernel, context).empty()) return {};
   Tiling tiling{.threads = dice.among({0, 0, kWarpGroupSize, 2 * kWarpGroupSize})};
-  if (!has_gemm(kernel.body)) {
+  if (!has_gemm(kernel.body) && (!main_tile(kernel) || dice.one_in(2))) {
     tiling.merged = why_not_merged(kernel, context).empty() ? dice.between(2, 5) : 0;
     return tiling;
   }
   Kernel changed = kernel;
   for (const Side side : {Side::Rows, Side::Columns}) {
-    const GemmShape shape = shape_of(gemms_in(kernel.body).back());
-    const int64_t written = side == Side::Rows ? shape.m : shape.n, extent = written * dice.among({1, 2, 3, 4}) / 2;
+    const int written = extent_of(main_tile(kernel), side), extent = written * dice.among({1, 2, 3, 4}) / 2;
     Retiled result = extent == written || extent == 0 ? Retiled{"it stays"} : retiled(changed, context, side, extent);
     if (!result.refusal.empty()) continue;
     changed = std::move(result.kernel);
-    (side == Side::Rows ? tiling.rows : tiling.columns) = static_cast<int>(extent);
+    (side == Side::Rows ? tiling.rows : tiling.columns) = extent;
   }
   return tiling;
 }

@@ -22,12 +22,26 @@ bool gains_by_shared(const Output& output, const Context& context) {
          coalescing_of(output, context) <= kPoorCoalescing;
 }
 
+void report_other_stores(const Kernel& kernel, const std::vector<Output>& outputs, Report& report) {
+  BufferSet boxed;
+  for (const Output& output : outputs) boxed.insert(storage_of(output.tensor()));
+  walk_each<Parallel>(kernel.body, [&](const Stmt& s, const Parallel& loop) {
+    for (const Buffer& tensor : loop.table&& loop.vars.size() == 2 ? effects_of(s).writes : BufferSet()) {
+      if (tensor->space != Space::Global || boxed.contains(tensor)) continue;
+      report.refused(s->loc, "output",
+                     format("`{}` is stored from registers, as this loop does not end by storing all of one box of it",
+                            tensor->name));
+    }
+  });
+}
+
 }  // namespace
 
 std::vector<EpilogueOffer> offer_epilogues(const Kernel& kernel, const Context& context, const KernelFacts& facts) {
   // Without a gemm, layouts follow the rows of global memory if anything does.
   const bool tries_tma = context.target.has(Feature::Tma) && has_gemm(kernel.body);
   const std::vector<Output> outputs = find_outputs(kernel, context);
+  if (tries_tma) report_other_stores(kernel, outputs, context.report);
   if (outputs.empty()) return {};
   const Names names(kernel);
   std::vector<EpilogueOffer> offers;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ir/tile_ops.h"
 #include "schedule/apply/prefetch.h"
 #include "schedule/propose/parts.h"
 #include "target/footprint.h"
@@ -45,11 +46,62 @@ class Proposer {
     schedule_.block.async_gemms = !facts_.own_async_gemms && any_stmt(subject_->kernel.body, &is_wgmma);
     propose_block_order(*subject_, schedule_.partition);
     if (!with_producer || !prefetch_registers_if_free())
-      schedule_.loops = propose_loops(*subject_, schedule_, boxes_, context_.report).value();
+      schedule_.loops = propose_loops(*subject_, schedule_, prefetched_, context_.report).value();
+    if (with_producer) hold_operands_if_free();
+    hint_at_exposed_reads();
     return schedule_;
   }
 
  private:
+  /// A wgmma of few columns reads as much of its first operand as of its second, and more than shared memory can give.
+  void hold_operands_if_free() {
+    constexpr int kNarrow = 64;
+    BufferSet narrow;
+    walk_each<Gemm>(subject_->kernel.body, [&](const Stmt&, const Gemm& gemm) {
+      if (shape_of(gemm).n / std::max(gemm.warps_n, 1) <= kNarrow) narrow.insert(gemm.a.buffer());
+    });
+    // A channel's tiles must keep the same readers.
+    for (const Channel& channel : schedule_.channels) {
+      for (const Buffer& tile : channel.tiles.size() > 1 ? subject_->names.buffers(channel.tiles) : BufferSet())
+        narrow.erase(tile);
+    }
+    Subject subject = *subject_;
+    const std::vector<Prefetched> held =
+        prefetch_operands(subject.kernel, context_, [&](const Buffer& tile) { return narrow.contains(tile); });
+    if (held.empty()) return;
+    Report unused;
+    const int registers = consumer_registers(subject.kernel, schedule_);
+    // With that much headroom, what fits as written also fits with a lagging gemm.
+    if (fits(live_registers(subject.kernel.body, subject.kernel), Headroom::Ample, registers) &&
+        propose_loops(subject, schedule_, prefetched_, unused) == schedule_.loops)
+      add_prefetches(held, Prefetch::Into::Registers, subject.names, schedule_);
+  }
+
+  /// Nothing else of a block's is on its way while its epilogue waits for a read, or while its threads reduce.
+  void hint_at_exposed_reads() {
+    Kernel kernel = subject_->kernel;
+    BufferSet exposed;
+    if (schedule_.has_producer() && has_gemm(kernel.body)) {
+      const Stmts members = statements_of(kernel.body);
+      exposed = effects_of(seq({std::find_if(members.rbegin(), members.rend(), has_gemm).base(), members.end()})).reads;
+    }
+    BufferSet scheduled;
+    for (const Prefetch& made : schedule_.prefetches) scheduled.insert(subject_->names.buffer(made.tensor));
+    walk_each<For>(kernel.body, [&](const Stmt& s, const For&) {
+      const BufferSet written = effects_of(s).writes;
+      const bool meets =
+          std::any_of(written.begin(), written.end(), [](const Buffer& one) { return one->space == Space::Shared; }) ||
+          any_stmt(s, [](const Stmt& node) { return as<Reduce>(node) != nullptr; });
+      if (is_pipelined(s) && (!schedule_.channels.empty() || has_gemm(s))) scheduled.merge(effects_of(s).reads);
+      if (meets && !has_gemm(s)) exposed.merge(effects_of(s).reads);
+    });
+    std::erase_if(exposed,
+                  [&](const Buffer& buffer) { return buffer->space != Space::Global || scheduled.contains(buffer); });
+    if (exposed.empty()) return;
+    add_prefetches(prefetch_lines(kernel, context_, [&](const Buffer& tensor) { return exposed.contains(tensor); }),
+                   Prefetch::Into::L2, subject_->names, schedule_);
+  }
+
   /// The producer also brings scales, biases and the like, if that costs the schedule nothing that matters.
   void prefetch_boxes_if_free() {
     const Kernel& kernel = subject_->kernel;
@@ -87,7 +139,7 @@ class Proposer {
       return;
     schedule_ = std::move(*trial);
     add_prefetches(boxes, Prefetch::Into::Shared, subject.names, schedule_);
-    boxes_ = copies;
+    prefetched_ = copies;
     subject_.emplace(std::move(subject));
   }
 
@@ -98,7 +150,7 @@ class Proposer {
         prefetch_registers(subject.kernel, context_, facts_, [](const Buffer&) { return true; });
     if (held.empty()) return false;
     BufferSet prefetched = copies_in(held);
-    prefetched.insert(boxes_.begin(), boxes_.end());
+    prefetched.insert(prefetched_.begin(), prefetched_.end());
     Report report;
     const std::optional<std::vector<LoopSchedule>> loops = propose_loops(subject, schedule_, prefetched, report);
     if (!loops) {
@@ -108,6 +160,8 @@ class Proposer {
     context_.report.remarks.insert(context_.report.remarks.end(), report.remarks.begin(), report.remarks.end());
     schedule_.loops = *loops;
     add_prefetches(held, Prefetch::Into::Registers, subject.names, schedule_);
+    prefetched_ = std::move(prefetched);
+    subject_.emplace(std::move(subject));
     return true;
   }
 
@@ -116,7 +170,7 @@ class Proposer {
   std::optional<Subject> subject_;
   std::vector<EpilogueOffer> offers_;
   Schedule schedule_;
-  BufferSet boxes_;
+  BufferSet prefetched_;  ///< The tiles and fragments that prefetching has added.
 };
 
 }  // namespace

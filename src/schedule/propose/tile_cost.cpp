@@ -140,7 +140,7 @@ std::optional<double> TileCost::cycles(const Tiling& tiling) const {
   const auto holds = [&](int resident) {
     const double slots = has_work_between_gemms() ? 2 : 3;
     const double epilogue = tiling.threads * static_cast<double>(kEpilogueBytesPerThread);
-    const int registers = split_registers(tiling.threads, resident, kTmaRegisters).consumer;
+    const int registers = split_registers(tiling.threads, resident, kLeastTransferredRegisters).consumer;
     return of(slot_bytes_) * slots + of(resident_bytes_) + epilogue <=
                static_cast<double>(machine.shared_bytes_per_block(resident)) &&
            fits(static_cast<int>(of(accumulator_words_)) / tiling.threads, Headroom::Ample, registers);
@@ -155,13 +155,15 @@ std::optional<double> TileCost::cycles(const Tiling& tiling) const {
   const double main = overlapped({std::max(of(tensor_cycles_) + work / groups, work),
                                   (of(shared_bytes_) + of(loaded_bytes_)) / machine.rates.shared_bytes,
                                   of(loaded_bytes_) / machine.rates.l2_bytes});
-  // A block's epilogue hides only behind another block's main loop.
+  // A block's epilogue hides only behind another block's main loop, and only if that leaves the tensor cores gaps.
   const double epilogue = of(epilogue_work_) / machine.rates.lanes + of(epilogue_bytes_) / machine.rates.l2_bytes +
                           machine.rates.tile_latency;
-  const double each = is_paired ? overlapped({main, epilogue, (main + epilogue) / 2}) : main + epilogue;
+  const double wave = !is_paired                 ? main + epilogue
+                      : has_work_between_gemms() ? std::max(2 * main, main + epilogue)
+                                                 : 2 * (main + epilogue);
+  const int64_t waves = ceil_div(blocks, int64_t{machine.sms} * (is_paired ? 2 : 1));
   const double moved = std::min(dram_bytes_, static_cast<double>(blocks) * (of(loaded_bytes_) + of(epilogue_bytes_)));
-  return overlapped(
-      {static_cast<double>(ceil_div(blocks, machine.sms)) * each, moved / machine.sms / machine.rates.dram_bytes});
+  return overlapped({static_cast<double>(waves) * wave, moved / machine.sms / machine.rates.dram_bytes});
 }
 
 }  // namespace tw

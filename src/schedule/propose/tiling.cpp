@@ -30,8 +30,8 @@ Tiling relative_to(const Tiling& written, Tiling tiling) {
 }
 
 Tiling written_tiling(const Kernel& kernel) {
-  const GemmShape shape = shape_of(gemms_in(kernel.body).back());
-  return {static_cast<int>(shape.m), static_cast<int>(shape.n), kernel.thread_count()};
+  const Buffer tile = main_tile(kernel);
+  return {extent_of(tile, Side::Rows), extent_of(tile, Side::Columns), kernel.thread_count()};
 }
 
 /// The kernel with `tiling`, unless that is illegal.
@@ -74,13 +74,11 @@ class TileChooser {
     const bool is_chain = gemms_.size() > 1 && cost.has_work_between_gemms();
     std::vector<std::pair<double, Tiling>> ranked;
     for (const int m : row_choices(rows, is_chain)) {
-      for (const int n : column_choices(columns, is_chain)) {
-        for (const int threads : thread_choices(m, is_chain)) {
-          const Tiling tiling{m, n, threads};
-          const bool keeps_tiles = m == written_.rows && n == written_.columns;
-          if (const std::optional<double> cycles = cost.cycles(tiling))
-            ranked.emplace_back(*cycles * (keeps_tiles ? 1 - kLeastGain : 1), tiling);
-        }
+      for (const int n : column_choices(columns, cost.has_work_between_gemms(), is_chain)) {
+        const Tiling tiling{m, n, threads_for(m)};
+        const bool keeps_tiles = m == written_.rows && n == written_.columns;
+        if (const std::optional<double> cycles = cost.cycles(tiling))
+          ranked.emplace_back(*cycles * (keeps_tiles ? 1 - kLeastGain : 1), tiling);
       }
     }
     std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
@@ -115,42 +113,38 @@ class TileChooser {
     return choices;
   }
 
-  std::set<int> column_choices(const TileSide& side, bool is_chain) const {
+  std::set<int> column_choices(const TileSide& side, bool has_work, bool is_chain) const {
     std::set<int> choices = {written_.columns};
     // With mma.sync, each warp's registers limit the tile, and the author has filled them.
     const int most = by_wgmma_ ? kWidest : written_.columns;
     for (int columns = kNarrowest; columns <= most && !is_chain && !has_reduction_ && !side.resized.empty();
          columns += kNarrowest) {
-      if (by_wgmma_ || written_.columns % columns == 0) choices.insert(columns);
+      // Work in the loop often takes a scale for each of the author's tiles, which a tile astride two must gather.
+      const bool is_aligned = written_.columns % columns == 0 || columns % written_.columns == 0;
+      if (is_aligned || (by_wgmma_ && !has_work)) choices.insert(columns);
     }
     return choices;
   }
 
-  /// A warpgroup for each 64 rows, or for each 128.
-  std::vector<int> thread_choices(int rows, bool is_chain) const {
+  /// A warpgroup for each 64 rows, or failing that for each 128. Two in one block keep in step, and so share more in L2
+  /// than two blocks of one.
+  int threads_for(int rows) const {
     const auto has_rows_for = [&](int groups) {
       return std::all_of(gemms_.begin(), gemms_.end(), [&](const Gemm& gemm) {
         return shape_of(gemm).m * rows / written_.rows % (int64_t{groups} * kWgmmaRows) == 0;
       });
     };
-    const bool keeps_rows = rows == written_.rows;
-    if (!by_wgmma_ || (keeps_rows && written_.threads > 2 * kWarpGroupSize)) return {written_.threads};
-    std::vector<int> choices;
-    for (int groups = 3; groups >= 1; --groups) {
-      const bool is_enough = rows <= groups * 2 * kWgmmaRows && (choices.empty() || !is_chain);
-      if (is_enough && has_rows_for(groups) &&
-          !(keeps_rows && groups == 1 && written_.threads > kWarpGroupSize && has_reduction_))
-        choices.push_back(groups * kWarpGroupSize);
-    }
+    int groups = 3;
+    while (groups > 1 && !has_rows_for(groups)) --groups;
     // More warpgroups than the rows need share the columns, which the author may have needed for registers.
-    if (keeps_rows && (choices.empty() || written_.threads > choices.front())) return {written_.threads};
-    return choices;
+    const int threads = groups * kWarpGroupSize;
+    return !by_wgmma_ ? written_.threads : rows == written_.rows ? std::max(threads, written_.threads) : threads;
   }
 
   bool holds(const Tiling& tiling) const {
     const std::optional<Kernel> kernel = tried(kernel_, context_, tiling);
     return kernel && fits(live_registers(kernel->body, *kernel), Headroom::Ample,
-                          split_registers(kernel->thread_count(), 1, kTmaRegisters).consumer);
+                          split_registers(kernel->thread_count(), 1, kLeastTransferredRegisters).consumer);
   }
 
   const Kernel& kernel_;
@@ -162,9 +156,35 @@ class TileChooser {
   std::vector<std::string> refusals_;
 };
 
+/// For a kernel with no gemm. Fragments that fill the registers spill, or leave an SM too few warps to keep DRAM busy.
+/// The choice does not depend on the grid, as the order of a reduction may follow from it.
+Tiling relieve_registers(const Kernel& kernel, const Context& context) {
+  const auto is_light = [](const Kernel& one) {
+    return fits(live_registers(one.body, one), Headroom::Working, register_limit(kMaxThreadsPerBlock / 2, 1));
+  };
+  const bool spills =
+      !fits(live_registers(kernel.body, kernel), Headroom::Working, register_limit(kernel.thread_count(), 1));
+  if (!spills || !why_threads_show(kernel, context).empty()) return {};
+  Tiling best;
+  const Buffer tile = main_tile(kernel);
+  Kernel smallest = kernel;
+  for (int rows = tile ? extent_of(tile, Side::Rows) / 2 : 0; rows >= 2 && !is_light(smallest); rows /= 2) {
+    std::optional<Kernel> smaller = tried(kernel, context, {.rows = rows});
+    if (!smaller) break;
+    smallest = std::move(*smaller), best.rows = rows;
+  }
+  while (!is_light(smallest) && smallest.threads[0] % kWarpSize == 0 &&
+         smallest.threads[0] * 2 <= kMaxThreadsPerBlock / 2)
+    best.threads = smallest.threads[0] *= 2;
+  return best;
+}
+
 Tiling best_tiling(const Kernel& kernel, const Context& context) {
   if (context.options.keep_blocks) return {};
-  if (!has_gemm(kernel.body)) return {.merged = blocks_to_merge(kernel, context)};
+  if (!has_gemm(kernel.body)) {
+    const int merged = blocks_to_merge(kernel, context);
+    return merged != 0 ? Tiling{.merged = merged} : relieve_registers(kernel, context);
+  }
   // The costs are those of a kernel with a producer and wgmma's rates.
   const Options& options = context.options;
   if (!context.target.has(Feature::Wgmma) || !options.wgmma || !options.warp_specialization ||

@@ -44,6 +44,7 @@ CHOICES = {
     "self-filled channels": "role=consumer",
     "shared prefetches": "into=shared",
     "register prefetches": "into=registers",
+    "L2 prefetches": "into=l2",
     "reordered loops": "order=",
     "lagging stages": "lagging=",
     "gemms in flight": "in_flight",
