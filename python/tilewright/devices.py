@@ -11,6 +11,7 @@ from tilewright import target as targets
 _UNITS = {"bytes": 1, "kb": 1 << 10, "mb": 1 << 20}
 #: The same on every GPU that we support.
 _STATIC_SHARED_BYTES, _REGISTERS_PER_BLOCK = 48 << 10, 1 << 16
+_MOST_PERSISTING_L2_BYTES = 108  # A CUdevice_attribute.
 
 
 def _gpu(device: Any) -> _core.Gpu | None:
@@ -58,6 +59,21 @@ def get_max_dynamic_shared_memory(device: Any = None) -> int:
 
 def get_registers_per_block(device_id: int = 0) -> int:
     return _REGISTERS_PER_BLOCK
+
+
+def get_device_attribute(attr: int, device_id: int = 0) -> int | None:
+    """By its number in CUDA's list. None without a GPU, or for a number that the driver does not know."""
+    import ctypes
+
+    if _gpu(device_id) is None:
+        return None
+    value = ctypes.c_int()
+    status = ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(value), attr, device_id)
+    return None if status else value.value
+
+
+def get_persisting_l2_cache_max_size(device_id: int = 0) -> int | None:
+    return get_device_attribute(_MOST_PERSISTING_L2_BYTES, device_id)
 
 
 def get_cuda_device_properties(device_id: int = 0) -> Any:

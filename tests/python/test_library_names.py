@@ -298,3 +298,26 @@ def test_older_spellings_of_symbols_and_questions_about_dtypes():
     T.validate_gemm_ab_dtypes("float8_e5m2", "float4_e2m1fn", allow_f8f6f4_mixed=True)
     with pytest.raises(ValueError, match="float16, bfloat16"):
         T.validate_gemm_ab_dtypes(T.float16, T.bfloat16, allow_f8f6f4_mixed=True)
+
+
+def regression_of_a_script():
+    tilelang.testing.process_func(lambda size: size / 2, "regression_halved", size=3)
+
+
+def test_a_scripts_timings_are_gathered(capsys):
+    tilelang.testing.regression()
+    assert capsys.readouterr().out == "halved: 1.5\n"
+
+
+def test_questions_about_buffers_and_the_device_compiler():
+    tile, utils = T.SharedBuffer((4, 8)), tilelang.utils
+    assert utils.is_shared(tile[0, 0]) and not utils.is_global(tile) and utils.retrieve_stride(tile[1, :]) == [8, 1]
+    assert utils.is_full_region(utils.to_buffer_region(tile)) and not utils.is_full_region(tile[:, :4])
+    assert (12, 0) <= nvcc.get_cuda_version() < (100, 0)
+
+
+@pytest.mark.gpu
+def test_the_driver_answers_by_number():
+    multiprocessors = 16
+    assert driver.get_device_attribute(multiprocessors) == driver.get_num_sms()
+    assert driver.get_persisting_l2_cache_max_size() > 0 and driver.get_device_attribute(100_000) is None

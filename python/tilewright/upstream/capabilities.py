@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 
 from tilewright import target as targets
+from tilewright.env import env
 from tilewright.target import Target, TargetLike
 
 _NEWEST = 10_000
@@ -62,6 +64,23 @@ def check_cuda_availability() -> bool:
     from tilewright.toolchain import nvrtc
 
     return bool(nvrtc.installed())
+
+
+def get_cuda_version(cuda_path: str | None = None) -> tuple[int, ...]:
+    """Of the device compiler that kernels go through."""
+    from tilewright.toolchain import nvrtc
+
+    return tuple(nvrtc.find().version)
+
+
+def find_cuda_path() -> str:
+    if not env.CUDA_HOME:
+        raise RuntimeError("no CUDA toolkit was found: set CUDA_HOME")
+    return env.CUDA_HOME
+
+
+def get_nvcc_compiler() -> str:
+    return os.path.join(find_cuda_path(), "bin", "nvcc")
 
 
 def is_another_vendors(target: TargetLike = None) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from tilewright._core import ir
 from tilewright.tracing import PrimFunc
-from tilewright.tracing.buffers import as_place
+from tilewright.tracing.buffers import Region, as_place, as_region, provably
 
 
 def cdiv(a: Any, b: Any) -> Any:
@@ -70,7 +71,24 @@ def _is_in(space: ir.Space) -> Callable[[Any], bool]:
 
 
 is_global, is_local, is_fragment = map(_is_in, (ir.Space.Global, ir.Space.Local, ir.Space.Fragment))
-is_shared = is_shared_dynamic = _is_in(ir.Space.Shared)
+is_shared_dynamic = _is_in(ir.Space.Shared)
+
+
+def is_shared(buffer: Any, allow_dynamic: bool = True) -> bool:
+    """All shared memory is dynamic here."""
+    return allow_dynamic and is_shared_dynamic(buffer)
+
+
+def to_buffer_region(obj: Any) -> Region:
+    return as_region(obj, "what is asked about")
+
+
+def is_full_region(buffer_region: Region) -> bool:
+    spans = zip(buffer_region.region, buffer_region.buffer.shape, strict=True)
+    return all(provably(span.min == 0) and provably(span.extent == extent) for span, extent in spans)
+
+
+array_reduce = math.prod
 
 
 def retrieve_shape(obj: Any) -> list[Any]:

@@ -1,4 +1,7 @@
 from tilewright.upstream.capabilities import (
+    find_cuda_path,
+    get_cuda_version,
+    get_nvcc_compiler,
     get_target_arch,
     get_target_compute_version,
     have_bf16,
