@@ -26,7 +26,15 @@ def words(text):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/tutorial.md", "docs/language.md", "docs/moving.md", "docs/deploying.md", "docs/rewriting.md"],
+    [
+        "README.md",
+        "docs/tutorial.md",
+        "docs/language.md",
+        "docs/moving.md",
+        "docs/deploying.md",
+        "docs/rewriting.md",
+        "docs/scheduling.md",
+    ],
 )
 def test_examples_run(page, tmp_path, capsys):
     examples = blocks(page, "python")
@@ -34,7 +42,7 @@ def test_examples_run(page, tmp_path, capsys):
     (tmp_path / "examples.py").write_text("\n".join(examples), encoding="utf-8")
     runpy.run_path(str(tmp_path / "examples.py"))
     printed = words(capsys.readouterr().out)
-    for quoted in blocks(page, "text") if "tutorial" in page else ():
+    for quoted in blocks(page, "text")[: {"docs/tutorial.md": None, "docs/scheduling.md": 1}.get(page, 0)]:
         assert words(quoted) in printed
 
 

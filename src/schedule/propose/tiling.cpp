@@ -173,6 +173,9 @@ Tiling relieve_registers(const Kernel& kernel, const Context& context) {
     if (!smaller) break;
     smallest = std::move(*smaller), best.rows = rows;
   }
+  // Whether rows can be cut differs among a kernel's variants, and the threads along a reduced row must not.
+  const bool has_rows = tile && extent_of(tile, Side::Rows) > 1;
+  if (has_rows && any_stmt(kernel.body, [](const Stmt& s) { return as<Reduce>(s) != nullptr; })) return best;
   while (!is_light(smallest) && smallest.threads[0] % kWarpSize == 0 &&
          smallest.threads[0] * 2 <= kMaxThreadsPerBlock / 2)
     best.threads = smallest.threads[0] *= 2;
