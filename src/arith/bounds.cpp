@@ -34,6 +34,12 @@ Range times(const Range& a, const Range& b) {
   return {low, high};
 }
 
+/// Each level of a nest of choices asks about all below it, so far up in one nothing is asked.
+bool is_too_deep(const Expr& choice, const Expr& operand) {
+  constexpr int kDeepest = 32;
+  return (choice->op == Op::Min || choice->op == Op::Max || choice->op == Op::Select) && operand->depth > kDeepest;
+}
+
 Range range_of_type(Type type) {
   if (type.is_bool()) return {0, 1};
   if (!type.is_integer() || type.bits() >= 64) return {};
@@ -92,7 +98,7 @@ Range Normalizer::range_by_operation(const Expr& e) const {
   if (e->op == Op::Lookup || e->op == Op::Select) {
     Range hull{Range::kHighest, Range::kLowest};
     for (size_t i = 1; i < e->args.size(); ++i) {
-      const Range arm = range(e->args[i]);
+      const Range arm = is_too_deep(e, e->args[i]) ? Range{} : range(e->args[i]);
       hull = {std::min(hull.min, arm.min), std::max(hull.max, arm.max)};
     }
     return hull;
@@ -104,6 +110,7 @@ Range Normalizer::range_by_operation(const Expr& e) const {
            (x->op == Op::Add || x->op == Op::Sub || x->op == Op::Neg || (x->op == Op::Mul && as_int(x->args[1])));
   };
   const auto of = [&](const Expr& arg) {
+    if (is_too_deep(e, arg)) return Range{};
     return is_linear(e) && is_linear(arg) ? range_by_operation(arg) : range(arg);
   };
   const Range a = of(e->args.front()), b = e->args.size() == 2 ? of(e->args[1]) : a;
@@ -152,7 +159,9 @@ int64_t Normalizer::atom_multiple(const Expr& atom) const {
   if (const Facts::Known* known = facts_.find(atom); known != nullptr && known->multiple > 1) return known->multiple;
   if (!is_index(atom->type) || atom->purity != Purity::Pure) return 1;
   int64_t result = 1;
-  const auto of = [&](size_t index) { return multiple(as_sum(atom->args[index])); };
+  const auto of = [&](size_t index) {
+    return is_too_deep(atom, atom->args[index]) ? 1 : multiple(as_sum(atom->args[index]));
+  };
   if (atom->op == Op::Mul) result = (Sum(of(0)) * of(1)).constant();
   if (atom->op == Op::Min || atom->op == Op::Max) result = std::gcd(of(0), of(1));
   if (atom->op == Op::Select) result = std::gcd(of(1), of(2));

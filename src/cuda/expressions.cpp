@@ -42,10 +42,7 @@ bool is_update(const Store& store) {
 }  // namespace
 
 ExprPrinter::ExprPrinter(Library& library, const Stmt& body, const Options& options)
-    : library_(library),
-      numbers_(library),
-      clamps_(library.target().sm() == 90 ? Clamps(body) : Clamps()),
-      protects_products_(!options.fast_math) {}
+    : library_(library), numbers_(library), comparisons_(body), protects_products_(!options.fast_math) {}
 
 Codes ExprPrinter::print_all(const Exprs& values) {
   Codes codes;
@@ -138,7 +135,9 @@ Code ExprPrinter::arithmetic(const Expr& e) {
       return numbers_.apply(divides ? Op::Shr : Op::BitAnd, type, {print(e->args[0]), integer_literal(bits)});
     }
   }
-  if (clamps_.is_tested_by(e)) {
+  if (comparisons_.may_lose_a_nan(e))
+    return invoke(type, e->op == Op::Lt ? "tw::less" : "tw::at_most", print_all(e->args));
+  if (library_.target().sm() == 90 && comparisons_.may_test_a_clamp(e)) {
     const Code differing = invoke(kInt32, "tw::differing_bits", print_all(e->args));
     return infix(type, differing, info(e->op).name, integer_literal(0));
   }

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "cuda/clamps.h"
+#include "cuda/comparisons.h"
 #include "cuda/numbers.h"
 #include "ir/function.h"
 #include "ir/stmt.h"
@@ -52,7 +52,7 @@ class ExprPrinter {
 
   Library& library_;
   Numbers numbers_;
-  Clamps clamps_;
+  Comparisons comparisons_;
   bool protects_products_;  ///< The device compiler would fuse one with any sum that it reaches, even through a name.
   std::map<Expr, Code, ByAge> vars_;
   std::map<Buffer, std::string, ByAge> buffers_;

@@ -50,9 +50,13 @@ Expr fold_identity(Op op, const Expr& a, const Expr& b) {
     case Op::Add:
     case Op::BitOr:
     case Op::BitXor: return is_int(a, 0) ? b : is_int(b, 0) ? a : Expr();
-    case Op::Sub:
+    case Op::Sub: return is_int(b, 0) ? a : Expr();
     case Op::Shl:
-    case Op::Shr: return is_int(b, 0) ? a : Expr();
+    case Op::Shr:
+      // C leaves a shift by the whole width undefined, and the device compiler takes its word.
+      if (as_int(b).value_or(0) < a->type.bits()) return is_int(b, 0) ? a : Expr();
+      if (op == Op::Shr && a->type.is_signed()) return call(op, {a, make_int(a->type.bits() - 1, a->type)});
+      return call(Op::BitAnd, {a, make_int(0, a->type)});
     case Op::Mul:
       if (is_int(a, 1) || (is_int(b, 0) && is_pure(a))) return b;
       return is_int(b, 1) || (is_int(a, 0) && is_pure(b)) ? a : Expr();

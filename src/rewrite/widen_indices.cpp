@@ -24,6 +24,7 @@ struct Reach {
   Basis basis = Basis::Literals;
   bool may_overflow = false;
   bool far_beyond = false;
+  bool divides_far = false;       ///< A value that may be far beyond is taken apart.
   bool overflows = false;         ///< In a call that the author must have meant to allow.
   bool always_overflows = false;  ///< Whatever the arguments.
 
@@ -32,6 +33,7 @@ struct Reach {
     basis = std::max(basis, operand.basis);
     may_overflow |= operand.may_overflow;
     far_beyond |= operand.far_beyond;
+    divides_far |= operand.divides_far;
     overflows |= operand.overflows;
     always_overflows |= operand.always_overflows;
   }
@@ -86,6 +88,13 @@ std::pair<double, double> bounds_of(Op op, const Reach& a, const Reach& b) {
   }
 }
 
+/// The product of those extents that are literals.
+double literal_size(const Buffer& tensor) {
+  double size = 1;
+  for (const Expr& extent : tensor->shape) size *= static_cast<double>(as_int(extent).value_or(1));
+  return size;
+}
+
 class Widening {
  public:
   Widening(Kernel& kernel, const Function& function) : kernel_(kernel) {
@@ -135,6 +144,7 @@ class Widening {
       result.always_overflows |= result.basis == Reach::Basis::Literals;
       result.overflows |= result.basis != Reach::Basis::Unknowns || is_long_extent(e);
     }
+    result.divides_far |= a.far_beyond && (is_division(e->op) || e->op == Op::Shr);
     // A part of a flat index counts along one axis only.
     if (!is_ring(e->op)) result.basis = std::min(result.basis, Reach::Basis::Unknowns);
     know(e, result);
@@ -175,9 +185,7 @@ class Widening {
     constexpr double kLongestRow = 32;
     const Expr& extent = tensor->shape[axis];
     if (const std::optional<int64_t> length = as_int(extent)) return static_cast<double>(*length) >= kLimit;
-    double row = 1;
-    for (const Expr& other : tensor->shape) row *= static_cast<double>(as_int(other).value_or(1));
-    return row <= kLongestRow && reach(extent).high > kFarBeyond && extent->type != kUInt32;
+    return literal_size(tensor) <= kLongestRow && reach(extent).high > kFarBeyond && extent->type != kUInt32;
   }
 
   void note_long_extents(const Buffer& tensor) {
@@ -219,10 +227,12 @@ class Widening {
 
   Expr exact_access(const Expr& e) {
     Exprs indices = e->args;
+    const bool is_huge = literal_size(e->buffer) >= kLimit;
     for (size_t axis = 0; axis < indices.size(); ++axis) {
       Expr& index = indices[axis];
-      const bool widens = index->type == kInt32 && (is_long_axis(e->buffer, axis) || reach(index).always_overflows);
-      index = widens ? wide(index, Use::Index) : exact(index);
+      const Reach known = reach(index);
+      const bool widens = is_long_axis(e->buffer, axis) || known.always_overflows || (is_huge && known.divides_far);
+      index = widens && index->type == kInt32 ? wide(index, Use::Index) : exact(index);
     }
     return with_args(e, std::move(indices));
   }

@@ -37,7 +37,7 @@ TEST(Cuda, AKernelWithNoHelpersIsAllThereIs) {
   // One element a thread.
   const int i = bx * 128 + tid;
   if (i < n) {
-    A[i] *= 0.5f;
+    A[i] = __fmul_rn(A[i], 0.5f);
   }
 }
 )");

@@ -120,6 +120,40 @@ def test_a_constant_that_no_common_type_holds_is_refused(function):
         function()
 
 
+@pytest.mark.parametrize(
+    "assign", [lambda Y: Y[0].store(2**40), lambda Y: T.fill(Y, -(2**31) - 1), lambda Y: T.atomic_add(Y[0], 2**32)]
+)
+def test_a_constant_that_its_place_cannot_hold_is_refused(assign):
+    with pytest.raises(tilewright.KernelError, match="beyond the range of int32"):
+
+        @T.prim_func
+        def main(Y: T.Tensor((1,), "int32")):
+            with T.Kernel(1):
+                Y[0] = 0xFFFFFFFF
+                assign(Y)
+
+
+def test_a_shift_by_the_whole_width_leaves_only_the_sign(mapped):
+    assert mapped(lambda x: (x << 32) + (x >> 40) + T.int32(T.uint32(x) >> 32), "int32", "int32", [5, -5]) == [0, -1]
+
+
+def test_reductions_count_bools_and_do_not_wrap_products_of_bytes(anywhere):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int8"), Y: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=32):
+            count, squares = T.alloc_reducer((1,), "int8"), T.alloc_reducer((1,), "int32")
+            T.clear(count)
+            T.clear(squares)
+            for i in T.Parallel(64):
+                count[0] += X[i] > 0
+                squares[0] += X[i] * X[i]
+            T.finalize_reducer(count)
+            T.finalize_reducer(squares)
+            Y[0], Y[1] = count[0], squares[0]
+
+    assert anywhere(main)(np.array([100, -100] * 32, np.int8)).tolist() == [32, 640000]
+
+
 def test_an_integer_takes_the_exact_whole_part_of_an_unsigned_quotient(mapped):
     assert mapped(lambda x: x / 3, "uint32", "uint32", [2**32 - 2]) == [(2**32 - 2) // 3]
 

@@ -60,7 +60,7 @@ def by_a_loop(X, Parts, b, t):
 
 @T.macro
 def by_rows(X, Parts, b, t):
-    flat = b * PART + t
+    flat = Parts[b] * PART + t
     row, column = flat // 64, flat % 64
     return T.reshape(X, (LONG // 64, 64))[row, column]
 

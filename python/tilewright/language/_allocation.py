@@ -11,7 +11,7 @@ from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Barriers, Buffer, Cell, Element, as_shape, is_one, show_shape, simplified
 from tilewright.tracing.dtypes import UINT64
-from tilewright.tracing.expressions import convert, node_of, require_int, wrap
+from tilewright.tracing.expressions import assigned, convert, node_of, require_int, wrap
 
 __all__ = [
     "alloc_barrier",
@@ -117,7 +117,7 @@ def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None
     if space_named(scope) is not ir.Space.Local:
         raise UnsupportedError(f"a T.alloc_var cannot be in the scope {scope!r}", "allocate a buffer of one element")
     buffer = allocate(Buffer((), dtype, ir.Space.Local, name="cell"))
-    value = convert(values[0] if values else 0 if init is None else init, buffer.dtype)
+    value = assigned(values[0] if values else 0 if init is None else init, buffer.dtype)
     state.current().emit(lambda: ir.store(buffer.loc, buffer.node, [], value.node))
     return Cell(buffer)
 

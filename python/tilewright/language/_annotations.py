@@ -12,7 +12,7 @@ from tilewright.errors import KernelTypeError, KernelValueError
 from tilewright.layout import Fragment, Layout, PartialFragment
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, flatten, provably, show_shape, unflatten
-from tilewright.tracing.expressions import Literal, as_condition, convert, require_int
+from tilewright.tracing.expressions import Literal, as_condition, assigned, require_int
 from tilewright.tracing.parameters import TensorParameter
 from tilewright.tracing.prim_func import COMPILE_FLAGS, HOST_MAPPED, PASS_CONFIGS
 
@@ -123,7 +123,7 @@ def _layout_of_storage(view: Buffer, layout: Layout) -> Layout:
 def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
     """Sets what a read outside each global tensor yields, in place of zero."""
     values = {
-        _as_buffer(buffer, "T.annotate_safe_value"): convert(value, buffer.dtype)
+        _as_buffer(buffer, "T.annotate_safe_value"): assigned(value, buffer.dtype)
         for buffer, value in safe_value_map.items()
     }
 

@@ -11,7 +11,7 @@ from tilewright.language._copies import paired_regions
 from tilewright.language._options import options_of
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Buffer, Element, Region, as_element, as_region
-from tilewright.tracing.expressions import Expr, call, convert, wrap
+from tilewright.tracing.expressions import Expr, assigned, call, convert, wrap
 from tilewright.tracing.state import Operation
 
 __all__ = [
@@ -52,12 +52,12 @@ def _update(
     is_tile = isinstance(value, (Buffer, Region))
     if not is_tile and not isinstance(dst, (Buffer, Region)):
         element = as_element(dst, f"the destination of T.{op}")
-        result = call(op, element.address(), convert(value, element.dtype), order)
+        result = call(op, element.address(), assigned(value, element.dtype), order)
         return result if return_prev else Operation(ir.evaluate(loc, result.node))
     if return_prev:
         raise UnsupportedError(f"T.{op} on a whole tile cannot return the previous values", "update single elements")
     source, target = paired_regions(value, dst, f"T.{op}") if is_tile else (None, as_region(dst, f"T.{op}"))
-    operand = convert(value, target.dtype).node if source is None else source.node
+    operand = assigned(value, target.dtype).node if source is None else source.node
     # Each element counts once, even from a local array, unless every thread names a destination of its own.
     per_thread = source is not None and source.buffer.space is ir.Space.Local and _follows_thread(target.first)
     table = loop_table(target.varying, layout)
@@ -117,4 +117,4 @@ def atomic_load(src: Any, memory_order: str = "seq_cst") -> Expr:
 def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> Operation:
     element = as_element(dst, "the destination of T.atomic_store")
     order = _order("atomic_store", memory_order, ("consume", "acquire", "acq_rel"))
-    return state.operation("atomic_store", element.address(ir.Access.Write), convert(src, element.dtype), order)
+    return state.operation("atomic_store", element.address(ir.Access.Write), assigned(src, element.dtype), order)

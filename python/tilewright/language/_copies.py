@@ -27,7 +27,7 @@ from tilewright.tracing.buffers import (
     show_shape,
     simplified,
 )
-from tilewright.tracing.expressions import Expr, Index, Var, as_index, call, convert, nodes_of
+from tilewright.tracing.expressions import Expr, Index, Var, as_index, assigned, call, nodes_of
 from tilewright.tracing.loops import for_each
 from tilewright.tracing.snapshots import Mark
 from tilewright.tracing.state import Operation, effect, guarded
@@ -242,7 +242,7 @@ def fill(buffer: Any, value: Any, annotations: Any = None) -> Operation:
     """Sets every element of a buffer or a slice."""
     options_of("T.fill", annotations)
     target = as_region(buffer, "what T.fill or T.clear sets")
-    return Operation(ir.fill(state.here(), target.node, convert(value, target.dtype).node))
+    return Operation(ir.fill(state.here(), target.node, assigned(value, target.dtype).node))
 
 
 def clear(buffer: Any, annotations: Any = None) -> Operation:

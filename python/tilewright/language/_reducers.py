@@ -47,7 +47,7 @@ class Reducer(Buffer):
         """What `value` combines `element` with, if that is all it does."""
         if value.equals(element.node):
             return []
-        if value.op == "cast" and value.type.bits > value.args[0].type.bits and value.args[0].equals(element.node):
+        if value.op == "cast" and value.args[0].equals(element.node) and wrap(value).dtype.bits > self.dtype.bits:
             return [] if wrap(value).dtype.is_float == self.dtype.is_float else None
         subtracts = self.op == "sum" and value.op == "-"
         if value.op == _OPERATORS[self.op] or subtracts:

@@ -485,16 +485,25 @@ def convert(value: Any, to: Any) -> Expr:
         value = float(value)  # A string is "inf", "-inf" or "nan".
     source = as_expr(value)
     if isinstance(source, Quotient) and target.is_integer:
-        source = source.whole
-    if source.digits and (target.scalar == FLOAT64 or isinstance(source, Literal)):
+        return convert(source.whole, target)
+    if source.digits and (target.scalar == FLOAT64 or source is not value):
         return wrap(ir.cast(target.type, source.digits.take()))
     return wrap(ir.cast(target.type, source.node))
 
 
+def assigned(value: Any, kind: dtype) -> Expr:
+    """`value` for a place of `kind`. With no cast written, an int must fit its bits, with or without a sign."""
+    if _is_plain_int(value) and kind.is_integer and not -(2 ** (kind.bits - 1)) <= value < 2**kind.bits:
+        raise KernelValueError(
+            f"{value} is beyond the range of {kind}",
+            f"use a wider dtype, or T.cast({value}, T.{kind}) for its low bits",
+        )
+    return convert(value, kind)
+
+
 def stored(value: Any, kind: dtype) -> ir.Expr:
     """What a store to elements of `kind` is given. The store itself converts, but it would round a constant twice."""
-    source = value if _is_plain_int(value) else as_expr(value)
-    return convert(source, kind).node if _is_plain_int(source) or source.digits else source.node
+    return assigned(value, kind).node if not isinstance(value, Expr) or value.digits else value.node
 
 
 def as_condition(value: Any) -> Expr:

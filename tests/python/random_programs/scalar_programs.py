@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import re
 
 import numpy as np
 
@@ -47,6 +48,22 @@ OF_INTEGERS = ["({} // {})", "({} % {})", "T.truncdiv({}, {})", "({} & {})", "({
 OF_INTEGERS += ["({} << {})", "({} >> {})", "T.popcount({})", "T.clz({})", "({} + {})", "({} - {})", "({} * {})"]
 OF_FLOATS = ["({} / {})", "T.sqrt({})", "T.floor({})", "T.ceil({})", "T.trunc({})", "T.round({})", "T.isnan({})"]
 OF_FLOATS += ["T.copysign({}, {})", "T.fma({}, {}, {})", "({} * {} + {})", "({} - {} * {})"]
+#: Each @ becomes one of STEPS.
+INDEXING = [
+    "(({} * @ + {}) // @)",
+    "(({} * @ + {}) % @)",
+    "(({} - @ - @) // @)",
+    "(({} - {}) * @)",
+    "({} // @ * @ + {} % @)",
+]
+INDEXING += [
+    "({} + @ < {} - @)",
+    "(({} + @) * ({} - @))",
+    "({} * @ <= {} + @)",
+    "T.min({} + @, {} - @)",
+    "(@ - {} - {} + @)",
+]
+STEPS = [1, 2, 3, 4, 8, 16, 60, 64, 1000, 4096, 65536, 600_000_000, 2**30, 1_700_000_000]
 CLAMPS = [
     "T.max({low}, T.min({high}, {x}))",
     "T.min(T.max({x}, {low}), {high})",
@@ -85,14 +102,16 @@ class Result:
 
 
 class ScalarProgram:
-    def __init__(self, seed, count=40):
-        self.random = random.Random(seed)
-        self.form = self.random.choice([*FORMS])
+    def __init__(self, seed, count=40, form=None, dtypes=DTYPES, accepts=lambda program, text, value: True):
+        self.random, self._all_dtypes, self._accepts = random.Random(seed), dtypes, accepts
+        self.form = form or self.random.choice([*FORMS])
         self.elements = 1 if self.form == "constants" else ELEMENTS
-        self.dtypes = self.random.sample(DTYPES, self.random.choice([2, 3, 5]))
+        self.dtypes = self.random.sample(dtypes, self.random.choice([2, 3, 5]))
         self.dtypes += [
             dtype for dtype in self.random.sample(["int32", "uint8", "float32"], 1) if dtype not in self.dtypes
         ]
+        if self.random.random() < 0.25:  # The types that the simplifier rewrites.
+            self.dtypes = ["int32", "int64"][: self.random.choice([1, 2])]
         self.inputs = {dtype: [self._column(dtype) for _ in range(3)] for dtype in self.dtypes}
         self.names = {"T": model.T, "np": np, "clamped_in_steps": model.clamped_in_steps}
         self.lines, self.results, self.pool = [], [], []
@@ -105,6 +124,9 @@ class ScalarProgram:
                     f"{name} = " + (f"T.cast({constant}, '{dtype}')" if self.elements == 1 else f"X_{dtype}[{row}, i]")
                 )
                 self.pool.append((name, self.names[name]))
+        if self.elements > 1:  # Its range is known, so the simplifier has something to work on.
+            self.names["i"] = Value("int32", list(range(self.elements)))
+            self.pool += [("i", self.names["i"])] * 2
         for _ in range(50 * count):
             if len(self.results) < count:
                 self._step()
@@ -164,10 +186,13 @@ class ScalarProgram:
         choice, anything = self.random.choice, lambda dtype: True
         is_integer, is_float = (lambda dtype: dtype not in FLOATS), (lambda dtype: dtype in FLOATS)
         kind = choice(["any"] * 4 + ["integers"] * 5 + ["floats"] * 3 + ["test", "test", "cast", "select", "clamp"])
+        if not any(map(is_float, self.dtypes)) and self.random.random() < 0.5:
+            pattern = choice(INDEXING).format(self._operand(is_integer), self._operand(is_integer))
+            return self._add(re.sub("@", lambda _: str(choice(STEPS)), pattern), self.random.random() < 0.25)
         if kind == "clamp":
             return self._clamp(self._operand(choice([is_integer, is_integer, anything])))
         if kind == "cast":
-            text = f"T.cast({self._operand()}, '{choice(DTYPES)}')"
+            text = f"T.cast({self._operand()}, '{choice(self._all_dtypes)}')"
         elif kind == "select":
             arms = choice(["{}, {}", "{}, {}", f"{choice(REALS)}, {choice(REALS[:5])}"])
             text = self._filled(f"T.if_then_else({self._filled(choice(TESTS), anything)}, {arms})", anything)
@@ -206,7 +231,7 @@ class ScalarProgram:
         hides_product = is_constant and value.dtype in ("float32", "float64") and "*" in text
         if 2 * len(defined) < len(value.items) or (is_constant and self.elements > 1 and value.dtype != "bool"):
             return None
-        if hides_product and not is_named:
+        if (hides_product and not is_named) or not self._accepts(self, text, value):
             return None
         if is_named:
             name, value = f"v{len(self.lines)}", model.named(value)
@@ -215,11 +240,18 @@ class ScalarProgram:
         if not is_macro:
             self.pool.append((text, value))
         wide = "float64" if value.dtype in FLOATS else "int64"
-        dtype = self.random.choice([value.dtype, wide, wide, "float32", self.random.choice(DTYPES)])
+        dtype = self.random.choice([value.dtype, wide, wide, "float32", self.random.choice(self._all_dtypes)])
         row = sum(result.dtype == dtype for result in self.results)
         self.results.append(Result(text, dtype, row, model.cast(value, dtype).items))
         self.lines.append(f"Y_{dtype}[{row}, i] = {text}")
         return text
+
+    def names_in(self, text):
+        return [name for name in dict.fromkeys(re.findall(r"\w+", text)) if isinstance(self.names.get(name), Value)]
+
+    def definition(self, text):
+        """What a name stands for. Any other expression stands for itself."""
+        return dict(line.split(" = ", 1) for line in self.lines).get(text, text)
 
     @property
     def outputs(self):

@@ -8,7 +8,6 @@ import concurrent.futures
 import importlib.util
 import math
 import os
-import re
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from . import scalar_upstream, upstream
 from .scalar_programs import ScalarProgram
 
 TARGETS = ["c", "sm_80", "sm_90a"]
@@ -39,9 +39,12 @@ def arrays_of(program):
 
 
 def run(program, target):
+    inputs, outputs = arrays_of(program)
+    if target == upstream.TARGET:
+        scalar_upstream.launch(traced, program.source, [*inputs, *outputs.values()])
+        return outputs
     import tilewright
 
-    inputs, outputs = arrays_of(program)
     main = traced(program.source)
     if target == "c":
         launch = tilewright.compile(main, target="c")
@@ -65,20 +68,20 @@ def mismatches(program, outputs):
         got = outputs[result.dtype][result.row]
         wrong = [i for i, expected in enumerate(result.expected) if not is_same(got[i], expected)]
         if wrong:
-            definitions = dict(line.split(" = ", 1) for line in program.lines)
-            text = definitions.get(result.text, result.text)
-            names = dict.fromkeys(name for name in re.findall(r"\w+_\d|v\d+", text) if name in program.names)
-            given = ", ".join(f"{name} = {program.names[name].items[wrong[0]]!r}" for name in names)
+            text = program.definition(result.text)
+            given = ", ".join(f"{name} = {program.names[name].items[wrong[0]]!r}" for name in program.names_in(text))
             yield f"{result.dtype}({text}) is {got[wrong[0]]}, not {result.expected[wrong[0]]}, for {given}"
 
 
 def failures(seed, targets):
-    """The first wrong result on each target: later ones are mostly made from it."""
-    program = ScalarProgram(seed)
+    """The first wrong result on each target: later ones are mostly made from it. None if TileLang refuses."""
+    program = scalar_upstream.program_for(seed) if targets == [upstream.TARGET] else ScalarProgram(seed)
     found = []
     for target in targets:
         try:
             failure = next(mismatches(program, run(program, target)), None)
+        except upstream.RefusedError:
+            return None
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
         if failure:
@@ -95,6 +98,7 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--targets", nargs="+", default=TARGETS, choices=[*TARGETS, "gpu"])
+    parser.add_argument("--upstream", metavar="DIR", help="run them on the TileLang in this folder instead")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no program after this long")
     parser.add_argument("--show", action="store_true", help="print the first program, and run none")
@@ -102,6 +106,8 @@ def main():
     if options.show:
         return print(ScalarProgram(options.first).source)
     os.environ.update(TILELANG_DISABLE_CACHE="1", TILELANG_PRINT_ON_COMPILATION="0")
+    if options.upstream:
+        os.environ[upstream.FOLDER], options.targets = os.path.abspath(options.upstream), [upstream.TARGET]
     deadline, ran, failed = time.time() + options.seconds, 0, 0
     with concurrent.futures.ProcessPoolExecutor(options.jobs) as pool:
         seeds = range(options.first, options.first + options.count)

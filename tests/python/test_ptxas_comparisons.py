@@ -1,4 +1,4 @@
-"""For sm_90, ptxas merges a clamp at zero with a test of its result, and gets the test wrong."""
+"""Comparisons that ptxas gets wrong: of a clamp at zero, for sm_90, and of a NaN that it takes for a bounded number."""
 
 import numpy as np
 import pytest
@@ -88,3 +88,26 @@ def test_a_clamp_in_extern_code():
     kernel = tilewright.compile(counting(by_extern_code), out_idx=-1, target="cuda")
     clamped = X.clip(0, 64)
     np.testing.assert_array_equal(kernel.offload(X, 64), [clamped, clamped == 64, clamped != X])
+
+
+@pytest.mark.parametrize(
+    "always",
+    [
+        lambda x: T.abs(x) >= 0,
+        lambda x: T.abs(x) + 1 > 0.5,
+        lambda x: -T.abs(x) < 1,
+        lambda x: x * x * 2 > -1,
+        lambda x: T.exp2(x) >= 0,
+    ],
+)
+def test_what_holds_for_every_number_fails_for_nan(device, always):
+    @T.prim_func
+    def main(X: T.Tensor((3,), "float32"), Y: T.Tensor((2, 3), "int32")):
+        with T.Kernel(3, threads=1) as b:
+            x = X[b]
+            Y[0, b] = always(x)
+            Y[1, b] = 5 if not always(x) else 7
+
+    kernel = device.kernel(main, out_idx=1)
+    assert "is_number" in kernel.get_kernel_source()
+    assert device.run(kernel, np.array([-3, np.nan, np.inf], np.float32)).tolist() == [[1, 0, 1], [7, 5, 7]]
