@@ -42,6 +42,7 @@ constexpr auto kRewriting = std::to_array<Pass>({
     {"spread-scans", spread_scans},
     {"expand-tile-ops", expand_tile_ops},
     {"zero-unset-registers", zero_unset_registers},
+    {"forward-indices", forward_indices},
     {"split-masks", split_masks},
     {"fold-clears", fold_clears},  // after the masks, which often leave a plain fill
 });

@@ -29,6 +29,19 @@ Expr target_of(const Stmt& s) {
   return add ? add->args[0] : Expr();
 }
 
+/// The same iterations on the same threads, with the loop's two variables in the other order.
+Stmt transposed(const Stmt& s) {
+  Parallel loop = *as<Parallel>(s);
+  const int64_t rows = loop.extents[0]->integer, columns = loop.extents[1]->integer;
+  Table table = *loop.table;
+  for (int32_t& cell : table.cells)
+    cell = cell == Table::kHole ? cell : static_cast<int32_t>(cell % columns * rows + cell / columns);
+  loop.table = std::make_shared<const Table>(std::move(table));
+  std::swap(loop.vars[0], loop.vars[1]);
+  std::swap(loop.extents[0], loop.extents[1]);
+  return make_stmt(s->loc, std::move(loop));
+}
+
 std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
   const Parallel& loop = *as<Parallel>(s);
   Stmts prelude = statements_of(loop.body);
@@ -40,13 +53,16 @@ std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
   }
   const bool adds = as<Store>(last) == nullptr;
   const Expr value = adds ? as_accumulation(last)->args[1] : as<Store>(last)->value;
-  const std::optional<Region> tile = box_of(target, s, scope);
+  const bool is_transposed =
+      !target->args.empty() && !uses(target->args.back(), loop.vars[1]) && uses(target->args.back(), loop.vars[0]);
+  const Stmt in_order = is_transposed ? transposed(s) : s;
+  const std::optional<Region> tile = box_of(target, in_order, scope);
   if (value->type.lanes != 1 || !tile || is_int(tile->extents.back(), 1) || varying_extents(*tile).size() != 2)
     return std::nullopt;
   size_t row_axis = 0;
   while (is_int(tile->extents[row_axis], 1)) ++row_axis;
   prelude.pop_back();
-  return Output{s, scope, *tile, row_axis, std::move(prelude), value, adds};
+  return Output{s, in_order, scope, *tile, row_axis, std::move(prelude), value, adds};
 }
 
 /// Do the loops' iterations store to different elements? Each loop needs an axis of its own to step along.

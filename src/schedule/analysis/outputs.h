@@ -9,6 +9,7 @@ namespace tw {
 /// A loop that stores, or atomically adds to, the element (i, j) of a box of a tensor at each iteration.
 struct Output {
   Stmt loop;
+  Stmt in_order;  ///< The same, with its variables in the order of the tensor's dimensions.
   Scope scope;
   Region tile;
   size_t row_axis = 0;
@@ -19,7 +20,7 @@ struct Output {
   bool has_twin = false;  ///< It is one arm of a branch whose other arm stores to the same tensor.
   bool is_alone = false;  ///< Nothing else in the block needs to be ordered with its stores.
 
-  const Parallel& parallel() const { return *as<Parallel>(loop); }
+  const Parallel& parallel() const { return *as<Parallel>(in_order); }
   const Buffer& tensor() const { return tile.buffer(); }
 };
 

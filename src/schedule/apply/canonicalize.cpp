@@ -27,11 +27,28 @@ Stmt merge_stores(const Stmt& s) {
   return make_stmt(s->loc, std::move(loop));
 }
 
+/// Is the mask of `select(mask, element, 0)` false only outside the tensor, where a read gives zero anyway?
+bool repeats_bounds(const Expr& masked, const Stmt& gather, const Scope& outside, const Kernel& kernel) {
+  const Expr& element = masked->args[1];
+  const Expr& safe_value = kernel.placement(element->buffer).safe_value;
+  Scope scope = outside.inside(gather);
+  for (const Stmt& member : statements_of(as<Parallel>(gather)->body)) scope.pass(member);
+  for (size_t d = 0; d < element->args.size(); ++d) {
+    const Expr index = scope.facts.expand(element->args[d]);
+    scope.facts.assume(le(0, index) && lt(index, element->buffer->shape[d]));
+  }
+  const auto holds = [&](const auto& self, const Expr& e) -> bool {
+    return e->op == Op::And ? self(self, e->args[0]) && self(self, e->args[1]) : scope.facts.proves(e);
+  };
+  return (!safe_value || is_zero(safe_value)) && holds(holds, masked->args[0]);
+}
+
 /// The Copy that does what a gather does, if it reads a box; else null.
-Stmt as_copy(const Stmt& gather, const Scope& scope) {
+Stmt as_copy(const Stmt& gather, const Scope& scope, const Kernel& kernel) {
   const Store& store = *as<Store>(statements_of(as<Parallel>(gather)->body).back());
-  if (store.value->op != Op::Load) return {};
-  const std::optional<Region> box = box_of(store.value, gather, scope);
+  const bool is_masked = store.value->op == Op::Select;
+  if (is_masked && !repeats_bounds(store.value, gather, scope, kernel)) return {};
+  const std::optional<Region> box = box_of(is_masked ? store.value->args[1] : store.value, gather, scope);
   return box ? make_stmt(gather->loc, Copy{*box, whole(store.target->buffer)}) : Stmt();
 }
 
@@ -41,7 +58,10 @@ void recognize_loads(Kernel& kernel, const Context& context, const KernelFacts& 
   const bool by_hand = facts.own_barriers || facts.has_own_async_work() || !context.options.automatic_barriers;
   kernel.body = rewrite_each<For>(kernel.body, [&](const Stmt& s, For loop) {
     const Stmts members = statements_of(loop.body);
-    const auto loads = [&](const Stmt& member) { return as<Copy>(member) != nullptr && is_whole_load(member, facts); };
+    const auto loads = [&](const Stmt& member) {
+      const BufferSet read = is_collective(member) ? effects_of(member).reads : BufferSet();
+      return std::any_of(read.begin(), read.end(), [&](const Buffer& buffer) { return facts.is_read_only(buffer); });
+    };
     const auto multiplies = [](const Stmt& member) { return as<Gemm>(member) != nullptr; };
     if (by_hand || loop.kind != For::Kind::Serial || any_stmt(loop.body, &is_pipelined) ||
         std::none_of(members.begin(), members.end(), loads) || std::none_of(members.begin(), members.end(), multiplies))
@@ -56,7 +76,7 @@ void recognize_loads(Kernel& kernel, const Context& context, const KernelFacts& 
     if (loop == nullptr) return {};
     const Stmt merged = loop->table ? s : merge_stores(s);
     if (loop->table || !is_whole_load(merged, facts)) return s;
-    const Stmt copy = as_copy(merged, scope);
+    const Stmt copy = as_copy(merged, scope, kernel);
     return copy ? copy : merged;
   };
   kernel.body = rewrite(kernel.body, context.scope(kernel), [&](const Stmt& s, const Scope& scope) {

@@ -7,7 +7,10 @@
 
 namespace tw {
 
-// Before layouts are inferred. These throw ScheduleError.
+// Before layouts are inferred. Those with a schedule throw ScheduleError.
+
+/// Afterwards a gather beside a gemm reads its indices from global memory, and not from a tile that only copies them.
+void forward_indices(Kernel& kernel, const Context& context);
 
 /// Afterwards the main tile has the schedule's rows and columns, and the block its threads. Every index
 /// that the program computes keeps its value.

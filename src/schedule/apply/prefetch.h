@@ -13,8 +13,12 @@ struct Prefetched {
   Buffer copy;
 };
 
-/// Of the tensors that are `wanted`: each read in or after a pipelined loop with a gemm, whose elements lie in a small
-/// box that TMA can copy. Where the box starts may depend on the thread, so only a producer may be left to load it.
+/// A box of no more bytes takes little room beside the operands, and may be mostly unread.
+inline constexpr int64_t kSmallBoxBytes = 4096;
+
+/// Of the tensors that are `wanted`: each read in a pipelined loop with a gemm whose elements lie in a box that TMA can
+/// copy, and each after such a loop whose box is small.
+/// Where the box starts may depend on the thread, so only a producer may be left to load it.
 std::vector<Prefetched> prefetch_boxes(Kernel& kernel, const Context& context, const KernelFacts& facts,
                                        TensorFilter wanted);
 

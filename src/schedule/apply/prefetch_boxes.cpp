@@ -1,9 +1,12 @@
 // A consumer's own load from global memory queues behind all that TMA has been asked for, which takes longer than a
-// gemm does. So scales, biases and the like travel with the tiles instead.
+// gemm does. So scales, biases and operands that must be converted travel with the tiles instead.
 
 #include <algorithm>
 
 #include "arith/speculation.h"
+#include "ir/tile_ops.h"
+#include "layout/indices.h"
+#include "layout/swizzle.h"
 #include "schedule/analysis/loads.h"
 #include "schedule/apply/prefetch.h"
 #include "target/tma.h"
@@ -11,12 +14,12 @@
 namespace tw {
 namespace {
 
-/// A larger box is a tile, and takes the room of a stage.
-constexpr int64_t kMostBytes = 4096;
+/// Of a box in a gemm's loop: an SM then holds two of it and of another operand.
+constexpr int64_t kMostBytes = 48 << 10;
 
 class BoxPrefetcher {
  public:
-  BoxPrefetcher(const Kernel& kernel, const Context& context, const KernelFacts& facts, TensorFilter wanted)
+  BoxPrefetcher(Kernel& kernel, const Context& context, const KernelFacts& facts, TensorFilter wanted)
       : kernel_(kernel),
         context_(context),
         facts_(facts),
@@ -26,16 +29,16 @@ class BoxPrefetcher {
   std::vector<Prefetched> boxes;
 
   /// A sequence, from whose first gemm on the producer may be busy.
-  Stmt visit(const Stmt& body, Scope scope, bool is_busy) {
+  Stmt visit(const Stmt& body, Scope scope, bool is_busy, bool in_loop) {
     Stmts members;
     for (const Stmt& member : statements_of(body)) {
       if (has_gemm(member) && any_stmt(member, &is_pipelined)) {
         members.push_back(map_bodies(member, scope, [&](const Stmt& inner, const Scope& inside) {
-          return visit(inner, inside, is_busy || is_pipelined(member));
+          return visit(inner, inside, is_busy || is_pipelined(member), in_loop || is_pipelined(member));
         }));
         is_busy = true;
       } else {
-        members.push_back(is_busy ? stream(member, scope) : member);
+        members.push_back(is_busy ? stream(member, scope, in_loop) : member);
       }
       scope.pass(member);
     }
@@ -44,13 +47,21 @@ class BoxPrefetcher {
 
  private:
   /// `s`, after copies of the boxes of global memory that it reads.
-  Stmt stream(const Stmt& s, const Scope& scope) {
+  Stmt stream(const Stmt& written, const Scope& scope, bool in_loop) {
+    // A copy that converts, or whose tile the block goes on to change, can be made from a box too.
+    const Copy* copy = as<Copy>(written);
+    const bool is_indirect = in_loop && copy != nullptr && copy->mode == Copy::Mode::Plain &&
+                             !loaded_by(written, tiles_) && copy->from.buffer()->space == Space::Global;
+    const Stmt s = is_indirect ? as_loops(written->loc, *copy) : written;
+    // A large box must be read all but whole.
+    const Parallel* whole_loop = in_loop ? as<Parallel>(s) : nullptr;
+    most_elements_ = whole_loop != nullptr ? 2 * as_int(product(whole_loop->extents)).value_or(0) : 0;
     // The producer makes its own loads of whatever an address or a branch may need.
     const Let* let = as<Let>(s);
     const auto is_load = [&](const Stmt& node) { return as<Copy>(node) != nullptr || loaded_by(node, tiles_); };
-    if ((let != nullptr && !let->var->type.is_float()) || any_stmt(s, is_load) || effects_of(s).jumps) return s;
+    if ((let != nullptr && !let->var->type.is_float()) || any_stmt(s, is_load) || effects_of(s).jumps) return written;
     // A box is loaded whether or not the conditions around its uses hold.
-    if (may_divide_by_zero(s, scope.facts)) return s;
+    if (may_divide_by_zero(s, scope.facts)) return written;
 
     Bindings first = {{kernel_.thread, 0}};
     walk(s, [&](const Stmt& node) {
@@ -77,7 +88,7 @@ class BoxPrefetcher {
         return from_box(s->loc, e, std::move(start), scope.facts, inner.facts);
       });
     });
-    return seq({seq(copies_), reader});
+    return copies_.empty() ? written : seq({seq(copies_), reader});
   }
 
   /// The same element of a shared copy of the box from `start` that holds all that `element` can be.
@@ -100,7 +111,8 @@ class BoxPrefetcher {
       shape.push_back(extent);
       within.push_back(cast(kInt32, offset));
     }
-    if (shape.empty()) return element;
+    const bool is_large = bytes > kSmallBoxBytes;
+    if (shape.empty() || (is_large && bytes / tensor->type.bytes() > most_elements_)) return element;
     const Region box{address(tensor, std::move(start), Access::Read), std::move(extents)};
     for (const Stmt& earlier : copies_) {
       const Copy& copy = *as<Copy>(earlier);
@@ -109,18 +121,25 @@ class BoxPrefetcher {
     }
     const Buffer tile = make_buffer(tensor->name + "_ahead", tensor->type, Space::Shared, shape, loc);
     const Stmt copy = make_stmt(loc, Copy{box, whole(tile)});
-    if (!plan_bulk_copy(*as<Copy>(copy), outer, kernel_, context_).refusal.empty()) return element;
+    const int swizzle = is_large && shape.size() == 2 ? widest_swizzle(as_ints(shape), tensor->type) : 0;
+    if (swizzle != 0) kernel_.placements[tile].map = swizzled_map(as_ints(shape), tensor->type, swizzle);
+    if (!plan_bulk_copy(*as<Copy>(copy), outer, kernel_, context_).refusal.empty()) {
+      kernel_.placements.erase(tile);
+      return element;
+    }
     copies_.push_back(copy);
     boxes.push_back({tensor, tile});
     return load(tile, within);
   }
 
-  const Kernel& kernel_;
+  Kernel& kernel_;
   const Context& context_;
   const KernelFacts& facts_;
   TensorFilter wanted_;
   BufferSet tiles_;
-  Stmts copies_;  ///< For the statement at hand.
+  // For the statement at hand.
+  Stmts copies_;
+  int64_t most_elements_ = 0;
 };
 
 }  // namespace
@@ -130,7 +149,7 @@ std::vector<Prefetched> prefetch_boxes(Kernel& kernel, const Context& context, c
   // Without bounds checks, an index may run on into the next row, where a box would end.
   if (!context.options.bounds_checks) return {};
   BoxPrefetcher prefetcher(kernel, context, facts, wanted);
-  kernel.body = prefetcher.visit(kernel.body, context.scope(kernel), false);
+  kernel.body = prefetcher.visit(kernel.body, context.scope(kernel), false, false);
   return std::move(prefetcher.boxes);
 }
 

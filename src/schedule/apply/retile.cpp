@@ -158,7 +158,7 @@ class Retiler {
   /// Where the blocks differ in more than their parts of the tile; else null, and `kernel` is the result.
   Stmt run() {
     for (const auto& [buffer, index] : dimensions_) {
-      if (!resize(buffer, index)) return make_stmt(buffer->loc, Alloc{buffer});
+      if (!resize(buffer, index)) return make_stmt(buffer->loc, Comment{buffer->name});
     }
     Stmt obstacle;
     kernel_.body = rewrite(kernel_.body, context_.scope(kernel_), [&](const Stmt& s, const Scope& scope) -> Stmt {

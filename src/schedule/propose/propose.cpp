@@ -40,9 +40,13 @@ class Proposer {
         offers_(offer_epilogues(kernel, context, facts_)) {}
 
   Schedule run() {
-    const std::optional<Schedule> with_producer = propose_producer(*subject_, offers_, context_.report);
-    schedule_ = with_producer ? *with_producer : propose_without_producer(*subject_, offers_);
-    if (with_producer) prefetch_boxes_if_free();
+    Report on_producer;
+    schedule_ = propose_producer(*subject_, offers_, on_producer).value_or(Schedule());
+    if (context_.target.has(Feature::Tma) && has_gemm(subject_->kernel.body)) prefetch_boxes_if_worthwhile(on_producer);
+    context_.report.remarks.insert(context_.report.remarks.end(), on_producer.remarks.begin(),
+                                   on_producer.remarks.end());
+    const bool with_producer = schedule_.has_producer();
+    if (!with_producer) schedule_ = propose_without_producer(*subject_, offers_);
     schedule_.block.async_gemms = !facts_.own_async_gemms && any_stmt(subject_->kernel.body, &is_wgmma);
     propose_block_order(*subject_, schedule_.partition);
     if (!with_producer || !prefetch_registers_if_free())
@@ -102,8 +106,9 @@ class Proposer {
                    Prefetch::Into::L2, subject_->names, schedule_);
   }
 
-  /// The producer also brings scales, biases and the like, if that costs the schedule nothing that matters.
-  void prefetch_boxes_if_free() {
+  /// The producer also brings operands that the consumer converts; and scales, biases and the like, if those cost the
+  /// schedule nothing that matters. `report` is that of the roles which stand.
+  void prefetch_boxes_if_worthwhile(Report& report) {
     const Kernel& kernel = subject_->kernel;
     Kernel richer = kernel;
     std::vector<Prefetched> boxes = prefetch_boxes(richer, context_, facts_, [](const Buffer&) { return true; });
@@ -115,28 +120,36 @@ class Proposer {
     }
     BufferSet too_tall;
     for (const Prefetched& box : boxes) {
-      if (element_count(box.copy) / box.copy->shape.back()->integer > most_rows) too_tall.insert(box.tensor);
+      const int64_t columns = box.copy->shape.back()->integer;
+      if (element_count(box.copy) / columns > most_rows && columns * box.copy->type.bytes() < kSectorBytes)
+        too_tall.insert(box.tensor);
     }
     if (!too_tall.empty()) {
       richer = kernel;
       boxes =
           prefetch_boxes(richer, context_, facts_, [&](const Buffer& tensor) { return !too_tall.contains(tensor); });
     }
-    if (boxes.empty()) return;
+    const bool has_operand = std::any_of(boxes.begin(), boxes.end(), [&](const Prefetched& box) {
+      return shared_bytes(box.copy, richer) > kSmallBoxBytes;
+    });
+    if (boxes.empty() || (!has_operand && !schedule_.has_producer())) return;
 
     Subject subject(std::move(richer), context_, facts_);
-    Report unused;
-    std::optional<Schedule> trial = propose_producer(subject, offers_, unused);
+    Report on_trial;
+    std::optional<Schedule> trial = propose_producer(subject, offers_, on_trial);
     if (!trial) return;
     const BufferSet carried = carried_tiles(*trial, subject.names), copies = copies_in(boxes);
     // An index that came from a box would be the consumer's alone.
     BufferSet wanted = carried_tiles(schedule_, subject.names);
     wanted.insert(copies.begin(), copies.end());
     constexpr int kDeepEnough = 3;  // To keep a gemm in flight.
+    const bool is_free = trial->block == schedule_.block && trial->partition == schedule_.partition &&
+                         trial->epilogues == schedule_.epilogues &&
+                         depth_of(*trial) >= std::min(depth_of(schedule_), kDeepEnough);
     if (!std::includes(carried.begin(), carried.end(), wanted.begin(), wanted.end(), ByAge()) ||
-        trial->block != schedule_.block || trial->partition != schedule_.partition ||
-        trial->epilogues != schedule_.epilogues || depth_of(*trial) < std::min(depth_of(schedule_), kDeepEnough))
+        !(has_operand ? depth_of(*trial) > 1 : is_free))
       return;
+    report = std::move(on_trial);
     schedule_ = std::move(*trial);
     add_prefetches(boxes, Prefetch::Into::Shared, subject.names, schedule_);
     prefetched_ = copies;
