@@ -276,6 +276,7 @@ Compiled compile(const Function& function, const Target& target, const Options& 
   Report unused;
   const Context context{function, target, options, unused};
   for (Kernel& kernel : ordered.kernels) {
+    run({"forward-cells", forward_cells}, kernel, context);  // first, as it may show which threads a branch selects
     run({"settle-sync-threads", settle_sync_threads}, kernel, context);
     run({"follow-chip-pointers", follow_chip_pointers}, kernel, context);
     run({"reload-polled-memory", reload_polled_memory}, kernel, context);

@@ -246,7 +246,11 @@ class Reconciler {
     const TableRef wanted = loop.table;
     // Iterations that update one element must run in order, in its owner.
     const auto disorder = first_out_of_order();
-    if (disorder != accesses.end()) {
+    // Taking the same iterations in another order may be enough, and keeps neighbours together for wide accesses.
+    if (disorder != accesses.end() && unserved.empty()) adopt(share(in_row_major_order(*wanted)));
+    if (disorder != accesses.end() &&
+        (loop.table == wanted || !unserved.empty() || first_out_of_order() != accesses.end())) {
+      adopt(wanted);
       const TableRef owners = follow(*disorder, domain, table_of(disorder->storage), scope.team, true);
       constexpr uint32_t kLongestLookup = 1 << 13;
       if (owners && is_printable(*owners, domain.shape, kLongestLookup)) adopt(owners);
@@ -292,7 +296,8 @@ class Reconciler {
     }
     const auto with_bodies_visited = [&] {
       const auto each = [&](const Stmt& body, const Scope& inner) { return visit(body, inner); };
-      return exchange(s->loc, as<Parallel>(s) ? s : map_bodies(s, scope, each), unserved, scope, Reach::OwnExprs);
+      const Stmt inside = as<Parallel>(s) ? s : with_steady_spills_first(map_bodies(s, scope, each));
+      return exchange(s->loc, inside, unserved, scope, Reach::OwnExprs);
     };
     const size_t stranded = stranded_.size(), remarks = context_.report.remarks.size(), scratch = allocations_.size();
     const Stmt in_place = with_bodies_visited();
@@ -310,6 +315,23 @@ class Reconciler {
     const Stmt use = with_bodies_visited();
     std::erase_if(in_scratch_, [&](const Buffer& fragment) { return lifted.contains(fragment); });
     return exchange(s->loc, use, lifted, scope, Reach::Whole);
+  }
+
+  /// A fragment that a serial loop only reads goes to shared memory once, before it.
+  Stmt with_steady_spills_first(const Stmt& s) const {
+    if (!as<For>(s) || spills_.empty()) return s;
+    For loop = *as<For>(s);
+    Stmts body = statements_of(loop.body), first;
+    const auto is_spill = [&](const Stmt& member) { return spills_.contains(member.get()); };
+    if (std::none_of(body.begin(), body.end(), is_spill) || contains_trait(s, Trait::GemmGroup)) return s;
+    const BufferSet written = effects_of(s).writes;
+    std::erase_if(body, [&](const Stmt& member) {
+      const bool is_steady = is_spill(member) && !written.contains(spills_.at(member.get()).second);
+      if (is_steady) first.push_back(member);
+      return is_steady;
+    });
+    loop.body = seq(std::move(body));
+    return seq({seq(first), make_stmt(s->loc, loop)});
   }
 
   bool can_lift(const Buffer& fragment, const Stmt& s, const Scope& scope) const {
@@ -355,6 +377,7 @@ class Reconciler {
       before.push_back(
           move(fragment, scratch,
                readers.contains(table->team) ? table : share(preferring(readers, *table, element_count(fragment)))));
+      spills_[before.back().get()] = {before.back(), fragment};
       if (reach == Reach::OwnExprs) {
         use = map_own_exprs(use, [&](const Expr& own) { return rewrite(own, to_scratch); });
         continue;
@@ -370,6 +393,7 @@ class Reconciler {
   Stmts allocations_;
   std::map<Buffer, Team, ByAge> readers_;  ///< Of each fragment: a range of threads that holds all who read it.
   std::vector<Stranded> stranded_;
+  std::map<const StmtNode*, std::pair<Stmt, Buffer>> spills_;  ///< The loops that move a fragment to its scratch.
   BufferSet in_scratch_;  ///< Exchanged around a statement that holds the one being visited.
 };
 

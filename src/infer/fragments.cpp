@@ -17,7 +17,9 @@ namespace {
 
 /// A fragment takes no more registers than this for the sake of avoiding an exchange.
 constexpr int kMostReplicatedColumns = 256;
-/// Likewise of one that only thread-level code uses, as an array of each thread's own.
+/// Nor more than this where thread-level code only reads it, as each loop over it would then run whole in every thread.
+constexpr int kMostReadOnlyColumns = 64;
+/// Of one that only thread-level code uses, as an array of each thread's own.
 constexpr int kMostPrivateColumns = 1 << 14;
 /// A layout that only a longer lookup describes costs more than the exchange that it avoids.
 constexpr uint32_t kLongestLookup = 1 << 11;
@@ -51,18 +53,6 @@ std::tuple<int64_t, int64_t, int> precedence(const Loop& loop) {
   // With too few iterations to go round, an exchange costs less than the idle threads would.
   if (product(loop.domain.shape) * 4 < loop.team.count) steps = 1;
   return {product(loop.domain.shape) * steps, steps, loop.fast.priority};
-}
-
-/// The columns sorted by their first elements, so that neighbours in a row lie in neighbouring registers.
-Table in_row_major_order(const Table& table) {
-  std::vector<std::pair<int32_t, int>> order;
-  for (int column = 0; column < table.columns; ++column) {
-    int row = 0;
-    while (row + 1 < table.team.count && table.at(row, column) == Table::kHole) ++row;
-    order.emplace_back(table.at(row, column), column);
-  }
-  std::sort(order.begin(), order.end());
-  return tabulate(table.team, table.columns, [&](int row, int column) { return table.at(row, order[column].second); });
 }
 
 class Inference {
@@ -111,6 +101,7 @@ class Inference {
         rewrite_fragment_accesses(own, {{}, {}, scope.thread}, scope,
                                   [&](const Expr& node, const FragmentAccess& access) {
                                     thread_level_.insert(access.storage);
+                                    if (node->op != Op::Load) written_by_threads_.insert(access.storage);
                                     note_user(access.storage, scope.team);
                                     return node;
                                   });
@@ -146,9 +137,16 @@ class Inference {
   }
 
   void anchor_thread_level_fragments() {
+    // An exchange needs all of the fragment's threads, and may be unable to go around a branch that they part at.
+    const auto exits = [](const Stmt& s) { return as<Jump>(s) && as<Jump>(s)->kind == Jump::Kind::ExitThread; };
     for (const Buffer& fragment : thread_level_) {
-      const bool affordable =
-          element_count(fragment) <= (in_loops_.contains(fragment) ? kMostReplicatedColumns : kMostPrivateColumns);
+      const bool may_exchange = element_count(fragment) > kMostReadOnlyColumns &&
+                                !written_by_threads_.contains(fragment) &&
+                                !contains_trait(kernel_.body, Trait::Handshake) && !any_stmt(kernel_.body, exits);
+      const int most = !in_loops_.contains(fragment) ? kMostPrivateColumns
+                       : may_exchange                ? kMostReadOnlyColumns
+                                                     : kMostReplicatedColumns;
+      const bool affordable = element_count(fragment) <= most;
       if (!fixed_.contains(fragment) && affordable)
         fix(fragment, replicated(users_.at(fragment), element_count(fragment)));
     }
@@ -329,6 +327,7 @@ class Inference {
   BufferSet fixed_;
   BufferSet results_;       ///< Of reductions: their tables follow from their sources'.
   BufferSet thread_level_;  ///< Indexed outside any Parallel loop.
+  BufferSet written_by_threads_;
   BufferSet in_loops_;
 };
 

@@ -1,6 +1,7 @@
 #include "layout/fit.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "layout/indices.h"
 
@@ -91,6 +92,15 @@ Expr fit_separably(const Column& values, const std::vector<Axis>& axes) {
   return std::equal(values.begin(), values.end(), predicted.begin(), agree) ? result : Expr();
 }
 
+/// False where `row` has a bit that no row with an element has, as is so of all but the first of a table's replicas.
+Expr has_no_stray_bits(const Table& table, const Expr& row) {
+  int used = 0;
+  for (size_t cell = 0; cell < table.cells.size(); ++cell)
+    used |= table.cells[cell] == Table::kHole ? 0 : static_cast<int>(cell / table.columns);
+  const int stray = ~used & static_cast<int>(std::bit_ceil(static_cast<unsigned>(table.team.count)) - 1);
+  return eq(call(Op::BitAnd, {row, stray}), 0);
+}
+
 }  // namespace
 
 Expr fit(const Column& values, const std::vector<Axis>& axes) {
@@ -125,6 +135,7 @@ TableFormula fit_table(const Table& table, const std::vector<int64_t>& shape, co
     std::transform(cells.begin(), cells.end(), present.begin(), [](int64_t cell) { return cell >= 0; });
     const Points grid = all_points({row_var, column_var}, {table.team.count, table.columns});
     for (size_t d = 0; d < shape.size(); ++d) valid = valid && lt(indices[d], shape[d]);
+    if (evaluate(valid, grid, cells.size()) != present) valid = valid && has_no_stray_bits(table, row_var);
     if (evaluate(valid, grid, cells.size()) != present) valid = eq(fit(present, axes), 1);
   }
   const Bindings at = {{row_var, row}, {column_var, column}};

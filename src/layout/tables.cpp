@@ -152,6 +152,17 @@ Table compacted(const Table& table) {
                   [&](int row, int column) { return held_by(table, first + row, kept[column]); });
 }
 
+Table in_row_major_order(const Table& table) {
+  std::vector<std::pair<int32_t, int>> order;
+  for (int column = 0; column < table.columns; ++column) {
+    int row = 0;
+    while (row + 1 < table.team.count && table.at(row, column) == Table::kHole) ++row;
+    order.emplace_back(table.at(row, column), column);
+  }
+  std::sort(order.begin(), order.end());
+  return tabulate(table.team, table.columns, [&](int row, int column) { return table.at(row, order[column].second); });
+}
+
 std::optional<Table> merge_columns(const Table& table, const Table& more, int most_columns) {
   const Team team = table.columns > 0 ? hull(table.team, more.team) : more.team;
   std::vector<std::vector<int32_t>> columns;

@@ -37,6 +37,8 @@ Table without_replicas(Table table);
 
 /// Without the columns, and the leading and trailing warps, that hold nothing.
 Table compacted(const Table& table);
+/// The columns sorted by their first elements, so that neighbours in a row lie in neighbouring registers.
+Table in_row_major_order(const Table& table);
 /// The columns of `table` and then those of `more`, with repeats merged; empty if over `most_columns` remain.
 std::optional<Table> merge_columns(const Table& table, const Table& more, int most_columns);
 

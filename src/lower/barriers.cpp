@@ -196,6 +196,8 @@ class Chooser {
     });
     // Accesses to global memory in such a loop are the author's to order.
     std::erase_if(found, [](const Hazard& hazard) { return hazard.later->storage()->space == Space::Global; });
+    std::stable_partition(found.begin(), found.end(),
+                          [](const Hazard& hazard) { return hazard.earlier < hazard.later; });
     const std::string why = "threads may run this loop different numbers of times, so no barrier can stand in it";
     for (const Hazard& hazard : found) {
       // Two writes may be of the same value.

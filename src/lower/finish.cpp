@@ -19,6 +19,37 @@ Expr with_cheap_division(const Expr& e, const Facts& facts) {
   });
 }
 
+/// The branch, if `s` is one with no other arm whose test does not read memory.
+const If* as_guard(const Stmt& s) {
+  const If* branch = as<If>(s);
+  return branch != nullptr && is_empty(branch->else_body) && is_timeless(branch->condition) ? branch : nullptr;
+}
+
+/// Neighbours under the same test share it, and a loop's test goes outside it. Each short Parallel loop tests the
+/// thread index, and the device compiler moves no load across a branch that only some lanes take.
+Stmt with_guards_merged(const Stmt& s) {
+  if (const For* loop = as<For>(s)) {
+    const If* guard = as_guard(loop->body);
+    if (guard == nullptr || uses(guard->condition, loop->var) || loop->start->purity != Purity::Pure ||
+        loop->stop->purity != Purity::Pure)
+      return s;
+    return when(loop->body->loc, guard->condition, map_bodies(s, [&](const Stmt&) { return guard->then_body; }));
+  }
+  if (!as<Seq>(s)) return s;
+  const Stmts& members = as<Seq>(s)->stmts;
+  Stmts merged;
+  for (auto first = members.begin(), next = first; first != members.end(); first = next) {
+    const If* guard = as_guard(*next++);
+    Stmts bodies = {guard != nullptr ? guard->then_body : *first};
+    for (; guard != nullptr && next != members.end() && as_guard(*next) &&
+           equal(as_guard(*next)->condition, guard->condition);
+         ++next)
+      bodies.push_back(as_guard(*next)->then_body);
+    merged.push_back(bodies.size() == 1 ? *first : when((*first)->loc, guard->condition, seq(std::move(bodies))));
+  }
+  return merged.size() == members.size() ? s : seq(std::move(merged));
+}
+
 /// Backwards, so that what only a dropped statement used goes too.
 Stmt without_unused(const Stmt& s, VarSet& vars, BufferSet& buffers) {
   if (const Seq* members = as<Seq>(s)) {
@@ -51,7 +82,7 @@ void finish(Kernel& kernel, const Context& context) {
   });
   VarSet vars;
   BufferSet buffers;
-  kernel.body = without_unused(body, vars, buffers);
+  kernel.body = rewrite(without_unused(body, vars, buffers), &with_guards_merged);
   std::erase_if(kernel.placements, [&](const auto& entry) {
     const Buffer& buffer = entry.first;
     const bool still_matters = buffer->space == Space::Shared || has_spilled(buffer, kernel);

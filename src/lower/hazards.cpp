@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "arith/dependents.h"
 #include "ir/effects.h"
 
 namespace tw {
@@ -58,16 +59,12 @@ void pass_wait(const Step& step, Pending& pending) {
   });
 }
 
-bool tells_threads_apart(const Kernel& kernel, const Body& root) {
-  bool found = false;
-  const auto tells = [&](const Expr& e) {
-    return e == kernel.thread || e->op == Op::TeamLeader || e->op == Op::Extern;
-  };
-  walk(root, [&](const Step& step) {
-    if (!is_collective(step.stmt))
-      for_own_exprs(step.stmt, [&](const Expr& e) { found = found || any_node(e, tells); });
-  });
-  return found;
+/// Is `mbarrier` always the same one, and does a phase of it take an arrival from each of `threads`?
+bool counts_all(const Expr& mbarrier, const Threads& threads, const Kernel& kernel) {
+  if (mbarrier->op != Op::Address || mbarrier->args.size() != 1) return false;
+  const std::vector<int>& arrivals = kernel.placement(mbarrier->buffer).arrivals;
+  const int64_t index = as_int(mbarrier->args[0]).value_or(-1);
+  return index >= 0 && index < std::ssize(arrivals) && static_cast<size_t>(arrivals[index]) >= threads.count();
 }
 
 /// Both need the whole team, so a barrier of that team before the second can leave nobody waiting.
@@ -91,11 +88,15 @@ void Pending::merge(const Pending& other) {
 Hazards::Hazards(const Kernel& kernel, const Context& context, const Body& root, std::vector<SharedAccess> accesses)
     : kernel_(kernel),
       automatic_(context.options.automatic_barriers),
-      sees_threads_(tells_threads_apart(kernel, root)),
       accesses_(std::move(accesses)),
       collisions_(kernel, context, root) {
   std::erase_if(accesses_, [](const SharedAccess& access) { return access.kind == SharedAccess::Kind::Signal; });
   find_horizons();
+  if (accesses_.empty() || accesses_.front().storage()->space != Space::Global) return;
+  const Dependents varying = thread_dependents(kernel);
+  for (const SharedAccess& access : accesses_) {
+    if (varying.governs(access.step->stmt) || varying.holds(access.element)) by_hand_.insert(&access);
+  }
 }
 
 bool Hazards::is_ours_to_order(const SharedAccess& a, const SharedAccess& b) const {
@@ -106,8 +107,10 @@ bool Hazards::is_ours_to_order(const SharedAccess& a, const SharedAccess& b) con
     return ordering == Ordering::Always;
   if (!automatic_) return are_tile_operations_of_one_team(*a.step, *b.step);
   if (is_shared || is_collective(a.step->stmt) || is_collective(b.step->stmt)) return true;
+  const bool a_is_by_hand = by_hand_.contains(&a), b_is_by_hand = by_hand_.contains(&b);
+  if (a_is_by_hand || b_is_by_hand) return a_is_by_hand != b_is_by_hand;
   // Where every thread makes both of two stores, each ends with the second.
-  return !sees_threads_ && (a.kind != SharedAccess::Kind::Write || b.kind != SharedAccess::Kind::Write);
+  return a.kind != SharedAccess::Kind::Write || b.kind != SharedAccess::Kind::Write;
 }
 
 /// Without them, what is pending in a long kernel with few barriers would grow all the way.
@@ -227,7 +230,7 @@ void Hazards::flow(const Step& step, Pending& pending) {
   } else {
     pass_barrier(step, pending);
     pass_wait(step, pending);
-    if (!automatic_) pass_handshake(step, pending);
+    pass_handshake(step, pending);
   }
 }
 
@@ -236,7 +239,7 @@ void Hazards::pass_handshake(const Step& step, Pending& pending) {
   if (statement == nullptr || pending.accesses.empty()) return;
   const Expr& call = statement->value;
   uint64_t mbarrier = 0;
-  if (call->op == Op::MbarArrive || call->op == Op::MbarWait) {
+  if ((call->op == Op::MbarArrive || call->op == Op::MbarWait) && counts_all(call->args[0], step.threads, kernel_)) {
     const auto is_same = [&](const Expr& other) {
       return other->buffer == call->args[0]->buffer && equal(other->args, call->args[0]->args);
     };
@@ -244,7 +247,8 @@ void Hazards::pass_handshake(const Step& step, Pending& pending) {
     if (number == std::ssize(mbarriers_)) mbarriers_.push_back(call->args[0]);
     if (number < std::numeric_limits<uint64_t>::digits) mbarrier = uint64_t{1} << number;
   }
-  const bool meets = call->op == Op::NamedSync && !uses(step.scope.facts.expand(call->args[0]), kernel_.thread) &&
+  const bool meets = !automatic_ && call->op == Op::NamedSync &&
+                     !uses(step.scope.facts.expand(call->args[0]), kernel_.thread) &&
                      step.scope.facts.range(call->args[1]).min >= static_cast<int64_t>(step.threads.count());
   for (auto& [access, order] : pending.accesses) {
     if (!includes(step.threads, access->step->threads)) continue;

@@ -12,7 +12,7 @@ struct Pending {
   struct Order {
     Threads followers;          ///< Those that a barrier has put after the access.
     bool warps_synced = false;  ///< Within each warp, all lanes are after it.
-    // Without automatic barriers, what the author does by hand is taken on trust, for the author's own buffers.
+    // What the author does by hand is taken on trust, for the author's own buffers.
     uint64_t signalled = 0;  ///< The mbarriers, a bit for each, at which all its threads have since arrived.
     bool vouched = false;    ///< All its threads have since met: at one of those, or at a barrier of more threads.
     bool operator==(const Order&) const = default;
@@ -79,9 +79,9 @@ class Hazards {
 
   const Kernel& kernel_;
   bool automatic_;
-  bool sees_threads_;  ///< Outside tile operations, the program tells its threads apart.
   std::vector<SharedAccess> accesses_;
-  std::vector<int> horizons_;  ///< Of each access: past this step, nothing can collide with it.
+  std::vector<int> horizons_;              ///< Of each access: past this step, nothing can collide with it.
+  std::set<const SharedAccess*> by_hand_;  ///< Those to global memory that the author gives to threads.
   Collisions collisions_;
   std::vector<Hazard> found_;
   Jumps jumps_;

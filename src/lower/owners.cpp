@@ -257,7 +257,7 @@ class Owners::Comparison {
   };
 
   void add_dimension(const Expr& a_index, const Expr& b_index) {
-    const Sum a = a_.facts.sum(a_index), b = b_.facts.sum(b_index);
+    const Sum a = a_.facts.sum(spelled_out(a_index)), b = b_.facts.sum(spelled_out(b_index));
     for (const Sum* sum : {&a, &b}) {
       const auto is_huge = [](const Term& term) { return term.factor < -kModest || term.factor > kModest; };
       if (std::any_of(sum->terms().begin(), sum->terms().end(), is_huge) || is_huge({{}, sum->constant()})) return;
@@ -294,6 +294,20 @@ class Owners::Comparison {
                         range.inside(-kModest / 4, kModest / 4) ? range.max - range.min : kModest});
     }
     determined_.merge(determined_by(std::move(digits)));
+  }
+
+  /// `index` with the names that the loop binds afresh replaced by their values, where all that those load stays put.
+  Expr spelled_out(const Expr& index, int depth = 0) const {
+    constexpr int kMostNames = 4;
+    constexpr uint32_t kLargestValue = 32;
+    return rewrite(index, [&](const Expr& e) {
+      const auto named = e->op == Op::Var ? history_.values.find(e) : history_.values.end();
+      if (named == history_.values.end() || depth == kMostNames || history_.bound_at.at(e) < first_) return e;
+      const Expr& value = named->second;
+      const auto moves = [&](const Expr& part) { return is_access(part) && !is_fixed(part); };
+      const bool is_steady = value->size <= kLargestValue && value->purity == Purity::Pure && !any_node(value, moves);
+      return is_steady ? spelled_out(value, depth + 1) : e;
+    });
   }
 
   /// Has `atom` one value at both accesses, whichever thread makes them?
@@ -360,7 +374,10 @@ const Owners::History& Owners::history() {
   History& history = history_.emplace();
   walk(root_, [&](const Step& step) {
     const auto note = [&](const Stmt& s) {
-      if (const Let* let = as<Let>(s)) history.bound_at[let->var] = step.index;
+      if (const Let* let = as<Let>(s)) {
+        history.bound_at[let->var] = step.index;
+        history.values[let->var] = let->value;
+      }
       if (const For* serial = as<For>(s)) history.bound_at[serial->var] = step.index;
       for_own_exprs(s, [&](const Expr& own) {
         for (const Buffer& written : effects_of(own).writes) history.written_at[written].push_back(step.index);

@@ -21,6 +21,7 @@ class Owners {
   /// By the indices of steps: where each variable is bound, and where each buffer is written.
   struct History {
     std::map<Expr, int, ByAge> bound_at;
+    Bindings values;  ///< Of the Lets.
     std::map<Buffer, std::vector<int>, ByAge> written_at;
   };
   const History& history();

@@ -7,7 +7,7 @@ namespace {
 
 /// What every GPU from sm_80 on gives one thread.
 constexpr int64_t kMostLocalBytes = int64_t{512} * 1024;
-/// Analyses go round each loop twice, so their time doubles with each level.
+/// Analyses go round a loop once more for each loop around it.
 constexpr int kMostNestedLoops = 16;
 
 void check_nesting(const Stmt& s, int loops) {

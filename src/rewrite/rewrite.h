@@ -5,6 +5,9 @@
 
 namespace tw {
 
+/// Where an index reads a local integer whose last store is known, it names the stored value instead.
+void forward_cells(Kernel& kernel, const Context& context);
+
 /// Afterwards there is no SyncThreads. Each is a barrier of its team; but with automatic barriers off, those of teams
 /// that run different code are one barrier of the block: NamedSync 0 with a count of 0, for all that have not exited.
 void settle_sync_threads(Kernel& kernel, const Context& context);

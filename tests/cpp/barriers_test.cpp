@@ -103,12 +103,21 @@ TEST(Barriers, ReadersFenceCopiesThatSignalAnMbarrier) {
       "else { mbar_wait(&full[0], 0); FENCE; gemm a, a -> acc wgmma }");
 }
 
-TEST(Barriers, TurnedOffTheyRemainOnlyForOurScratch) {
+TEST(Barriers, TurnedOffTheyRemainOnlyForOurOwnChoices) {
   PassSetup by_hand = kMatrices;
   by_hand.options.automatic_barriers = false;
-  expect_barriers("copy A[:, 0 +: 64] -> a; FENCE; gemm a, a -> acc wgmma", by_hand);
+  expect_barriers("S[tid] = 1.0; B[tid] = S[0]", by_hand);
+  expect_barriers("copy A[:, 0 +: 64] -> a; FENCE; SYNC; gemm a, a -> acc wgmma", by_hand);
   expect_barriers("shared U: float32[128] always; U[tid] = 1.0; SYNC; B[tid] = U[0]", by_hand);
   expect_barriers("shared U: float32[128] scheduled; U[tid] = 1.0; B[tid] = U[0]");
+}
+
+TEST(Barriers, ArrivingAtAnMbarrierAndAwaitingItIsOne) {
+  const std::string write = "shared all: uint64[2] arrivals [128, 128]; S[tid] = 1.0; ", read = "B[tid] = S[0]";
+  expect_barriers(write + "mbar_arrive(&all[0]); mbar_wait(&all[0], 0); " + read);
+  expect_barriers(write + "mbar_arrive(&all[0]); mbar_wait(&all[1], 0); SYNC; " + read);
+  expect_barriers(write + "mbar_wait(&all[0], 0); mbar_arrive(&all[0]); SYNC; " + read);
+  expect_barriers(write + "mbar_arrive(&full[0]); mbar_wait(&full[0], 0); SYNC; " + read);
 }
 
 TEST(Barriers, WholeWarpsGetTheirOwn) {

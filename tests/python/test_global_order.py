@@ -135,6 +135,19 @@ def test_a_scalar_update_happens_once(anywhere):
     assert anywhere(main)(np.array([1, 2, 4], np.float32)).tolist() == [8]
 
 
+def test_every_thread_reads_a_counter_before_one_advances_it(device):
+    @T.prim_func
+    def main(Counter: T.Tensor((1,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            t, old = T.get_thread_binding(), Counter[0]
+            if t == 0:
+                Counter[0] = old + 1
+            Y[t] = old
+
+    assert device.compile(main, -1)(np.array([5], np.int32)).tolist() == [5] * 128
+    assert barriers(device, main) == 1
+
+
 def test_one_tensor_passed_as_input_and_output(device):
     @T.prim_func
     def main(X: T.Tensor((512,), F32), Y: T.Tensor((512,), F32)):
@@ -213,9 +226,10 @@ def test_no_barrier_where_each_element_keeps_its_thread(device):
                 for j in T.Parallel(n):
                     Y[k, j] += Y[k - 1, j]
             for k in range(8):
+                left = start + k * 96
                 for j in T.Parallel(96):
                     running[k, j] = (running[k - 1, j] if k > 0 else 0) + 1
-                    Z[start + k * 96 + j] = running[k, j]
+                    Z[left + j] = running[k, j]
 
     x, y, z = numbers(64, 64), numbers(8, 300), np.zeros(4096, np.float32)
     expected = 2 * x, y.cumsum(0)

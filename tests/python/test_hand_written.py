@@ -173,3 +173,43 @@ def test_a_vectorised_loop_keeps_its_lanes_together_at_a_shuffle(device):
 
     x = np.arange(128, dtype=np.float32).reshape(32, 4)
     assert (device.compile(main, -1)(x)[:16] == x[16:]).all()
+
+
+def test_a_corner_kept_in_cells_still_gives_wide_unchecked_accesses(device):
+    @T.prim_func
+    def main(X: T.Tensor((4, 1024), "float16"), Y: T.Tensor((4, 1024), "float16")):
+        with T.Kernel(2, threads=64) as block:
+            row, column = T.alloc_var("int32"), T.alloc_local((1,), "int32")
+            for wave in range(4):
+                row = wave
+                column[0] = block * 512
+                for i in T.Parallel(512):
+                    Y[row, column[0] + i] = X[row, column[0] + i]
+
+    x, kernel = np.arange(4096).reshape(4, 1024).astype(np.float16), device.kernel(main, -1)
+    assert (device.run(kernel, x) == x).all()
+    body = kernel.get_kernel_source().split("__global__")[1]
+    assert "uint4" in body and "if (" not in body and " ? " not in body
+
+
+def test_a_cell_is_read_afresh_wherever_it_may_have_changed(anywhere):
+    @T.prim_func
+    def main(n: T.int32, Y: T.Tensor((16,), "int32")):
+        with T.Kernel(1, threads=1):
+            T.clear(Y)
+            at, before = T.alloc_var("int32", init=1), T.alloc_var("int32")
+            before = at
+            if n > 0:
+                at = 2
+            Y[at] = 1
+            for k in range(at, n):
+                Y[at + 1] = k
+                at += 1
+                if k == 3:
+                    break
+                at += 1
+            while at < 9:
+                at += 2
+            Y[at], Y[before] = 7, 8
+
+    assert anywhere(main)(6).tolist() == [0, 8, 1, 2, 0, 3, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0]

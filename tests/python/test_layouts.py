@@ -275,3 +275,59 @@ def test_an_iteration_that_several_threads_repeat_acts_once(device, length):
     x, y = np.arange(length * 128, dtype=np.int32).reshape(length, 128), np.zeros(length, np.int32)
     device.compile(main)(x, y)
     np.testing.assert_array_equal(y, x.sum(1))
+
+
+def test_a_fragment_that_a_loop_only_reads_is_exchanged_before_it(device):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), At: T.Tensor((4, 256), "int32"), Y: T.Tensor((4, 256), "int32")):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((256,), "int32")
+            T.copy(X, x)
+            for k in range(4):
+                first = x[0]
+                for i in T.Parallel(256):
+                    Y[k, i] = x[At[k, i]] + first
+
+    x, at = np.arange(1, 257, dtype=np.int32), np.random.default_rng(0).integers(0, 256, (4, 256), np.int32)
+    kernel = device.kernel(main, out_idx=-1)
+    np.testing.assert_array_equal(device.run(kernel, x, at), x[at] + 1)
+    source = kernel.get_kernel_source()
+    assert "int x[256]" not in source and "__syncthreads" not in source[source.index("for (int k") :]
+
+
+def test_short_loops_in_a_serial_one_test_the_thread_once(device):
+    """A branch in each trip would keep the device compiler from issuing several trips' loads together."""
+
+    @T.prim_func
+    def main(n: T.int32, X: T.Tensor((8, 16), "int32"), Y: T.Tensor((16,), "int32")):
+        with T.Kernel(1, threads=32):
+            row, total = T.alloc_fragment((16,), "int32"), T.alloc_fragment((16,), "int32")
+            T.clear(total)
+            for k in range(n):
+                T.copy(X[k, :], row)
+                for i in T.Parallel(16):
+                    total[i] += row[i]
+            T.copy(total, Y)
+
+    x, kernel = np.arange(128, dtype=np.int32).reshape(8, 16), device.kernel(main, out_idx=-1)
+    np.testing.assert_array_equal(device.run(kernel, 8, x), x.sum(0))
+    assert kernel.get_kernel_source().count("if (tx < 16)") == 1
+
+
+def test_the_first_of_an_elements_copies_is_found_without_a_lookup(device):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Sums: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=128):
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            sums = T.alloc_fragment((64,), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, acc, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            T.reduce_sum(acc, sums)
+            for i in T.Parallel(64):
+                Sums[i] += sums[i]
+
+    a, sums = np.random.default_rng(0).integers(-2, 3, (64, 64)).astype(np.float16), np.ones(64, np.float32)
+    kernel = device.kernel(main)
+    device.run(kernel, a, sums)
+    np.testing.assert_array_equal(sums, 1 + (a @ a).sum(1, dtype=np.float32))
+    assert "table_" not in kernel.get_kernel_source()
