@@ -11,7 +11,7 @@
 namespace tw {
 namespace {
 
-using Kind = SharedAccess::Kind;
+using Kind = MemoryAccess::Kind;
 using Lockstep = Body::Lockstep;
 
 /// Might some threads wait for others, except at a barrier of their whole team? One more could then stop them for ever.
@@ -339,7 +339,7 @@ class Outlined {
   }
 
   /// The body, with the barriers that the accesses which `collect` gives need.
-  Stmt with_barriers(Callback<std::vector<SharedAccess>(const Body&)> collect) {
+  Stmt with_barriers(Callback<std::vector<MemoryAccess>(const Body&)> collect) {
     std::optional<Hazards> hazards(std::in_place, kernel_, context_, root_, collect(root_));
     if (const Stmt separated = separate_loads(root_, *hazards); separated != kernel_.body) {
       adopt(separated);
@@ -403,9 +403,9 @@ void place_barriers(Kernel& kernel, const Context& context) {
   Outlined outlined(kernel, context);
   bool uses_async_proxy = false;
   const Stmt ordered = outlined.with_barriers([&](const Body& root) {
-    std::vector<SharedAccess> accesses = shared_accesses(kernel, root);
+    std::vector<MemoryAccess> accesses = shared_accesses(kernel, root);
     uses_async_proxy =
-        std::any_of(accesses.begin(), accesses.end(), [](const SharedAccess& one) { return one.by_async_proxy; });
+        std::any_of(accesses.begin(), accesses.end(), [](const MemoryAccess& one) { return one.by_async_proxy; });
     return accesses;
   });
   if (uses_async_proxy) outlined.adopt(ordered);

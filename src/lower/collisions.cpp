@@ -11,7 +11,7 @@ constexpr int64_t kMostPoints = 1 << 16;
 constexpr std::pair<int16_t, int16_t> kUntouched{kMaxThreadsPerBlock, -1};
 
 /// The bits that hold the box, in the storage's logical order.
-Range bit_range(const SharedAccess& access) {
+Range bit_range(const MemoryAccess& access) {
   const Buffer& buffer = access.element->buffer;
   Range range{0, 0};
   for (size_t d = 0; d < access.box.size(); ++d) {
@@ -23,13 +23,13 @@ Range bit_range(const SharedAccess& access) {
 
 bool meet(const Range& a, const Range& b) { return a.min <= b.max && b.min <= a.max; }
 
-bool boxes_overlap(const SharedAccess& a, const SharedAccess& b) {
+bool boxes_overlap(const MemoryAccess& a, const MemoryAccess& b) {
   if (a.element->buffer == b.element->buffer) return std::equal(a.box.begin(), a.box.end(), b.box.begin(), meet);
   return a.storage()->space == Space::Global || meet(bit_range(a), bit_range(b));
 }
 
 /// Does each thread make it for itself, in shared memory? Then the elements are few enough to list.
-bool has_footprint(const SharedAccess& access) {
+bool has_footprint(const MemoryAccess& access) {
   return access.width > 0 && access.storage()->space == Space::Shared && !as<Parallel>(access.step->stmt);
 }
 
@@ -97,8 +97,8 @@ bool Collisions::overlap(const Buffer& a, const Buffer& b) const {
   return a->space == Space::Global ? context_.may_overlap(a, b) : share_bytes(kernel_, a, b);
 }
 
-Collision Collisions::between(const SharedAccess& a, const SharedAccess& b) {
-  using Kind = SharedAccess::Kind;
+Collision Collisions::between(const MemoryAccess& a, const MemoryAccess& b) {
+  using Kind = MemoryAccess::Kind;
   if (a.kind == Kind::Signal || b.kind == Kind::Signal || (a.kind == b.kind && a.kind != Kind::Write))
     return Collision::None;
   const bool same_storage = a.storage() == b.storage();
@@ -108,11 +108,11 @@ Collision Collisions::between(const SharedAccess& a, const SharedAccess& b) {
   return entry->second;
 }
 
-bool Collisions::is_exact(const SharedAccess& a, const SharedAccess& b) {
+bool Collisions::is_exact(const MemoryAccess& a, const MemoryAccess& b) {
   return a.element->buffer == b.element->buffer && footprint(a).exact && footprint(b).exact;
 }
 
-Collision Collisions::find(const SharedAccess& a, const SharedAccess& b) {
+Collision Collisions::find(const MemoryAccess& a, const MemoryAccess& b) {
   const Threads involved = a.step->threads | b.step->threads;
   if (involved.count() <= 1) return Collision::None;
   const Collision worst = is_within_a_warp(involved) ? Collision::WithinWarps : Collision::AcrossWarps;
@@ -132,7 +132,7 @@ Collision Collisions::find(const SharedAccess& a, const SharedAccess& b) {
   return found;
 }
 
-const Collisions::Footprint& Collisions::footprint(const SharedAccess& access) {
+const Collisions::Footprint& Collisions::footprint(const MemoryAccess& access) {
   const auto [entry, is_new] = footprints_.try_emplace(&access);
   Footprint& footprint = entry->second;
   const Buffer& buffer = access.element->buffer;

@@ -14,9 +14,9 @@ class Collisions {
   bool overlap(const Buffer& a, const Buffer& b) const;
 
   /// Errs towards a collision. It allows for the two being made in different iterations of any loop.
-  Collision between(const SharedAccess& a, const SharedAccess& b);
+  Collision between(const MemoryAccess& a, const MemoryAccess& b);
   /// Was that answer found by trying just the indices that the program uses?
-  bool is_exact(const SharedAccess& a, const SharedAccess& b);
+  bool is_exact(const MemoryAccess& a, const MemoryAccess& b);
 
  private:
   /// The lowest and highest thread that may touch each element. Empty if that is unknown.
@@ -25,14 +25,14 @@ class Collisions {
     bool exact = false;
   };
 
-  Collision find(const SharedAccess& a, const SharedAccess& b);
-  const Footprint& footprint(const SharedAccess& access);
+  Collision find(const MemoryAccess& a, const MemoryAccess& b);
+  const Footprint& footprint(const MemoryAccess& access);
 
   const Kernel& kernel_;
   const Context& context_;
   Owners owners_;
-  std::map<const SharedAccess*, Footprint> footprints_;
-  std::map<std::pair<const SharedAccess*, const SharedAccess*>, Collision> known_;
+  std::map<const MemoryAccess*, Footprint> footprints_;
+  std::map<std::pair<const MemoryAccess*, const MemoryAccess*>, Collision> known_;
 };
 
 }  // namespace tw

@@ -8,7 +8,7 @@
 namespace tw {
 namespace {
 
-using Engine = SharedAccess::Engine;
+using Engine = MemoryAccess::Engine;
 
 void synchronize(const Threads& team, const Threads& alive, Pending& pending) {
   if (includes(team, alive)) return pending.accesses.clear();
@@ -37,7 +37,7 @@ void pass_barrier(const Step& step, Pending& pending) {
 }
 
 /// A wait for products may name the operands that it completes.
-bool may_complete(const Expr& wait, const SharedAccess& access) {
+bool may_complete(const Expr& wait, const MemoryAccess& access) {
   const Gemm* gemm = as<Gemm>(access.step->stmt);
   if (wait->args.size() == 1 || gemm == nullptr) return true;
   return std::any_of(wait->args.begin() + 1, wait->args.end(), [&](const Expr& operand) {
@@ -50,7 +50,7 @@ void pass_wait(const Step& step, Pending& pending) {
   const Engine engine = awaited_engine(step.stmt);
   if (engine == Engine::Thread) return;
   const Expr& wait = as<Eval>(step.stmt)->value;
-  std::erase_if(pending.in_flight, [&](const SharedAccess* access) {
+  std::erase_if(pending.in_flight, [&](const MemoryAccess* access) {
     const Threads& issuers = access->step->threads;
     const bool drains = is_int(wait->args[0], 0);
     if (access->engine != engine || (issuers & step.threads).none()) return false;
@@ -85,21 +85,21 @@ void Pending::merge(const Pending& other) {
   in_flight.insert(other.in_flight.begin(), other.in_flight.end());
 }
 
-Hazards::Hazards(const Kernel& kernel, const Context& context, const Body& root, std::vector<SharedAccess> accesses)
+Hazards::Hazards(const Kernel& kernel, const Context& context, const Body& root, std::vector<MemoryAccess> accesses)
     : kernel_(kernel),
       automatic_(context.options.automatic_barriers),
       accesses_(std::move(accesses)),
       collisions_(kernel, context, root) {
-  std::erase_if(accesses_, [](const SharedAccess& access) { return access.kind == SharedAccess::Kind::Signal; });
+  std::erase_if(accesses_, [](const MemoryAccess& access) { return access.kind == MemoryAccess::Kind::Signal; });
   find_horizons();
   if (accesses_.empty() || accesses_.front().storage()->space != Space::Global) return;
   const Dependents varying = thread_dependents(kernel);
-  for (const SharedAccess& access : accesses_) {
+  for (const MemoryAccess& access : accesses_) {
     if (varying.governs(access.step->stmt) || varying.holds(access.element)) by_hand_.insert(&access);
   }
 }
 
-bool Hazards::is_ours_to_order(const SharedAccess& a, const SharedAccess& b) const {
+bool Hazards::is_ours_to_order(const MemoryAccess& a, const MemoryAccess& b) const {
   using Ordering = Placement::Ordering;
   const bool is_shared = a.storage()->space == Space::Shared;
   if (is_shared && a.storage() != b.storage()) return true;
@@ -110,7 +110,7 @@ bool Hazards::is_ours_to_order(const SharedAccess& a, const SharedAccess& b) con
   const bool a_is_by_hand = by_hand_.contains(&a), b_is_by_hand = by_hand_.contains(&b);
   if (a_is_by_hand || b_is_by_hand) return a_is_by_hand != b_is_by_hand;
   // Where every thread makes both of two stores, each ends with the second.
-  return a.kind != SharedAccess::Kind::Write || b.kind != SharedAccess::Kind::Write;
+  return a.kind != MemoryAccess::Kind::Write || b.kind != MemoryAccess::Kind::Write;
 }
 
 /// Without them, what is pending in a long kernel with few barriers would grow all the way.
@@ -130,7 +130,7 @@ void Hazards::find_horizons() {
   const bool is_shared = !accesses_.empty() && accesses_.front().storage()->space == Space::Shared;
   std::vector<Bytes> buffers;
   std::map<Buffer, size_t, ByAge> numbers;
-  for (const SharedAccess& access : accesses_) {
+  for (const MemoryAccess& access : accesses_) {
     const auto [entry, is_new] = numbers.try_emplace(access.storage(), buffers.size());
     const int64_t offset = kernel_.placement(access.storage()).offset;
     if (is_new)
@@ -138,7 +138,7 @@ void Hazards::find_horizons() {
     const auto loop = std::find_if(access.route.begin(), access.route.end(),
                                    [](const auto& around) { return around.first->is_loop(); });
     const int last = (loop != access.route.end() ? loop->first : access.step)->last;
-    buffers[entry->second].own.extend({last, access.kind == SharedAccess::Kind::Read ? -1 : last});
+    buffers[entry->second].own.extend({last, access.kind == MemoryAccess::Kind::Read ? -1 : last});
   }
   for (const auto& [storage, number] : numbers) {
     Bytes& bytes = buffers[number];
@@ -150,9 +150,9 @@ void Hazards::find_horizons() {
         bytes.rivals.extend(other.own);
     }
   }
-  for (const SharedAccess& access : accesses_) {
+  for (const MemoryAccess& access : accesses_) {
     const Lasts& rivals = buffers[numbers.at(access.storage())].rivals;
-    horizons_.push_back(access.kind == SharedAccess::Kind::Read ? rivals.write : rivals.access);
+    horizons_.push_back(access.kind == MemoryAccess::Kind::Read ? rivals.write : rivals.access);
   }
 }
 
@@ -190,10 +190,10 @@ Pending Hazards::tested(const Step& branch) {
 
 bool Hazards::races_with_itself(const Step& step) {
   const Store* store = as<Store>(step.stmt);
-  const std::span<const SharedAccess> own = accesses_of(step.index, step.index);
+  const std::span<const MemoryAccess> own = accesses_of(step.index, step.index);
   if (store == nullptr || own.empty() || own.back().element != store->target) return false;
   return std::any_of(own.begin(), own.end() - 1,
-                     [&](const SharedAccess& read) { return collision(read, own.back()) != Collision::None; });
+                     [&](const MemoryAccess& read) { return collision(read, own.back()) != Collision::None; });
 }
 
 bool Hazards::has_accesses(const Step& step) const { return !accesses_of(step.index, step.last).empty(); }
@@ -292,11 +292,11 @@ Pending Hazards::run_loop(const Step& loop, Pending& pending, const Pending& car
 }
 
 void Hazards::make_accesses(const Step& step, Pending& pending) {
-  const auto is_past = [&](const SharedAccess* access) { return horizons_[access - accesses_.data()] < step.index; };
+  const auto is_past = [&](const MemoryAccess* access) { return horizons_[access - accesses_.data()] < step.index; };
   std::erase_if(pending.accesses, [&](const auto& entry) { return is_past(entry.first); });
   std::erase_if(pending.in_flight, is_past);
   check(step.index, step.index, pending);
-  for (const SharedAccess& access : accesses_of(step.index, step.index)) {
+  for (const MemoryAccess& access : accesses_of(step.index, step.index)) {
     if (access.engine == Engine::BulkLoad) continue;  // Its mbarrier orders what follows.
     pending.accesses[&access] = {};
     if (access.engine != Engine::Thread) pending.in_flight.insert(&access);
@@ -304,7 +304,7 @@ void Hazards::make_accesses(const Step& step, Pending& pending) {
 }
 
 void Hazards::check(int first, int last, const Pending& pending) {
-  for (const SharedAccess& later : accesses_of(first, last)) {
+  for (const MemoryAccess& later : accesses_of(first, last)) {
     for (const auto& [earlier, order] : pending.accesses) {
       if (includes(order.followers, later.step->threads)) continue;
       if (order.vouched && earlier->storage() == later.storage() &&
@@ -317,14 +317,14 @@ void Hazards::check(int first, int last, const Pending& pending) {
   }
 }
 
-Collision Hazards::collision(const SharedAccess& a, const SharedAccess& b) {
+Collision Hazards::collision(const MemoryAccess& a, const MemoryAccess& b) {
   return !a.in_other_role(b) && is_ours_to_order(a, b) ? collisions_.between(a, b) : Collision::None;
 }
 
-std::span<const SharedAccess> Hazards::accesses_of(int first, int last) const {
+std::span<const MemoryAccess> Hazards::accesses_of(int first, int last) const {
   const auto from = [&](int index) {
     return std::partition_point(accesses_.begin(), accesses_.end(),
-                                [&](const SharedAccess& access) { return access.step->index < index; });
+                                [&](const MemoryAccess& access) { return access.step->index < index; });
   };
   return {from(first), from(last + 1)};
 }

@@ -17,8 +17,8 @@ struct Pending {
     bool vouched = false;    ///< All its threads have since met: at one of those, or at a barrier of more threads.
     bool operator==(const Order&) const = default;
   };
-  std::map<const SharedAccess*, Order> accesses;
-  std::set<const SharedAccess*> in_flight;  ///< They count again when they are awaited.
+  std::map<const MemoryAccess*, Order> accesses;
+  std::set<const MemoryAccess*> in_flight;  ///< They count again when they are awaited.
 
   /// Allows for having come by either way.
   void merge(const Pending& other);
@@ -27,8 +27,8 @@ struct Pending {
 
 /// `later` may race with `earlier`.
 struct Hazard {
-  const SharedAccess* earlier;
-  const SharedAccess* later;
+  const MemoryAccess* earlier;
+  const MemoryAccess* later;
   Collision collision;
 };
 
@@ -38,7 +38,7 @@ using Barriers = std::map<int, Collision>;
 class Hazards {
  public:
   /// The `accesses` are all to one space.
-  Hazards(const Kernel& kernel, const Context& context, const Body& root, std::vector<SharedAccess> accesses);
+  Hazards(const Kernel& kernel, const Context& context, const Body& root, std::vector<MemoryAccess> accesses);
 
   Barriers barriers;
 
@@ -70,18 +70,18 @@ class Hazards {
   const Pending& carried_round(const Step& loop);
   Pending run_loop(const Step& loop, Pending& pending, const Pending& carried);
   void pass_handshake(const Step& step, Pending& pending);
-  bool is_ours_to_order(const SharedAccess& a, const SharedAccess& b) const;
+  bool is_ours_to_order(const MemoryAccess& a, const MemoryAccess& b) const;
   void find_horizons();
   void make_accesses(const Step& step, Pending& pending);
   void check(int first, int last, const Pending& pending);
-  Collision collision(const SharedAccess& a, const SharedAccess& b);
-  std::span<const SharedAccess> accesses_of(int first, int last) const;
+  Collision collision(const MemoryAccess& a, const MemoryAccess& b);
+  std::span<const MemoryAccess> accesses_of(int first, int last) const;
 
   const Kernel& kernel_;
   bool automatic_;
-  std::vector<SharedAccess> accesses_;
+  std::vector<MemoryAccess> accesses_;
   std::vector<int> horizons_;              ///< Of each access: past this step, nothing can collide with it.
-  std::set<const SharedAccess*> by_hand_;  ///< Those to global memory that the author gives to threads.
+  std::set<const MemoryAccess*> by_hand_;  ///< Those to global memory that the author gives to threads.
   Collisions collisions_;
   std::vector<Hazard> found_;
   Jumps jumps_;

@@ -49,7 +49,7 @@ VarSet determined_by(std::vector<Digit> digits) {
 
 /// An access as indices over variables that can be enumerated.
 struct Owners::Pattern {
-  Pattern(const SharedAccess& made, const Kernel& kernel)
+  Pattern(const MemoryAccess& made, const Kernel& kernel)
       : access(made), facts(made.facts), indices(made.element->args) {
     const Stmt& s = made.step->stmt;
     if (const Parallel* loop = as<Parallel>(s)) {
@@ -120,7 +120,7 @@ struct Owners::Pattern {
     };
     if (table) {
       // Of the threads that repeat an iteration, all read and the first writes.
-      const Column ranks = access.kind == SharedAccess::Kind::Read ? Column() : replica_ranks(*table);
+      const Column ranks = access.kind == MemoryAccess::Kind::Read ? Column() : replica_ranks(*table);
       for (size_t cell = 0; cell < table->cells.size(); ++cell) {
         if (table->cells[cell] != Table::kHole && (ranks.empty() || ranks[cell] == 0))
           add(table->team.first + static_cast<int64_t>(cell) / table->columns, table->cells[cell]);
@@ -145,7 +145,7 @@ struct Owners::Pattern {
     return all;
   }
 
-  const SharedAccess& access;
+  const MemoryAccess& access;
   Facts facts;
   Exprs indices;
   Exprs vars;  ///< Of the loop or copy, as are its extents and table.
@@ -159,7 +159,7 @@ class Owners::Comparison {
  public:
   Comparison(const Pattern& a, const Pattern& b, const History& history, const Expr& thread)
       : a_(a), b_(b), history_(history), thread_(thread) {
-    const SharedAccess &x = a.access, &y = b.access;
+    const MemoryAccess &x = a.access, &y = b.access;
     first_ = std::min(x.step->index, y.step->index);
     last_ = std::max(x.step->index, y.step->index);
     for (const auto& [around, body] : x.route) {
@@ -341,8 +341,8 @@ class Owners::Comparison {
   VarSet determined_;  ///< Of one statement: the variables whose values the element shows.
 };
 
-Collision Owners::between(const SharedAccess& a, const SharedAccess& b) {
-  const auto is_known = [](const SharedAccess& access) {
+Collision Owners::between(const MemoryAccess& a, const MemoryAccess& b) {
+  const auto is_known = [](const MemoryAccess& access) {
     return (access.width > 0 || !access.extents.empty()) && access.element->buffer->type.bits() >= 8;
   };
   if (!is_known(a) || !is_known(b)) return Collision::AcrossWarps;
@@ -351,7 +351,7 @@ Collision Owners::between(const SharedAccess& a, const SharedAccess& b) {
   const Pattern& second = other ? *other : first;
   const Comparison comparison(first, second, history(), kernel_.thread);
   if (comparison.are_disjoint()) return Collision::None;
-  if (a.engine != SharedAccess::Engine::Thread || b.engine != SharedAccess::Engine::Thread)
+  if (a.engine != MemoryAccess::Engine::Thread || b.engine != MemoryAccess::Engine::Thread)
     return Collision::AcrossWarps;
 
   // ldmatrix and stmatrix touch memory on behalf of other lanes.
@@ -361,7 +361,7 @@ Collision Owners::between(const SharedAccess& a, const SharedAccess& b) {
   if (is_one_loop && comparison.tells_executions_apart()) return Collision::None;
   if (is_one_loop && !comparison.is_dealt_alike()) return Collision::AcrossWarps;
   if (is_one_loop && comparison.tells_iterations_apart()) {
-    const bool only_writes = a.kind != SharedAccess::Kind::Read && b.kind != SharedAccess::Kind::Read;
+    const bool only_writes = a.kind != MemoryAccess::Kind::Read && b.kind != MemoryAccess::Kind::Read;
     if (!first.table || only_writes || !has_replicas(*first.table)) return in_one_thread;
   }
   if (!is_one_loop && !(first.knows_threads() && second.knows_threads())) return Collision::AcrossWarps;

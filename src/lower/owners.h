@@ -1,7 +1,7 @@
 // Whether two accesses, made by tile operations or at any indices in global memory, give an element to one thread.
 #pragma once
 
-#include "lower/shared_accesses.h"
+#include "lower/accesses.h"
 
 namespace tw {
 
@@ -12,7 +12,7 @@ class Owners {
   Owners(const Kernel& kernel, const Body& root) : kernel_(kernel), root_(root) {}
 
   /// Of two accesses to one storage. Errs towards a collision, and allows for different iterations of any loop.
-  Collision between(const SharedAccess& a, const SharedAccess& b);
+  Collision between(const MemoryAccess& a, const MemoryAccess& b);
 
  private:
   struct Pattern;

@@ -3,20 +3,20 @@
 #include <algorithm>
 
 #include "ir/effects.h"
-#include "lower/shared_accesses.h"
+#include "lower/accesses.h"
 
 namespace tw {
 namespace {
 
-using Engine = SharedAccess::Engine;
-using Kind = SharedAccess::Kind;
+using Engine = MemoryAccess::Engine;
+using Kind = MemoryAccess::Kind;
 
 /// What the asynchronous proxy does with each buffer.
 class ProxyUses {
  public:
-  ProxyUses(const Kernel& kernel, const std::vector<SharedAccess>& accesses) : kernel_(kernel) {
+  ProxyUses(const Kernel& kernel, const std::vector<MemoryAccess>& accesses) : kernel_(kernel) {
     BufferSet written;
-    for (const SharedAccess& access : accesses) {
+    for (const MemoryAccess& access : accesses) {
       const Buffer& storage = access.storage();
       if (access.by_async_proxy) touched_.insert(storage);
       if (access.engine == Engine::BulkLoad) loaded_.insert(storage);
@@ -58,10 +58,10 @@ class Fences {
  public:
   Fences(const Kernel& kernel, const Body& root) {
     for (const Buffer& buffer : escaping_buffers(root.stmt)) externs_may_copy_ |= buffer->space == Space::Shared;
-    const std::vector<SharedAccess> accesses = shared_accesses(kernel, root);
+    const std::vector<MemoryAccess> accesses = shared_accesses(kernel, root);
     const ProxyUses uses(kernel, accesses);
     bool copies = false;  // By cp.async, whose writes happen at the wait.
-    for (const SharedAccess& access : accesses) {
+    for (const MemoryAccess& access : accesses) {
       const int index = access.step->index;
       if (access.by_async_proxy) {
         proxy_users_.insert(index);

@@ -7,15 +7,15 @@
 #include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"
+#include "lower/accesses.h"
 #include "lower/lower.h"
-#include "lower/shared_accesses.h"
 
 namespace tw {
 namespace {
 
-using Engine = SharedAccess::Engine;
-using Kind = SharedAccess::Kind;
-using Accesses = std::vector<const SharedAccess*>;
+using Engine = MemoryAccess::Engine;
+using Kind = MemoryAccess::Kind;
+using Accesses = std::vector<const MemoryAccess*>;
 
 constexpr int kForever = std::numeric_limits<int>::max();
 
@@ -51,7 +51,7 @@ int64_t alignment_of(const Kernel& kernel, const Tenant& tenant, const Accesses&
 }
 
 /// The first wait in `body` that is sure to complete `access`, if it lies in `body` or a body around `access`.
-int completion(const Body& body, const SharedAccess& access) {
+int completion(const Body& body, const MemoryAccess& access) {
   const int issued = access.step->index;
   for (const Step& step : body.steps) {
     if (step.holds(issued)) {
@@ -69,16 +69,16 @@ int completion(const Body& body, const SharedAccess& access) {
 }
 
 /// Does `access` fill a ring for another role to read?
-bool is_produced(const SharedAccess& access, const Accesses& all) {
-  const auto in_other_role = [&](const SharedAccess* other) {
+bool is_produced(const MemoryAccess& access, const Accesses& all) {
+  const auto in_other_role = [&](const MemoryAccess* other) {
     return other->kind != Kind::Read || access.in_other_role(*other);
   };
-  const auto is_read = [](const SharedAccess* other) { return other->kind == Kind::Read; };
+  const auto is_read = [](const MemoryAccess* other) { return other->kind == Kind::Read; };
   return access.kind == Kind::Write && std::all_of(all.begin(), all.end(), in_other_role) &&
          std::any_of(all.begin(), all.end(), is_read);
 }
 
-void note_access(Tenant& tenant, const SharedAccess& access, bool scheduled, const Body& root) {
+void note_access(Tenant& tenant, const MemoryAccess& access, bool scheduled, const Body& root) {
   tenant.exclusive |= access.kind == Kind::Signal;
   tenant.may_spill &= access.engine == Engine::Thread && !access.by_async_proxy;
   tenant.live_at(access.step->index);
@@ -116,11 +116,11 @@ void widen_to_loops(Tenant& tenant, const Body& body, const Span& span) {
 
 Tenants find_tenants(const Kernel& kernel, const Context& context) {
   const Body root = outline(kernel, context);
-  const std::vector<SharedAccess> all = shared_accesses(kernel, root);
+  const std::vector<MemoryAccess> all = shared_accesses(kernel, root);
   BufferSet stray = stray_buffers(kernel.body);
   stray.merge(remote_buffers(kernel.body));
   std::map<Buffer, Accesses, ByAge> by_buffer;
-  for (const SharedAccess& access : all) by_buffer[access.storage()].push_back(&access);
+  for (const MemoryAccess& access : all) by_buffer[access.storage()].push_back(&access);
 
   const Spans spans = spans_in(kernel.body, context.scope(kernel));
   Tenants tenants;
@@ -131,7 +131,7 @@ Tenants find_tenants(const Kernel& kernel, const Context& context) {
     const bool scheduled = ordering == Placement::Ordering::Scheduled;
     tenant.may_spill = ordering == Placement::Ordering::Always && !tenant.exclusive;
     tenant.exclusive |= !context.options.reuse_shared_memory && ordering != Placement::Ordering::Always;
-    for (const SharedAccess* access : accesses) {
+    for (const MemoryAccess* access : accesses) {
       // A producer starts at once, and has finished when its last stage has been read.
       if (scheduled && is_produced(*access, accesses)) {
         tenant.live_at(-1);

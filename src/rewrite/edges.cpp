@@ -53,13 +53,14 @@ Expr is_inside(const Expr& access, const VarSet& dealt, const Facts& facts) {
   } else if (buffer->space == Space::Shared && !dealt.empty() && buffer->rank() > 0) {
     // An inner index that leaves its dimension runs on into the next row.
     const Expr offset = physical_offset(buffer, access->args, std::nullopt);
+    const Sum sum = facts.sum(offset);
     const auto is_swept = [&](const Expr& index) { return index->op == Op::Var && dealt.contains(index); };
-    const auto overruns = [&](size_t d) {
-      return is_swept(access->args[d]) && facts.range(access->args[d]).max >= buffer->shape[d]->integer;
-    };
-    for (size_t d = 0; d < buffer->rank(); ++d) {
-      if (overruns(d)) return facts.simplify(lt(offset, element_count(buffer)));
-    }
+    bool overruns =
+        std::all_of(sum.terms().begin(), sum.terms().end(), [&](const Term& term) { return is_swept(term.atom); }) &&
+        !facts.range(offset).inside(0, element_count(buffer) - 1);
+    for (size_t d = 0; d < buffer->rank(); ++d)
+      overruns |= is_swept(access->args[d]) && facts.range(access->args[d]).max >= buffer->shape[d]->integer;
+    if (overruns && !sum.is_constant()) return facts.simplify(le(0, offset) && lt(offset, element_count(buffer)));
   }
   return inside;
 }

@@ -76,11 +76,17 @@ class Update {
   }
 
   VarSet by_enumeration(const VarSet& candidates) const {
+    // The first iterations stand for a loop of run-time length.
+    constexpr int64_t kSample = 16;
+    std::vector<int64_t> shape;
     double count = 1;
-    for (const Expr& extent : loop_.extents) count *= static_cast<double>(as_int(extent).value_or(kMostEnumerated + 1));
+    for (size_t d = 0; d < loop_.vars.size(); ++d) {
+      const int64_t last = std::min(scope_.facts.range(loop_.vars[d]).max, kSample - 1);
+      count *= static_cast<double>(shape.emplace_back(as_int(loop_.extents[d]).value_or(last + 1)));
+    }
     if (count > kMostEnumerated || count < 1) return {};
     const auto size = static_cast<size_t>(count);
-    const Points points = all_points(loop_.vars, as_ints(loop_.extents));
+    const Points points = all_points(loop_.vars, shape);
     const std::optional<Column> runs = evaluate(guard_, points, size);
     if (!runs) return {};
     std::vector<Column> elements(size);
@@ -175,8 +181,12 @@ class Shares {
  private:
   static bool is_built_up(const Buffer& cell, const Stmt& s, const Scope& scope) {
     const Stmt& body = as<Parallel>(s)->body;
-    if (element_count(cell) > 1) return false;
-    if (effects_of(body).reads.contains(cell)) return find_unset_read(body, cell, scope.inside(s)).has_value();
+    const bool is_array = element_count(cell) > 1;
+    if (effects_of(body).reads.contains(cell)) {
+      const std::optional<UnsetRead> read = find_unset_read(body, cell, scope.inside(s));
+      return read && (read->certain || !is_array);
+    }
+    if (is_array) return false;
     const Stmts members = statements_of(body);
     return std::none_of(members.begin(), members.end(),
                         [&](const Stmt& one) { return as<Store>(one) && mentions(one, cell); });
@@ -185,6 +195,14 @@ class Shares {
   /// Also true if nothing else uses it.
   bool is_used_as_a_share(const Buffer& cell, const Stmt& s, const Scope& scope, bool repeats) {
     if (!varying_) varying_ = thread_dependents(kernel_);
+    // Random state is the thread's own: it comes from the thread's index, and moves on whatever the iteration.
+    const auto tells_threads = [&](const Expr& e) {
+      return e->op == Op::Load && e->buffer->space == Space::Local && varying_->holds(e);
+    };
+    const Exprs& vars = as<Parallel>(s)->vars;
+    const Dependents of_iteration(s,
+                                  [&](const Expr& e) { return std::find(vars.begin(), vars.end(), e) != vars.end(); });
+    if (any_expr(s, tells_threads) || !of_iteration.holds(load(cell, Exprs(cell->rank(), 0)))) return true;
     const auto is_cell = [&](const Expr& e) { return e->op == Op::Load && storage_of(e->buffer) == cell; };
     const Dependents shares(kernel_.body, is_cell);
     const Exprs& extents = as<Parallel>(s)->extents;
@@ -197,6 +215,11 @@ class Shares {
       };
       if (loop != nullptr) {
         is_share |= any_expr(other, leaves_thread);
+        if (other == s && at.facts.proves(lt(at.team.count, product(extents)))) {
+          walk_each<Store>(s, [&](const Stmt&, const Store& write) {
+            is_used |= write.target->buffer->space != Space::Local && shares.holds(write.value);
+          });
+        }
         if (other == s || !any_expr(other, is_cell) || !find_unset_read(loop->body, cell, at.inside(other)))
           return other;
         // With a thread to an iteration, the cell gathers that iteration's terms over the serial loop around it.

@@ -56,7 +56,8 @@ def test_a_fragment_reads_as_zero_outside_and_is_not_written_there(anywhere):
 
 
 @pytest.mark.filterwarnings("ignore:index 0 of `first`")
-def test_a_loop_that_is_too_long_for_a_shared_tile(anywhere):
+@pytest.mark.parametrize("start", [0, -8])
+def test_a_loop_that_is_too_long_for_a_shared_tile(anywhere, start):
     @T.prim_func
     def main(n: T.int32, Y: T.Tensor((2, 32), I32)):
         with T.Kernel(1):
@@ -64,7 +65,7 @@ def test_a_loop_that_is_too_long_for_a_shared_tile(anywhere):
             T.fill(second, 7)
             if n > 0:
                 for i in T.Parallel(128):
-                    first[i] = i
+                    first[i + start] = i + start
             T.copy(first, Y[0, :])
             T.copy(second, Y[1, :])
 

@@ -242,3 +242,38 @@ def test_a_cell_may_hold_its_threads_share(device):
     x, y = numbers(256), np.zeros(2, np.float32)
     device.compile(main)(x, y)
     assert y.tolist() == [x.sum(), 2 * x.sum()]
+
+
+def test_an_array_of_totals_and_a_running_total(device):
+    @T.prim_func
+    def main(X: T.Tensor((2, 256), F32), Y: T.Tensor((258,), F32)):
+        with T.Kernel(1, threads=128):
+            f, totals, running = T.alloc_fragment((2, 256), F32), T.alloc_local((2,), F32), T.alloc_var(F32)
+            T.copy(X, f)
+            T.clear(totals)
+            for i, j in T.Parallel(2, 256):
+                totals[i] += f[i, j]
+            Y[256], Y[257] = totals[0], totals[1]
+            for j in T.Parallel(256):
+                running += X[0, j]
+                Y[j] = running
+
+    with pytest.warns(KernelWarning, match="updates may be lost"):
+        run = device.compile(main, -1)
+    x = numbers(2, 256)
+    assert run(x).tolist() == [*x[0].cumsum(), *x.sum(1)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("sequence", [None, 5])
+def test_random_state_is_each_threads_own(device, sequence):
+    @T.prim_func
+    def main(Y: T.Tensor((2, 512), "uint32")):
+        with T.Kernel(1, threads=128):
+            T.rng_init(7, sequence)
+            for i in T.Parallel(512):
+                Y[0, i] = T.rng_rand()
+            for i in T.Parallel(512):
+                Y[1, i] = T.rng_rand()
+
+    assert len(np.unique(device.compile(main, -1)())) == (1024 if sequence is None else 8)

@@ -1,4 +1,4 @@
-#include "lower/shared_accesses.h"
+#include "lower/accesses.h"
 
 #include <algorithm>
 #include <span>
@@ -8,8 +8,8 @@
 namespace tw {
 namespace {
 
-using Engine = SharedAccess::Engine;
-using Kind = SharedAccess::Kind;
+using Engine = MemoryAccess::Engine;
+using Kind = MemoryAccess::Kind;
 
 bool is_shared(const Expr& e) { return is_access(e) && e->buffer->space == Space::Shared; }
 
@@ -43,7 +43,7 @@ class Collector {
   Collector(const Kernel& kernel, const BufferSet* tensors)
       : kernel_(kernel), tensors_(tensors), stray_(tensors != nullptr ? BufferSet() : stray_buffers(kernel.body)) {}
 
-  std::vector<SharedAccess> found;
+  std::vector<MemoryAccess> found;
 
   void visit(const Body& body) {
     for (const Step& step : body.steps) {
@@ -53,7 +53,7 @@ class Collector {
       } else {
         visit_leaf(step);
       }
-      const SharedAccess outside = step.bodies.empty() ? SharedAccess() : around_;
+      const MemoryAccess outside = step.bodies.empty() ? MemoryAccess() : around_;
       for (int which = 0; which < std::ssize(step.bodies); ++which) {
         enter(step, which);
         visit(step.bodies[which]);
@@ -79,7 +79,7 @@ class Collector {
     // The address decides which elements these are, and by its alignment who takes which.
     const auto moves = [&](const Expr& e) { return is_access(e) && moving_.contains(storage_of(e->buffer)); };
     if (moving_.empty() || !is_collective(step.stmt) || !any_expr(step.stmt, moves)) return;
-    for (SharedAccess& access : std::span(found).subspan(earlier)) {
+    for (MemoryAccess& access : std::span(found).subspan(earlier)) {
       access.width = 0;
       access.extents.clear();
       if (moves(access.element)) access.box = whole_box(access.element->buffer);
@@ -102,7 +102,7 @@ class Collector {
     const Parallel* parallel = as<Parallel>(around_.step->stmt);
     if (const Store* store = as<Store>(s); store != nullptr && is_wanted(store->target)) {
       visit(store->value, facts);
-      SharedAccess& access = add_element(store->target, store->value->type.bits(), facts);
+      MemoryAccess& access = add_element(store->target, store->value->type.bits(), facts);
       if (parallel != nullptr && parallel->asynchronous) access.engine = Engine::CpAsync;
     } else if (const Copy* copy = as<Copy>(s)) {
       const bool bulk = copy->mode == Copy::Mode::Bulk;
@@ -111,7 +111,7 @@ class Collector {
       const bool is_dealt = is_collective(s) && !copy->block;
       for (const Region* region : {&copy->from, &copy->to}) {
         const Engine engine = !bulk ? mover : region == &copy->from ? Engine::BulkStore : Engine::BulkLoad;
-        SharedAccess* access = add_region(*region, engine, bulk, facts);
+        MemoryAccess* access = add_region(*region, engine, bulk, facts);
         if (access != nullptr && is_dealt) access->extents = region->extents;
       }
       if (copy->block) visit(copy->block, facts);
@@ -151,10 +151,10 @@ class Collector {
       const int bits = std::max(call->type.bits(), pointer->buffer->type.bits());
       add_element(pointer, bits, facts).kind = Kind::Atomic;
     } else if (call->op == Op::CpAsync) {
-      SharedAccess& access = add_element(pointer, static_cast<int>(call->args[2]->integer) * 8, facts);
+      MemoryAccess& access = add_element(pointer, static_cast<int>(call->args[2]->integer) * 8, facts);
       access.engine = Engine::CpAsync;
     } else {
-      SharedAccess& access = add(pointer, facts);
+      MemoryAccess& access = add(pointer, facts);
       if (has_trait(call->op, Trait::Mbarrier)) access.kind = Kind::Signal;
       if (call->op == Op::LoadMatrix || call->op == Op::Descriptor) access.kind = Kind::Read;
       if (call->op == Op::Descriptor) access.engine = Engine::Product;
@@ -164,9 +164,9 @@ class Collector {
   }
 
   /// An access that may touch all of the buffer.
-  SharedAccess& add(const Expr& element, const Facts& facts) {
+  MemoryAccess& add(const Expr& element, const Facts& facts) {
     for (const Expr& index : element->args) visit(index, facts);
-    SharedAccess& access = found.emplace_back(around_);
+    MemoryAccess& access = found.emplace_back(around_);
     access.element = element;
     access.facts = facts;
     access.kind = element->op == Op::Load || element->access == Access::Read ? Kind::Read : Kind::Write;
@@ -175,24 +175,24 @@ class Collector {
     return access;
   }
 
-  SharedAccess& add_element(const Expr& element, int bits, const Facts& facts) {
+  MemoryAccess& add_element(const Expr& element, int bits, const Facts& facts) {
     const int width = std::max(1, bits / element->buffer->type.bits());
     Exprs extents(element->args.size(), 1);
     if (!extents.empty()) extents.back() = width;
-    SharedAccess& access = add(element, facts);
+    MemoryAccess& access = add(element, facts);
     access.box = box_of(element, extents, facts);
     access.width = width;
     return access;
   }
 
   /// Null if the region is of no concern.
-  SharedAccess* add_region(const Region& region, Engine engine, bool by_async_proxy, const Facts& facts) {
+  MemoryAccess* add_region(const Region& region, Engine engine, bool by_async_proxy, const Facts& facts) {
     for (const Expr& extent : region.extents) visit(extent, facts);
     if (!is_wanted(region.origin)) {
       visit(region.origin, facts);
       return nullptr;
     }
-    SharedAccess& access = add(region.origin, facts);
+    MemoryAccess& access = add(region.origin, facts);
     access.box = box_of(region.origin, region.extents, facts);
     access.engine = engine;
     access.by_async_proxy = by_async_proxy;
@@ -203,18 +203,18 @@ class Collector {
   const BufferSet* tensors_;
   BufferSet stray_;
   BufferSet moving_;     ///< Tensors that a loop makes from an address.
-  SharedAccess around_;  ///< The fields that follow from the place in the program.
+  MemoryAccess around_;  ///< The fields that follow from the place in the program.
 };
 
 }  // namespace
 
-std::vector<SharedAccess> shared_accesses(const Kernel& kernel, const Body& root) {
+std::vector<MemoryAccess> shared_accesses(const Kernel& kernel, const Body& root) {
   Collector collector(kernel, nullptr);
   collector.visit(root);
   return std::move(collector.found);
 }
 
-std::vector<SharedAccess> global_accesses(const Kernel& kernel, const Body& root, const BufferSet& tensors) {
+std::vector<MemoryAccess> global_accesses(const Kernel& kernel, const Body& root, const BufferSet& tensors) {
   Collector collector(kernel, &tensors);
   collector.visit(root);
   return std::move(collector.found);

@@ -9,7 +9,7 @@ namespace tw {
 /// How far apart two different threads can be that touch one byte, at least one of them changing it.
 enum class Collision : uint8_t { None, WithinWarps, AcrossWarps };
 
-struct SharedAccess {
+struct MemoryAccess {
   enum class Kind : uint8_t { Read, Write, Atomic, Signal };  ///< A Signal uses an mbarrier.
   /// What makes the access. All but Thread go on after the statement.
   enum class Engine : uint8_t { Thread, CpAsync, Product, BulkLoad, BulkStore };
@@ -30,22 +30,22 @@ struct SharedAccess {
 
   const Buffer& storage() const { return storage_of(element->buffer); }
   /// Do the two belong to roles that run side by side?
-  bool in_other_role(const SharedAccess& other) const {
+  bool in_other_role(const MemoryAccess& other) const {
     return role.any() && other.role.any() && (role & other.role).none();
   }
 };
 
 /// In program order.
-std::vector<SharedAccess> shared_accesses(const Kernel& kernel, const Body& root);
+std::vector<MemoryAccess> shared_accesses(const Kernel& kernel, const Body& root);
 
 /// Likewise, to the given tensors. Those of TMA are left out, as only the waits that are written for it order them.
-std::vector<SharedAccess> global_accesses(const Kernel& kernel, const Body& root, const BufferSet& tensors);
+std::vector<MemoryAccess> global_accesses(const Kernel& kernel, const Body& root, const BufferSet& tensors);
 
 /// Shared buffers whose address is kept in a variable or in memory, so that any opaque call may reach them.
 BufferSet stray_buffers(const Stmt& s);
 
 /// The engine that `s` waits for; Engine::Thread if it is no wait.
-SharedAccess::Engine awaited_engine(const Stmt& s);
+MemoryAccess::Engine awaited_engine(const Stmt& s);
 
 /// The room that a shared buffer takes, padding included.
 int64_t storage_bytes(const Kernel& kernel, const Buffer& storage);
