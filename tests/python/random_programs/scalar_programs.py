@@ -155,7 +155,6 @@ class ScalarProgram:
             else self.random.randint(low, high)
         )
         number = number >> self.random.randrange(INTEGERS[dtype]) if kind > 0.85 else number
-        # The name of an int32 constant is a Python int, which Python itself would compute with.
         return model.wrapped(number, dtype)
 
     def _constant(self, is_integer):
@@ -231,9 +230,10 @@ class ScalarProgram:
         hides_product = is_constant and value.dtype in ("float32", "float64") and "*" in text
         if 2 * len(defined) < len(value.items) or (is_constant and self.elements > 1 and value.dtype != "bool"):
             return None
-        if (hides_product and not is_named) or not self._accepts(self, text, value):
+        if (hides_product and (not is_named or re.search(" [-+] ", text))) or not self._accepts(self, text, value):
             return None
-        if is_named:
+        # The name of an int32 constant is a Python int, which Python itself would compute with.
+        if is_named and (is_macro or self.elements > 1 or value.dtype != "int32"):
             name, value = f"v{len(self.lines)}", model.named(value)
             self.lines.append(f"{name} = {text}")
             self.names[name], text = value, name
