@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelError, KernelTypeError, KernelValueError
-from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, INT64, UINT64, dtype
+from tilewright.tracing.constants import MODULAR, Digits, constant, int_beside, is_bool, is_plain_int
+from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, UINT64, dtype
 
 if TYPE_CHECKING:
     from tilewright.tracing.buffers import Element
@@ -19,14 +19,12 @@ if TYPE_CHECKING:
 
 as_dtype = dtype  # For functions that have a parameter of that name.
 
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # The least magnitude that rounds to infinity.
+_WIDE = {"int32", "int64", "uint32", "uint64", "float32", "float64"}
 _COMPARISONS = {"==", "!=", "<", "<="}
-#: Operations whose low bits do not depend on whether a constant is taken as signed.
-_MODULAR = {"+", "-", "&", "|", "^", "<<", ">>"}
 #: Operations whose result lies within the type of their integer operands.
 _CLOSED = {*_COMPARISONS, "&", "|", "^", ">>", "%", "trunc_mod", "min", "max", "select"}
 _CLOSED_IF_UNSIGNED, _CLOSED_IF_SIGNED = {"//", "trunc_div", "abs"}, {"bit_not"}
-_ARITHMETIC = {*_MODULAR, *_CLOSED, *_CLOSED_IF_UNSIGNED, *_CLOSED_IF_SIGNED, "*", "/", "neg", "fma"}
+_ARITHMETIC = {*MODULAR, *_CLOSED, *_CLOSED_IF_UNSIGNED, *_CLOSED_IF_SIGNED, "*", "/", "neg", "fma"}
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Any], Any]:
@@ -41,25 +39,6 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Any], Any]:
         return Folded(result.node) if is_folded else result
 
     return method
-
-
-class Digits:
-    """The float64 form of a float32 value whose only floats are Python's. It serves if the value meets a float64."""
-
-    __slots__ = ("is_needed", "node", "sources")
-
-    def __init__(self, node: ir.Expr, sources: Sequence[Digits] = ()) -> None:
-        self.node, self.sources, self.is_needed = node, sources, False
-
-    def take(self) -> ir.Expr:
-        """Notes that the names on the way to it must be kept in float64 too."""
-        waiting = [self]
-        while waiting:
-            digits = waiting.pop()
-            if not digits.is_needed:
-                digits.is_needed = True
-                waiting += digits.sources
-        return self.node
 
 
 class Expr:
@@ -323,13 +302,8 @@ def wrap(node: ir.Expr) -> Expr:
     return _WRAPPERS.get(node.op, Expr)(node)
 
 
-def _is_bool(value: object) -> bool:
-    """Python's, or NumPy's, which is no number to Python."""
-    return type(value).__name__ in ("bool", "bool_")
-
-
 def is_scalar(value: object) -> bool:
-    return isinstance(value, (Expr, int, float, numbers.Real)) or _is_bool(value)
+    return isinstance(value, (Expr, int, float, numbers.Real)) or is_bool(value)
 
 
 def is_device_value(value: object) -> bool:
@@ -337,34 +311,7 @@ def is_device_value(value: object) -> bool:
 
 
 def node_of(value: Any) -> ir.Expr:
-    """A Python int is int32, and a Python float is float32, if it is in that type's range."""
-    if isinstance(value, Expr):
-        return value.node
-    if _is_bool(value):
-        return ir.make_bool(bool(value))
-    if isinstance(value, (int, numbers.Integral)):
-        number = int(value)
-        return _integer(number, INT32 if -(2**31) <= number < 2**31 else INT64 if number < 2**63 else UINT64)
-    if isinstance(value, (float, numbers.Real)):
-        real = float(value)
-        is_out_of_range = 0 < abs(real) <= 2.0**-150 or _FLOAT32_OVERFLOW <= abs(real) < math.inf
-        return ir.make_float(real, (FLOAT64 if is_out_of_range else FLOAT32).type)
-    _refuse_as_scalar(value)
-
-
-def _refuse_as_scalar(value: object) -> NoReturn:
-    if hasattr(value, "region"):
-        raise KernelTypeError(
-            f"`{value}` is a whole tile, and a single value is needed here",
-            "index its elements in a T.Parallel loop, or use a tile operation such as T.copy or T.fill",
-        )
-    raise KernelTypeError(f"expected a number or a device value, but got {type(value).__name__} `{value}`")
-
-
-def _integer(value: int, kind: dtype) -> ir.Expr:
-    if not -(2**63) <= value < 2**64:
-        raise KernelValueError(f"{value} does not fit in 64 bits")
-    return ir.make_int(value - 2**64 if value >= 2**63 else value, kind.type)
+    return value.node if isinstance(value, Expr) else constant(value)
 
 
 def as_expr(value: Any) -> Expr:
@@ -376,37 +323,18 @@ def as_expr(value: Any) -> Expr:
     return wrap(node)
 
 
-def _is_plain_int(value: object) -> bool:
-    """An integer of Python's or NumPy's, which has no dtype of its own here."""
-    return type(value) is int or (not isinstance(value, (Expr, bool)) and isinstance(value, numbers.Integral))
-
-
-def _int_beside(number: int, kinds: Sequence[dtype], op: str) -> Expr:
-    """`number` as an operand of `op`, in a type that does not lose it among operands of `kinds`."""
-    floats = [kind for kind in kinds if kind.is_float]
-    if floats:
-        if not -(2**63) <= number < 2**64:
-            return as_expr(float(number))
-        if all(kind.bits < 32 and ir.make_float(number, kind.with_lanes(1).type).real != number for kind in floats):
-            return convert(number, FLOAT32)
-    elif op not in _MODULAR and (number < 0 or (number >= 2**63 and op != "*")):
-        for kind in kinds:
-            if kind.is_integer and kind.bits >= 32 and kind.is_unsigned == (number < 0):
-                if number < 0 and kind.bits == 32 and op not in ("==", "!="):
-                    return convert(number, INT64)
-                raise KernelValueError(
-                    f"{number} is beyond the range of {kind}, with which it is combined here",
-                    f"write T.cast({number}, T.{kind}) for the same bits, or convert the other operand",
-                )
-    return as_expr(number)
-
-
 def _typed(values: Sequence[Any], op: str) -> list[Expr]:
-    typed = [value if _is_plain_int(value) else as_expr(value) for value in values]
+    typed = [value if is_plain_int(value) else as_expr(value) for value in values]
     if all(isinstance(value, Expr) for value in typed):
         return typed
     kinds = [value.dtype for value in typed if isinstance(value, Expr)]
-    return [value if isinstance(value, Expr) else _int_beside(int(value), kinds, op) for value in typed]
+    has_float = any(kind.is_float for kind in kinds)
+
+    def beside(number: int) -> Expr:
+        is_too_long = has_float and not -(2**63) <= number < 2**64
+        return as_expr(float(number)) if is_too_long else wrap(int_beside(number, kinds, op))
+
+    return [value if isinstance(value, Expr) else beside(int(value)) for value in typed]
 
 
 def combine(build: Callable[[list[ir.Expr]], ir.Expr], values: Sequence[Any], op: str = "") -> Expr:
@@ -446,9 +374,17 @@ def _promoted(build: Callable[[list[ir.Expr]], ir.Expr], typed: Sequence[Expr], 
     return wrap(build([value.node for value in typed]))
 
 
+def _is_ordinary(value: Any) -> bool:
+    """Do the IR's own rules serve for it, beside any other such value? Most indices are made of these alone."""
+    if type(value) is int:
+        return 0 <= value < 2**31
+    is_plain = isinstance(value, Expr) and value.digits is None and type(value) is not Unwrapped
+    return is_plain and value.node.type_name in _WIDE
+
+
 def call(op: str, *values: Any) -> Expr:
     """The operation that the IR's text form calls `op`."""
-    if op in _ARITHMETIC:
+    if op in _ARITHMETIC and not all(map(_is_ordinary, values)):
         return combine(lambda nodes: ir.call(op, nodes), values, op)
     return wrap(ir.call(op, nodes_of(values)))
 
@@ -459,7 +395,7 @@ def bitwise(op: str, a: Any, b: Any) -> Expr:
 
 
 def _like(value: Any, other: Any) -> Any:
-    if not (_is_plain_int(value) and isinstance(other, Expr) and other.dtype.is_integer):
+    if not (is_plain_int(value) and isinstance(other, Expr) and other.dtype.is_integer):
         return value
     kind, number = other.dtype, int(value)
     if not -(2 ** (kind.bits - 1)) <= number < 2 ** (kind.bits - (not kind.is_unsigned)):
@@ -481,7 +417,7 @@ def whole(value: Expr) -> Expr:
 
 def convert(value: Any, to: Any) -> Expr:
     target = dtype(to)
-    if target.is_float and (isinstance(value, str) or (_is_plain_int(value) and not -(2**63) <= value < 2**64)):
+    if target.is_float and (isinstance(value, str) or (is_plain_int(value) and not -(2**63) <= value < 2**64)):
         value = float(value)  # A string is "inf", "-inf" or "nan".
     source = as_expr(value)
     if isinstance(source, Quotient) and target.is_integer:
@@ -493,7 +429,7 @@ def convert(value: Any, to: Any) -> Expr:
 
 def assigned(value: Any, kind: dtype) -> Expr:
     """`value` for a place of `kind`. With no cast written, an int must fit its bits, with or without a sign."""
-    if _is_plain_int(value) and kind.is_integer and not -(2 ** (kind.bits - 1)) <= value < 2**kind.bits:
+    if is_plain_int(value) and kind.is_integer and not -(2 ** (kind.bits - 1)) <= value < 2**kind.bits:
         raise KernelValueError(
             f"{value} is beyond the range of {kind}",
             f"use a wider dtype, or T.cast({value}, T.{kind}) for its low bits",
@@ -517,7 +453,7 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Expr:
 
 
 def divide(a: Any, b: Any) -> Expr:
-    kinds = [INT32 if _is_plain_int(value) else as_expr(value).dtype for value in (a, b)]
+    kinds = [INT32 if is_plain_int(value) else as_expr(value).dtype for value in (a, b)]
     if any(kind.is_float for kind in kinds):
         return call("/", a, b)
     if not any(kind.is_unsigned for kind in kinds) or any(kind.lanes > 1 for kind in kinds):
@@ -533,7 +469,7 @@ def divide(a: Any, b: Any) -> Expr:
 
 def apply(name: str, *values: Any) -> Expr:
     """The function of floats that the IR calls `name`. Integers count as float32."""
-    if all(map(_is_plain_int, values)):
+    if all(map(is_plain_int, values)):
         values = tuple(map(float, values))
     return combine(lambda nodes: ir.math(name, nodes), values)
 

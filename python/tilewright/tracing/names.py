@@ -16,9 +16,9 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.errors import KernelError, UnsupportedError
 from tilewright.tracing.buffers import Buffer, Cell, Element
+from tilewright.tracing.constants import Digits
 from tilewright.tracing.dtypes import BOOL, FLOAT32, FLOAT64, HANDLE, INT32, INT64, UINT32, UINT64, dtype
 from tilewright.tracing.expressions import (
-    Digits,
     Expr,
     Literal,
     Var,

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright._core import ir
 from tilewright.errors import KernelError, NotTracingError
+from tilewright.tracing.constants import Digits
 from tilewright.tracing.expressions import (
-    Digits,
     Expr,
     Index,
     Literal,
