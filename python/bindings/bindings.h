@@ -5,9 +5,6 @@
 
 namespace tw {
 struct SourceLoc;
-namespace sim {
-struct Options;
-}  // namespace sim
 }  // namespace tw
 
 namespace tw::python {
@@ -19,11 +16,9 @@ void bind_ir_expressions(nb::module_& m);  ///< Part of `bind_ir`.
 void bind_simulator(nb::module_& core);    ///< After `bind_ir`, whose translation of errors it refines.
 void bind_compiler(nb::module_& m);
 void bind_explain(nb::module_& m);
+void bind_debugging(nb::module_& m);
 void bind_runtime(nb::module_& m);
 void bind_launcher(nb::module_& m);  ///< Part of `bind_runtime`.
-
-/// For one call, from the present `tilewright.simulate`. Takes the GIL when it needs it.
-sim::Options simulation_options();
 
 /// None if the position is unknown.
 nb::object file_of(const SourceLoc& loc);

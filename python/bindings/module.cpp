@@ -7,5 +7,6 @@ NB_MODULE(_core, m) {
   tw::python::bind_compiler(m);
   tw::python::bind_explain(m);
   tw::python::bind_runtime(m);
+  tw::python::bind_debugging(m);
   nanobind::set_leak_warnings(false);  // The process cache lives as long as the interpreter.
 }

@@ -104,9 +104,6 @@ void bind_loaders(nb::module_& m) {
   m.def("load_on_cpu", [](const Function& plan, const Outputs& outputs, const nb::bytes& path) {
     return load_on_cpu(Plan(plan, outputs), std::string(view_of(path)));
   });
-  m.def("load_in_simulator", [](const Function& lowered, const Outputs& outputs, const Target& target) {
-    return load_in_simulator(Plan(lowered, outputs), target, simulation_options());
-  });
 }
 
 }  // namespace

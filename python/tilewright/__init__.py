@@ -1,6 +1,8 @@
 """Tilewright: an independent compiler for the TileLang kernel language.
 
 Programs import it as `tilelang`. This package has the main entry points, and what is Tilewright's alone.
+
+PYTEST_DONT_REWRITE: pytest takes the package for a plugin, and would warn if it had been imported first.
 """
 
 import importlib
@@ -14,6 +16,7 @@ from tilewright.env import disable_cache, enable_cache, is_cache_enabled
 from tilewright.errors import InternalError, KernelError, KernelWarning, SimulationError, UnsupportedError
 from tilewright.log import set_log_level
 from tilewright.simulation import simulate
+from tilewright.simulation.recording import record
 from tilewright.target import Target
 from tilewright.upstream.alias import activate
 from tilewright.version import __version__
@@ -43,6 +46,7 @@ __all__ = [
     "lower",
     "on_compile",
     "par_compile",
+    "record",
     "set_log_level",
     "simulate",
 ]

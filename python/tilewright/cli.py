@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from tilewright import cache, simulation, target
+from tilewright import _core, cache, simulation, target
 from tilewright.compilation.kernel import write_text
 from tilewright.errors import KernelError
 from tilewright.upstream import alias
@@ -44,16 +44,35 @@ def _run(args: argparse.Namespace) -> int:
     if args.module is None and not os.path.exists(words[0]):
         args.parser.error(f"there is no file {words[0]}")
     _stand_in_for_python(words, os.getcwd() if args.module else os.path.dirname(os.path.realpath(words[0])))
-    if args.simulate or args.arch or args.checks:
+    if args.simulate or args.arch or args.checks or args.report or args.block:
         try:
-            simulation.start(args.arch or target.ARCH_WITHOUT_GPU, args.checks or "error")
-        except KernelError as error:
+            simulation.start(args.arch or target.ARCH_WITHOUT_GPU, args.checks or "error", args.report, args.block)
+        except (KernelError, ValueError) as error:
             args.parser.error(str(error))
     if args.module:
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(words[0], run_name="__main__")
     return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    from tilewright import check
+
+    if not os.path.isfile(args.file):
+        args.parser.error(f"there is no file {args.file}")
+    try:
+        archs = [_core.Target.cuda(arch).arch for arch in args.arch or [target.ARCH_WITHOUT_GPU]]
+        simulation.Settings(report=frozenset(filter(None, args.report.split(","))))
+    except (KernelError, ValueError) as error:
+        args.parser.error(str(error))
+    verdict = check.check(args.file, args.arguments, list(dict.fromkeys(archs)), args.report, args.timeout)
+    print(verdict.as_json() if args.json else verdict)
+    return check.EXIT_CODES[verdict.word]
+
+
+def _indices(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
 
 
 def _report(error: Exception, file: str) -> None:
@@ -122,15 +141,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     run = commands.add_parser(
         "run",
-        usage="tilewright run [--simulate] [--arch ARCH] [--checks LEVEL] (SCRIPT | -m MODULE) [ARGS]",
+        usage="tilewright run [--simulate] [--arch ARCH] [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
         help="run a Python program with Tilewright as its tilelang",
     )
     run.add_argument("--simulate", action="store_true", help="run every CUDA kernel in the simulator")
     run.add_argument("--arch", help=f"simulate this architecture, not {target.ARCH_WITHOUT_GPU}")
     run.add_argument("--checks", choices=["error", "warn", "off"], help="what a simulated race is (an error)")
+    on_request = f"also report these, with commas between: {', '.join(simulation.REPORTS)}"
+    run.add_argument("--report", metavar="KINDS", default="", help=on_request)
+    run.add_argument("--block", metavar="X,Y,Z", type=_indices, help="the block in which breakpoint() stops")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a file to run, and its arguments")
     run.set_defaults(command=_run, parser=run)
+
+    check = commands.add_parser(
+        "check",
+        usage="tilewright check FILE [--arch ARCH ...] [--report KINDS] [--timeout SECONDS] [--json] [-- ARGS]",
+        help="run a program in the simulator, and list every fault",
+        description="Exits with 0 if FILE passed, 1 if it failed, and 3 if some of it could not be checked.",
+    )
+    check.add_argument("file", metavar="FILE")
+    check.add_argument("--arch", nargs="+", action="extend", help=f"simulate these, not {target.ARCH_WITHOUT_GPU}")
+    check.add_argument("--report", metavar="KINDS", default="", help=on_request)
+    check.add_argument("--timeout", metavar="SECONDS", type=float, help="for each architecture")
+    check.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    check.set_defaults(command=_check, parser=check)
 
     explain = commands.add_parser(
         "explain",
@@ -159,7 +194,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help="say what is installed, and what is missing").set_defaults(command=_doctor)
 
     words = list(sys.argv[1:] if argv is None else argv)
-    own = words.index("--") if words[:1] == ["explain"] and "--" in words else len(words)
+    own = words.index("--") if words[:1] in (["check"], ["explain"]) and "--" in words else len(words)
     args = parser.parse_args(words[:own], argparse.Namespace(arguments=words[own + 1 :]))
     if "command" not in args:
         parser.print_help()

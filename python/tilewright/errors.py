@@ -84,7 +84,7 @@ class NotTracingError(KernelError):
 class SimulationError(KernelError):
     """A fault that the simulator met in a running kernel. The notes name the other parties."""
 
-    #: One of race, async, fence, unset, overrun, misaligned, divergence, deadlock, assert, illegal and unsupported.
+    #: A stable word, such as race, unset or deadlock. docs/simulator.md lists them.
     kind: str = ""
 
 

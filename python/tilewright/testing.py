@@ -1,4 +1,4 @@
-"""For test suites: marks that skip, a seed, and a comparison that tolerates a few wrong elements."""
+"""For test suites: marks that skip, a seed, and comparisons of tensors and of kernels."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ from typing import Any
 
 from tilewright import simulation, target
 from tilewright.env import env
+from tilewright.equivalence import CannotTell, assert_equivalent
 
 __all__ = [
     "ascend_backend_compiled",
     "default_target_is_cutedsl",
+    "CannotTell",
+    "assert_equivalent",
     "main",
     "requires_ascend",
     "requires_cdna",

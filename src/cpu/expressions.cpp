@@ -331,9 +331,13 @@ class Writer {
     Code result{"tw_value"};
     if (e->op == Op::AtomicAdd) result = narrowed(type, infix(old, "+", given, Binding::Sum));
     if (e->op == Op::AtomicOr) result = infix(old, "|", given, Binding::Loose);
+    if (e->op == Op::AtomicAnd) result = infix(old, "&", given, Binding::Loose);
+    if (e->op == Op::AtomicXor) result = infix(old, "^", given, Binding::Loose);
+    if (e->op == Op::AtomicSwapIf)
+      result = {format("tw_old == {} ? tw_value : tw_old", value(e->args[2]).within(Binding::Prefix)), Binding::Loose};
     if (e->op == Op::AtomicMin) result = narrowed(type, extremum(Op::Min, type, old, given));
     if (e->op == Op::AtomicMax) result = narrowed(type, extremum(Op::Max, type, old, given));
-    const bool is_relaxed = is_int(e->args[2], static_cast<int>(MemoryOrder::Relaxed));
+    const bool is_relaxed = is_int(e->args.back(), static_cast<int>(MemoryOrder::Relaxed));
     return invoke("tw_atomic", {at,
                                 {value(e->args[1]).within(Binding::Prefix)},
                                 {is_relaxed ? "__ATOMIC_RELAXED" : "__ATOMIC_SEQ_CST"},

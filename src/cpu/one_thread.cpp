@@ -84,8 +84,10 @@ class OneThread {
           return as<While>(s) != nullptr ? plain : hoist_effects(s->loc, plain, keeps_root, result);
         },
         [&](const Stmt& body) { return statement(body, repeats_of(body)); });
-    // Of what all threads do alike, only an atomic addition shows how many they are.
-    if (repeats > 1 && as_call(own, Op::AtomicAdd)) own = loop(s->loc, make_var("thread"), repeats, own);
+    // Of what all threads do alike, only an atomic addition or xor shows how many they are.
+    const auto is_call = [&](Op op) { return static_cast<bool>(as_call(own, op)); };
+    if (repeats > 1 && (is_call(Op::AtomicAdd) || is_call(Op::AtomicXor)))
+      own = loop(s->loc, make_var("thread"), repeats, own);
     result.push_back(own);
     return seq(std::move(result));
   }

@@ -18,7 +18,8 @@ class Atomic {
   Atomic(Op op, Type type, bool is_shared, MemoryOrder order, bool yields, Numbers& numbers)
       : op_(op), type_(type), is_shared_(is_shared), order_(order), yields_(yields), numbers_(numbers) {}
 
-  Code call(const Code& pointer, const Code& value) {
+  /// `operands` follow the pointer: the value, and what a compare-and-swap expects.
+  Code call(const Code& pointer, Codes operands) {
     Statements body;
     if (order_ == MemoryOrder::Sequential)
       body.push_back(format(R"(asm volatile("fence.sc.{};" : : : "memory");)", scope()));
@@ -30,14 +31,18 @@ class Atomic {
     if (order_ != MemoryOrder::Relaxed) name += format("_{}", kOrderNames.at(static_cast<size_t>(order_)));
     if (yields_ && !is_load()) name += "_fetch";
     const Type result = yields_ ? type_ : kVoid;
-    const std::string parameters = is_load() ? "void* element" : "void* element, " + numbers_.declare({operand()});
+    const Codes declared = op_ == Op::AtomicSwapIf ? Codes{operand(), expected()} : Codes{operand()};
+    const std::string parameters = is_load() ? "void* element" : "void* element, " + numbers_.declare(declared);
     name = numbers_.library().function(numbers_.type_name(result), name, parameters, body);
-    return invoke(result, name, is_load() ? Codes{pointer} : Codes{pointer, value});
+    operands.insert(operands.begin(), pointer);
+    return invoke(result, name, operands);
   }
 
  private:
   bool is_load() const { return op_ == Op::AtomicLoad; }
   Code operand() const { return {"value", type_}; }
+  Code expected() const { return {"expected", type_}; }
+  bool swaps() const { return op_ == Op::AtomicStore || op_ == Op::AtomicSwap || op_ == Op::AtomicSwapIf; }
   std::string_view scope() const { return is_shared_ ? "cta" : "gpu"; }
 
   /// The qualifiers of an instruction that can acquire, release, or both.
@@ -64,6 +69,9 @@ class Atomic {
       case Op::AtomicMax: return type_.is_integer() ? "max." + ptx_name(type_) : "";
       case Op::AtomicMin: return type_.is_integer() ? "min." + ptx_name(type_) : "";
       case Op::AtomicOr: return format("or.b{}", type_.bits());
+      case Op::AtomicAnd: return format("and.b{}", type_.bits());
+      case Op::AtomicXor: return format("xor.b{}", type_.bits());
+      case Op::AtomicSwapIf: return format("cas.b{}", type_.bits());
       default: return format("exch.b{}", type_.bits());
     }
   }
@@ -80,13 +88,16 @@ class Atomic {
   }
 
   /// Can `red` stand for `atom`?
-  bool is_reduction() const { return !yields_ && (order_ == MemoryOrder::Relaxed || order_ == MemoryOrder::Release); }
+  bool is_reduction() const {
+    return !yields_ && !swaps() && (order_ == MemoryOrder::Relaxed || order_ == MemoryOrder::Release);
+  }
 
   /// The narrowest register has 16 bits.
   Type register_type() const { return word_of(std::max(type_.bits(), 16)); }
-  std::string input() const {
-    return format(R"("{}"({}))", constraint_of(register_type()), convert(register_type(), bits_of(operand())));
+  std::string input(const Code& value) const {
+    return format(R"("{}"({}))", constraint_of(register_type()), convert(register_type(), bits_of(value)));
   }
+  std::string input() const { return input(operand()); }
 
   Statements fetching(std::string_view ptx, std::string_view inputs) {
     const Type word = register_type();
@@ -108,6 +119,10 @@ class Atomic {
   }
 
   Statements update(std::string_view form) {
+    if (op_ == Op::AtomicSwapIf) {
+      return fetching(format("atom.{}.{} %0, [%1], %2, %3", qualifiers(true, true), form),
+                      format("{}, {}, {}", address("element"), input(expected()), input()));
+    }
     if (is_reduction()) return sending(format("red.{}.{} [%0], %1", qualifiers(false, true), form), input());
     return fetching(format("atom.{}.{} %0, [%1], %2", qualifiers(true, true), form),
                     address("element") + ", " + input());
@@ -135,8 +150,12 @@ class Atomic {
     const Op combine = op_ == Op::AtomicAdd   ? Op::Add
                        : op_ == Op::AtomicMax ? Op::Max
                        : op_ == Op::AtomicMin ? Op::Min
+                       : op_ == Op::AtomicAnd ? Op::BitAnd
+                       : op_ == Op::AtomicXor ? Op::BitXor
                                               : Op::BitOr;
-    const Code fresh = op_ == Op::AtomicStore ? operand() : numbers_.apply(combine, type_, {old, operand()});
+    const Code fresh = op_ == Op::AtomicSwapIf ? Code{"(old == expected ? value : old)", type_}
+                       : swaps()               ? operand()
+                                               : numbers_.apply(combine, type_, {old, operand()});
     const Code field = is_partial ? Code{"seen >> shift", word, Binding::Shift} : Code{"seen", word};
     const std::string change = convert(word, bits_of(fresh)).text, constraint(constraint_of(word));
 
@@ -172,7 +191,8 @@ class Atomic {
     Codes lanes;
     for (int i = 0; i < type_.lanes / piece.lanes; ++i) {
       const Code pointer{format("(char*)element + {}", i * piece.bytes()), kPointer, Binding::Sum};
-      const Code one = Atomic(op_, piece, is_shared_, order_, yields_, numbers_).call(pointer, piece_of(operand(), i));
+      const Code one = Atomic(op_, piece, is_shared_, order_, yields_, numbers_)
+                           .call(pointer, is_load() ? Codes{} : Codes{piece_of(operand(), i)});
       const Code old{format("old_{}", i), piece};
       body.push_back(yields_ ? format("const auto {} = {};", old, one) : one.text + ";");
       for (int j = 0; yields_ && j < piece.lanes; ++j) lanes.push_back(numbers_.lane(old, j));
@@ -191,16 +211,16 @@ class Atomic {
 
 }  // namespace
 
-Code call_atomic(const Expr& call, const Code& pointer, const Code& value, bool yields, Numbers& numbers) {
+Code call_atomic(const Expr& call, const Code& pointer, const Codes& operands, bool yields, Numbers& numbers) {
   const Expr& element = call->args.front();
-  const Type type = call->op == Op::AtomicLoad ? call->type : value.type;
+  const Type type = call->op == Op::AtomicLoad ? call->type : operands.front().type;
   const Space space = element->op == Op::Address ? element->buffer->space : Space::Global;
   if (space == Space::Local || is_nibble(type)) {
     throw KernelError({}, format("there is no atomic operation on {} in {} memory", type, space),
                       "use an element of at least 8 bits, in shared or global memory");
   }
   const auto order = static_cast<MemoryOrder>(as_int(call->args.back()).value_or(0));
-  return Atomic(call->op, type, space == Space::Shared, order, yields, numbers).call(pointer, value);
+  return Atomic(call->op, type, space == Space::Shared, order, yields, numbers).call(pointer, operands);
 }
 
 }  // namespace tw::cuda

@@ -6,7 +6,8 @@
 
 namespace tw::cuda {
 
-/// `value` is ignored by an AtomicLoad. Unless `yields`, the call is void, and need not wait for the old value.
-Code call_atomic(const Expr& call, const Code& pointer, const Code& value, bool yields, Numbers& numbers);
+/// `operands` are those between the address and the order. Unless `yields`, the call is void, and need not wait for the
+/// old value.
+Code call_atomic(const Expr& call, const Code& pointer, const Codes& operands, bool yields, Numbers& numbers);
 
 }  // namespace tw::cuda

@@ -212,7 +212,10 @@ Code ExprPrinter::call_printf(const Expr& e) {
 }
 
 Code ExprPrinter::atomic(const Expr& e, bool yields) {
-  return call_atomic(e, print(e->args[0]), print(e->args[1]), yields, numbers_);
+  const Code pointer = print(e->args[0]);
+  Codes operands;
+  for (size_t i = 1; i + 1 < e->args.size(); ++i) operands.push_back(print(e->args[i]));
+  return call_atomic(e, pointer, operands, yields, numbers_);
 }
 
 Code ExprPrinter::print(const Expr& e) {

@@ -69,6 +69,11 @@ Type atomic_type(Op op, Exprs& args) {
   args[0] = address(buffer, args[0]->args, mode);
   if (op == Op::AtomicLoad) return buffer->type;
   args[1] = cast(buffer->type.with_lanes(std::max(buffer->type.lanes, args[1]->type.lanes)), args[1]);
+  if (op == Op::AtomicSwapIf) {
+    if (!args[1]->type.is_integer() || args[1]->type.lanes != 1)
+      throw KernelError({}, format("a compare-and-swap needs one integer, not {}", args[1]->type));
+    args[2] = cast(args[1]->type, args[2]);
+  }
   return args[1]->type;
 }
 

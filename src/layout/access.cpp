@@ -82,7 +82,8 @@ class AccessReader {
       return (joined->op == Op::And) != is_negated ? part(0) && part(1) : part(0) || part(1);
     }
     const bool decided = is_timeless(condition) && !any_node(condition, [&](const Expr& e) {
-                           return e->type.is_float() || (e->op == Op::Var && !dealt_.contains(e));
+                           return e->type.is_float() || e->op == Op::Extern || e->op == Op::GridSize ||
+                                  (e->op == Op::Var && !dealt_.contains(e));
                          });
     return decided ? condition : make_bool(true);
   }

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "runtime/executable.h"
 
 namespace tw::runtime {
@@ -13,12 +15,16 @@ class SimulatedExecutable final : public Executable {
       if (plan().grid(index, now)) plan().shared_bytes(index, now);
     });
     sim::Arguments arguments;
+    const std::vector<int>& outputs = plan().outputs();
     for (const auto* operands : {&plan().params(), &plan().scratch()}) {
       for (const Plan::Operand& operand : *operands) {
         const Slot& slot = frame.slots[operand.slot];
         const size_t bytes = slot.begin == slot.end ? 0 : slot.end - static_cast<uintptr_t>(slot.value);
         const bool is_pointer = operands == &plan().params() && plan().function().params[operand.slot].is_pointer;
-        if (operand.buffer) arguments.tensors[operand.buffer] = {slot.pointer(), bytes, is_pointer && bytes == 0};
+        const bool is_new =
+            operands == &plan().scratch() || std::count(outputs.begin(), outputs.end(), operand.slot) > 0;
+        if (operand.buffer)
+          arguments.tensors[operand.buffer] = {slot.pointer(), bytes, is_pointer && bytes == 0, is_new};
       }
     }
     for (const auto& [var, slot] : plan().scalar_slots()) arguments.scalars[var] = frame.slots[slot].value;

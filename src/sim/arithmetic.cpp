@@ -281,7 +281,9 @@ TW_WIDE bool pack(Words* words, int bit, const Instruction& in, const Values* re
 
 uint64_t combine_atomically(Op op, Type type, uint64_t old, uint64_t operand) {
   if (op == Op::AtomicLoad) return old;
-  if (op == Op::AtomicStore) return operand;
+  if (op == Op::AtomicStore || op == Op::AtomicSwap || op == Op::AtomicSwapIf) return operand;
+  if (op == Op::AtomicAnd) return old & operand;
+  if (op == Op::AtomicXor) return old ^ operand;
   if (op == Op::AtomicOr) return old | operand;
   if (type.is_float()) {
     const double a = decode_float(type.scalar, old);

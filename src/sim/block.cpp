@@ -3,12 +3,9 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdio>
 
 #include "ir/number.h"
 #include "sim/arithmetic.h"
-#include "sim/formats.h"
-#include "sim/printf.h"
 
 namespace tw::sim {
 namespace {
@@ -21,8 +18,9 @@ constexpr int64_t kWarpTurn = 20'000, kBlockSlice = 200'000;
 constexpr int kPatience = 4;
 
 int streams_needed(const Program& program) {
-  for (const Op op : {Op::Wgmma, Op::TmaLoad, Op::TmaMulticast, Op::TmaStore, Op::TmaAdd}) {
-    if (program.uses(op)) return static_cast<int>(Stream::Stores) + 1;
+  if (program.uses(Op::TmaStore) || program.uses(Op::TmaAdd)) return kStreams;
+  for (const Op op : {Op::Wgmma, Op::TmaLoad, Op::TmaMulticast}) {
+    if (program.uses(op)) return static_cast<int>(Stream::FencedCopies) + 1;
   }
   return static_cast<int>(program.uses_copies ? Stream::Copies : Stream::Accesses) + 1;
 }
@@ -31,7 +29,8 @@ int slots_needed(const Program& program) {
   const int warps = static_cast<int>(ceil_div(program.kernel->thread_count(), kLanes));
   int64_t mbarriers = 0;
   for (const Instruction& in : program.code) mbarriers += in.op == Op::MbarInit ? in.places[0].storage->bytes / 8 : 0;
-  return streams_needed(program) * warps * kLanes + warps / 4 + static_cast<int>(mbarriers);
+  return streams_needed(program) * warps * kLanes + warps / 4 + static_cast<int>(mbarriers) +
+         (program.kernel->dependent ? 1 : 0);
 }
 
 void add_strand(Warp& warp, Strand strand) {
@@ -59,11 +58,13 @@ Block::Block(Launch& launch, Cluster& cluster, int rank)
       cluster_(cluster),
       rank_(rank),
       slots_per_block_(slots_needed(program_)),
-      tracking_(launch.options.checks && program_.kernel->shared_bytes > 0),
-      shared_(round_up(program_.kernel->shared_bytes, kChunkBytes)),
-      shared_marks_(shared_.size()),
+      tracking_(launch.options.checks &&
+                (program_.kernel->shared_bytes > 0 || program_.may_race || program_.kernel->dependent)),
+      traces_nonfinite_(launch.options.checks && launch.options.finite_values),
       order_(static_cast<int>(ceil_div(program_.kernel->thread_count(), kLanes)), streams_needed(program_)),
-      shadow_(order_, std::ssize(shared_)) {
+      faults_(launch, rank),
+      shared_(launch, order_, faults_),
+      global_(launch, order_, faults_) {
   if (tracking_ && program_.kernel->cluster_size() > 1 &&
       slots_per_block_ * program_.kernel->cluster_size() > UINT16_MAX) {
     throw SimulationError("unsupported", program_.kernel->loc, "the cluster has too many threads to look for races",
@@ -74,16 +75,14 @@ Block::Block(Launch& launch, Cluster& cluster, int rank)
 
 void Block::start(int64_t position) {
   const auto& grid = program_.grid;
-  position_ = position;
-  index_ = {position % grid[0], position / grid[0] % grid[1], position / grid[0] / grid[1]};
-  for (Warp& warp : warps_) warp.start(program_, index_);
+  const BlockIndex index = {position % grid[0], position / grid[0] % grid[1], position / grid[0] / grid[1]};
+  for (Warp& warp : warps_) warp.start(program_, index);
   live_warps_ = static_cast<int>(warps_.size());
   steps_ = 0;
-  std::fill(shared_.begin(), shared_.end(), 0xff);
-  std::fill(shared_marks_.begin(), shared_marks_.end(), 0);
-  spilled_marks_.clear();
-  order_.reset();
-  shadow_.reset();
+  order_.reset(position);
+  faults_.start(index);
+  shared_.start(position);
+  global_.start(position);
   barriers_ = {};
   mbarriers_.clear();
   released_.clear();
@@ -92,9 +91,6 @@ void Block::start(int64_t position) {
   bulk_stores_.clear();
   spare_registers_ = 0;
   grid_syncs_ = 0;
-  origins_.clear();
-  typical_origins_.clear();
-  suspects_.clear();
 }
 
 Block::Status Block::run() {
@@ -103,21 +99,31 @@ Block::Status Block::run() {
     status = run_rounds();
   } catch (const SimulationError& error) {
     // An unset value, a wild address or a failed assertion may come from a race whose write is still to happen.
-    if (tracking_ && (error.kind == "unset" || error.kind == "overrun" || error.kind == "assert")) {
-      let_others_run();
-      judge_suspects();
-    }
+    if (tracking_ && (error.kind == "unset" || error.kind == "overrun" || error.kind == "assert")) let_others_run();
     throw;
   }
   if (status != Status::Finished) return status;
-  judge_suspects();
-  for (const BulkStore& store : bulk_stores_) {
-    land(store);
-    if (!launch_.options.checks) continue;
-    throw fault("async", store.issuer, "starts a TMA store that may still be reading shared memory when the block ends",
-                "Commit the store and wait for it, in the thread that issued it.");
+  if (!bulk_stores_.empty() && launch_.options.checks) {
+    throw faults_.fault("async", bulk_stores_.front().issuer,
+                        "starts a TMA store that may still be reading shared memory when the block ends",
+                        "Commit the store and wait for it, in the thread that issued it.");
   }
+  for (const BlockIndex& block : std::exchange(asked_about_, {})) launch_.options.watcher->on_end(block);
   return status;
+}
+
+/// After a fault in the running warp: stops it, and sees what the others would still write.
+void Block::let_others_run() {
+  launch_.require_order();
+  for (size_t attempt = 0; attempt < warps_.size(); ++attempt) {
+    running_->strands.clear();
+    try {
+      run_rounds();
+      return;
+    } catch (const SimulationError&) {
+      continue;  // Only the first fault is reported.
+    }
+  }
 }
 
 Block::Status Block::run_rounds() {
@@ -127,6 +133,7 @@ Block::Status Block::run_rounds() {
     bool advanced = false;
     for (Warp& warp : warps_) advanced |= run_warp(warp);
     if (live_warps_ == 0) return Status::Finished;
+    if (!advanced && launch_.options.watcher) advanced = let_held_lanes_go();
     idle_rounds = advanced || launch_.changes != changes ? 0 : idle_rounds + 1;
     if (idle_rounds == 0 && steps_ >= slice_ends) return Status::Busy;
   }
@@ -235,17 +242,30 @@ void Block::calculate(Warp& warp, const Instruction& in, Lanes lanes) {
   }
   result.lanes &= ~lanes | suspect;
   for (const int lane : each(compute(in, warp.registers(), lanes) & ~result.lanes)) {
-    result.set(lane, remember({.kind = Origin::Kind::DivisionByZero, .reader = {&in, warp.thread(lane)}}));
+    result.set(lane, faults_.remember({.kind = Origin::Kind::DivisionByZero, .reader = {&in, warp.thread(lane)}}));
   }
+  if (traces_nonfinite_) trace_nonfinite(warp, in, lanes);
+}
+
+uint64_t Block::uniform(Warp& warp, const Instruction& in, Reg reg, Lanes lanes) {
+  const uint64_t value = warp[reg][first_of(lanes)];
+  if (reg < 0) return value;
+  require_set(warp, in, reg, lanes, "steers a warp's instruction");
+  if (const Lanes others = lanes & ~matching(warp[reg], value)) {
+    throw faults_.fault("divergence", {&in, warp.thread(first_of(others))},
+                        format("gives {} an operand that differs from the rest of its warp's", info(in.op).name));
+  }
+  return value;
 }
 
 Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
   if (lanes != kAllLanes && needs_whole_warp(in.op)) {
     if (warp.live == kAllLanes) return 0;
-    throw fault("divergence", {&in, warp.thread(first_of(lanes))},
-                format("reaches {}, which needs all 32 lanes of a warp, and only {} are left", info(in.op).name,
-                       std::popcount(warp.live)));
+    throw faults_.fault("divergence", {&in, warp.thread(first_of(lanes))},
+                        format("reaches {}, which needs all 32 lanes of a warp, and only {} are left", info(in.op).name,
+                               std::popcount(warp.live)));
   }
+  if (is_atomic(in.op)) return atomic(warp, in, lanes), lanes;
   switch (in.op) {
     case Op::Address: take_address(warp, in, lanes); break;
     case Op::Lookup: look_up(warp, in, lanes); break;
@@ -269,14 +289,10 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
     case Op::RemoteArrive: arrive_remotely(warp, in, lanes); break;
     case Op::RemoteStore: store_remotely(warp, in, lanes); break;
     case Op::FenceMemory:
-    case Op::AwaitEarlierKernel:
-    case Op::AdmitNextKernel: break;  // Here global memory is always in order, and kernels never overlap.
-    case Op::AtomicAdd:
-    case Op::AtomicMax:
-    case Op::AtomicMin:
-    case Op::AtomicOr:
-    case Op::AtomicLoad:
-    case Op::AtomicStore: atomic(warp, in, lanes); break;
+      if (tracking_) order_.fence_memory(warp.index, lanes);
+      break;
+    case Op::AwaitEarlierKernel: global_.await_earlier_kernel(warp.index, lanes); break;
+    case Op::AdmitNextKernel: break;  // The next kernel is checked as though it had started at once.
     case Op::CpAsync: copy_async(warp, in, lanes); break;
     case Op::CpAsyncCommit: warp.copies.commit(lanes, order_.tick(warp.index)); break;
     case Op::CpAsyncWait: await_copies(warp, in, lanes); break;
@@ -306,13 +322,19 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
     case Op::TmaAdd:
       for (const int lane : each(lanes)) copy_bulk(warp, in, lane);
       break;
-    case Op::TmaCommit: warp.stores.commit(lanes, order_.tick(warp.index)); break;
+    case Op::TmaCommit:
+      warp.stores_written.commit(lanes, order_.now(warp.index));
+      warp.stores.commit(lanes, order_.tick(warp.index));
+      break;
     case Op::TmaWait:
     case Op::TmaWaitWritten: await_stores(warp, in, lanes); break;
     case Op::GrowRegisters:
     case Op::ShrinkRegisters: return set_register_budget(warp, in, lanes);
-    case Op::BeginBlock:
-    case Op::Record:
+    case Op::BeginBlock: begin_block(warp, in, lanes); break;
+    case Op::Record: return record(warp, in, lanes);
+    case Op::Extern:  // kIsWatched: any other was refused.
+      for (const int lane : each(lanes)) warp.set(in.result, lane, is_watched(warp.thread(lane)) ? 1 : 0);
+      break;
     case Op::PinRegisters:
     case Op::Prefetch:
     case Op::TmaPrefetchMap: break;  // These only steer the device compiler and a cache.
@@ -321,8 +343,8 @@ Lanes Block::call(Warp& warp, const Instruction& in, Lanes lanes) {
       require_set(warp, in, in.operands[0], lanes, "decides an assertion");
       if (const Lanes failed = lanes & ~nonzero(warp[in.operands[0]])) {
         const std::string& message = in.call->args[1]->text;
-        throw fault("assert", {&in, warp.thread(first_of(failed))},
-                    message.empty() ? "fails an assertion" : "fails an assertion: " + message);
+        throw faults_.fault("assert", {&in, warp.thread(first_of(failed))},
+                            message.empty() ? "fails an assertion" : "fails an assertion: " + message);
       }
       break;
     default: TW_UNREACHABLE();
@@ -336,37 +358,10 @@ void Block::look_up(Warp& warp, const Instruction& in, Lanes lanes) {
     const uint64_t index = warp[in.operands[0]][lane];
     const OriginId origin = warp.marks(in.operands[0]).at(lane);
     if (index >= args.size() - 1 && origin == 0) {
-      throw fault("overrun", {&in, warp.thread(lane)},
-                  format("looks up entry {} of a table of {}", static_cast<int64_t>(index), args.size() - 1));
+      throw faults_.fault("overrun", {&in, warp.thread(lane)},
+                          format("looks up entry {} of a table of {}", static_cast<int64_t>(index), args.size() - 1));
     }
     warp.set(in.result, lane, origin == 0 ? args[index + 1]->integer : 0, origin);
-  }
-}
-
-void Block::print(Warp& warp, const Instruction& in, Lanes lanes) {
-  if (rehearsing_) return;
-  std::string text;
-  for (const int lane : each(lanes)) {
-    std::vector<Printed> values;
-    auto operand = in.operands.begin();
-    for (size_t i = 1; i < in.call->args.size(); ++i) {
-      const Expr& arg = in.call->args[i];
-      if (arg->op == Op::String) values.emplace_back(arg->text);
-      for (int element = 0; element < arg->type.lanes && arg->op != Op::String; ++element) {
-        const uint64_t bits = warp[*operand++][lane];
-        if (arg->type.is_float()) {
-          values.emplace_back(decode_float(arg->type.scalar, bits));
-        } else {
-          values.emplace_back(static_cast<int64_t>(bits));
-        }
-      }
-    }
-    text += print_formatted(in.call->args[0]->text, values);
-  }
-  if (launch_.options.on_print) {
-    launch_.options.on_print(text);
-  } else {
-    std::fputs(text.c_str(), stdout);
   }
 }
 

@@ -54,10 +54,18 @@ SimulationError Cluster::deadlock() {
 
 Clock Block::rotated(Clock clock, int from_rank, int to_rank) const {
   const int size = cluster_.size();
-  clock.resize(static_cast<size_t>(size) * slots_per_block_);
-  std::rotate(clock.begin(), clock.begin() + ptrdiff_t{(to_rank - from_rank + size) % size} * slots_per_block_,
-              clock.end());
+  Times& times = clock.times;
+  times.resize(static_cast<size_t>(size) * slots_per_block_);
+  std::rotate(times.begin(), times.begin() + ptrdiff_t{(to_rank - from_rank + size) % size} * slots_per_block_,
+              times.end());
   return clock;
+}
+
+Clock Block::release_to_cluster(Warp& warp, Lanes lanes, int to_rank) {
+  Clock known;
+  if (tracking_) order_.release(warp.index, lanes, known);
+  if (tracking_ && program_.may_race) order_.export_times(known);
+  return rotated(std::move(known), rank_, to_rank);
 }
 
 bool Block::awaits_cluster() const {
@@ -67,20 +75,17 @@ bool Block::awaits_cluster() const {
 }
 
 Lanes Block::meet_cluster(Warp& warp, const Instruction& in, Lanes lanes) {
-  if (rehearsing_) return lanes;
   if (lanes != warp.live) return 0;
   auto& counters = warp.counters;
   const bool arrives = in.op == Op::ClusterArrive;
   if (arrives != (counters.cluster_arrivals == counters.cluster_waits)) {
-    throw fault("illegal", {&in, warp.thread(first_of(lanes))},
-                arrives ? "arrives at the cluster's barrier again without having waited"
-                        : "waits at the cluster's barrier without having arrived",
-                "Let T.cluster_arrive and T.cluster_wait alternate.");
+    throw faults_.fault("illegal", {&in, warp.thread(first_of(lanes))},
+                        arrives ? "arrives at the cluster's barrier again without having waited"
+                                : "waits at the cluster's barrier without having arrived",
+                        "Let T.cluster_arrive and T.cluster_wait alternate.");
   }
   if (arrives) {
-    Clock known;
-    if (tracking_) order_.release(warp.index, lanes, known);
-    join(cluster_.gathered(++counters.cluster_arrivals), rotated(std::move(known), rank_, 0));
+    join(cluster_.gathered(++counters.cluster_arrivals), release_to_cluster(warp, lanes, 0));
     ++launch_.changes;
     return lanes;
   }
@@ -97,20 +102,20 @@ Lanes Block::meet_cluster(Warp& warp, const Instruction& in, Lanes lanes) {
 }
 
 void Block::visit(Warp& warp, const Instruction& in, Lanes lanes, int64_t rank, Callback<void(Block&)> deed) {
-  if (rehearsing_) return;
   const Party party{&in, warp.thread(first_of(lanes))};
   if (rank < 0 || rank >= cluster_.size()) {
-    throw fault("illegal", party, format("names the block of rank {} in a cluster of {}", rank, cluster_.size()));
+    throw faults_.fault("illegal", party,
+                        format("names the block of rank {} in a cluster of {}", rank, cluster_.size()));
   }
   Block* const host = cluster_.block(static_cast<int>(rank));
   if (host == nullptr) {
-    throw fault("illegal", party, format("reaches into the block of rank {}, which has finished", rank),
-                "End the kernel with T.cluster_sync.");
+    throw faults_.fault("illegal", party, format("reaches into the block of rank {}, which has finished", rank),
+                        "End the kernel with T.cluster_sync.");
   }
-  Clock known;
-  if (tracking_) order_.release(warp.index, lanes, known);
-  host->guest_ = Guest{this, rotated(std::move(known), rank_, host->rank_)};
+  host->guest_ = release_to_cluster(warp, lanes, host->rank_);
+  host->faults_.guest = &faults_;
   deed(*host);
+  host->faults_.guest = nullptr;
   host->guest_.reset();
   ++launch_.changes;
 }
@@ -121,11 +126,12 @@ void Block::arrive_remotely(Warp& warp, const Instruction& in, Lanes lanes) {
     visit(warp, in, only(lane), static_cast<int64_t>(warp[in.operands[0]][lane]), [&](Block& host) {
       Mbarrier& barrier = host.mbarrier(warp, in, lane);
       if (barrier.pending == 0) {
-        throw fault("illegal", {&in, warp.thread(lane)},
-                    format("arrives at an mbarrier of rank {} whose phase has had all its arrivals", host.rank_));
+        throw faults_.fault(
+            "illegal", {&in, warp.thread(lane)},
+            format("arrives at an mbarrier of rank {} whose phase has had all its arrivals", host.rank_));
       }
       --barrier.pending;
-      join(barrier.gathering, host.guest_->clock);
+      join(barrier.gathering, *host.guest_);
       host.settle(barrier);
     });
   }
@@ -151,11 +157,11 @@ void Block::store_remotely(Warp& warp, const Instruction& in, Lanes lanes) {
       std::array<OriginId, kVectorBytes> origins;
       for (int byte = 0; byte < bytes; ++byte) {
         const OriginId id = warp.marks(in.operands[byte * value.type.lanes / bytes]).at(lane);
-        origins[byte] = id == 0 || &host == this ? id : host.remember(origins_[id - kFirstOrigin]);
+        origins[byte] = id == 0 || &host == this ? id : host.faults_.remember(faults_.origin(id));
       }
       touch.lanes = only(lane);
-      host.write_shared(*place.storage, shared_address(warp, in, place, lane, value.type.bits(), bytes), bytes,
-                        data.data(), origins.data(), touch);
+      host.shared_.write(*place.storage, shared_address(warp, in, place, lane, value.type.bits(), bytes), bytes,
+                         data.data(), origins.data(), touch, host.viewpoint_of(warp.thread(lane)));
     }
   });
 }

@@ -1,4 +1,4 @@
-// cp.async and TMA. Bytes reach shared memory at once, but count as in flight until a wait says otherwise.
+// cp.async and TMA. Bytes arrive at once, but count as in flight until a wait says otherwise.
 #include <algorithm>
 #include <cstring>
 
@@ -7,7 +7,6 @@
 #include "sim/formats.h"
 
 namespace tw::sim {
-namespace {
 
 /// The part of one row of a box that lies inside the tensor. All in bytes.
 struct Run {
@@ -15,6 +14,8 @@ struct Run {
   int64_t in_tensor;
   int64_t size;
 };
+
+namespace {
 
 std::vector<Run> runs_of(const BoundMap& bound, const std::vector<int64_t>& corner) {
   const std::vector<int>& box = bound.map->box;
@@ -36,19 +37,31 @@ std::vector<Run> runs_of(const BoundMap& bound, const std::vector<int64_t>& corn
   return runs;
 }
 
-void add_elements(Type type, uint8_t* to, const uint8_t* from, int64_t bytes) {
-  const int size = type.bytes();
-  for (int64_t at = 0; at < bytes; at += size) {
-    uint64_t sum = 0;
-    uint64_t term = 0;
-    std::memcpy(&sum, to + at, size);
-    std::memcpy(&term, from + at, size);
-    sum = combine_atomically(Op::AtomicAdd, type, sum, term);
-    std::memcpy(to + at, &sum, size);
-  }
-}
-
 }  // namespace
+
+/// One TMA copy, checked to lie where it may.
+struct Box {
+  const BoundMap& bound;
+  const Storage& tile;
+  int start;  ///< In shared memory.
+  std::vector<Run> runs;
+
+  int shared_address(int64_t offset) const {
+    return swizzled(start + static_cast<int>(offset), bound.map->swizzle_bytes);
+  }
+
+  /// Calls `visit(offset in the box, bytes of the tensor)` for each chunk that lies inside the tensor.
+  template <class Visitor>
+  void for_each_chunk(Visitor visit) const {
+    for (const Run& run : runs) {
+      for (int64_t done = 0; done < run.size; done += kChunkBytes) {
+        const int64_t offset = run.in_tensor + done;
+        const auto bytes = static_cast<int>(std::min<int64_t>(kChunkBytes, run.size - done));
+        visit(run.in_box + done, GlobalBytes{bound.tensor, bound.tensor->data + offset, offset, bytes});
+      }
+    }
+  }
+};
 
 BoundMap bind_map(const TensorMap& map, const Storage& tensor, const Arguments& arguments, const Options& options) {
   const auto require = [&](bool holds, std::string_view rule) {
@@ -82,21 +95,25 @@ BoundMap bind_map(const TensorMap& map, const Storage& tensor, const Arguments& 
 }
 
 void Block::copy_async(Warp& warp, const Instruction& in, Lanes lanes) {
-  static constexpr std::array<uint8_t, kVectorBytes> kZeros = {};
   const int bytes = in.literal(2);
   if (bytes != 4 && bytes != 8 && bytes != 16) {
-    throw fault("illegal", {&in, warp.thread(first_of(lanes))},
-                format("copies {} bytes by cp.async, not 4, 8 or 16", bytes));
+    throw faults_.fault("illegal", {&in, warp.thread(first_of(lanes))},
+                        format("copies {} bytes by cp.async, not 4, 8 or 16", bytes));
   }
   require_set(warp, in, in.operands[1], lanes, "decides a copy");
   const Lanes valid = lanes & nonzero(warp[in.operands[1]]);
   require_set(warp, in, in.places[0].index, lanes, "forms an address");
   require_set(warp, in, in.places[1].index, valid, "forms an address");
   const int bits = 8 * bytes;
+  const GlobalPort::Use use(global_);
   for (const int lane : each(lanes)) {
-    const uint8_t* source = has(valid, lane) ? global_address(warp, in, in.places[1], lane, bits) : kZeros.data();
-    write_shared(*in.places[0].storage, shared_address(warp, in, in.places[0], lane, bits, bytes), bytes, source,
-                 nullptr, touch_by(warp, in, lane, Stream::Copies));
+    const Touch touch = touch_by(warp, in, lane, Stream::Copies);
+    std::array<uint8_t, kVectorBytes> data = {};
+    std::array<OriginId, kVectorBytes> origins;
+    const bool is_marked = has(valid, lane) && global_.read(global_bytes(warp, in, in.places[1], lane, bits), touch,
+                                                            data.data(), origins.data());
+    shared_.write(*in.places[0].storage, shared_address(warp, in, in.places[0], lane, bits, bytes), bytes, data.data(),
+                  is_marked ? origins.data() : nullptr, touch, order_.viewpoint(warp.thread(lane)));
   }
 }
 
@@ -119,96 +136,114 @@ void Block::copy_bulk(Warp& warp, const Instruction& in, int lane) {
     require_set(warp, in, operand, only(lane), "forms an address");
     corner.push_back(static_cast<int32_t>(warp[operand][lane]));
     if (corner.back() < 0 && !loads) {
-      throw fault("illegal", issuer, format("starts a TMA store to `{}` at coordinate {}", tensor_name, corner.back()));
+      throw faults_.fault("illegal", issuer,
+                          format("starts a TMA store to `{}` at coordinate {}", tensor_name, corner.back()));
     }
   }
   if (corner[0] * bound.strides[0] % 16 != 0) {
-    throw fault(
+    throw faults_.fault(
         "misaligned", issuer,
         format("starts a TMA copy at column {} of `{}`, which is no multiple of 16 bytes", corner[0], tensor_name));
   }
-  const int start = shared_address(warp, in, in.places[0], lane, 8 * bound.box_bytes, 128);
-  const auto address_of = [&](int64_t offset) {
-    const int address = swizzled(start + static_cast<int>(offset), bound.map->swizzle_bytes);
-    if (address + kChunkBytes > tile.offset + tile.bytes) {
-      throw fault("overrun", issuer, format("makes a TMA copy whose swizzle leads outside `{}`", tile.buffer->name));
-    }
-    return address;
-  };
-  const std::vector<Run> runs = runs_of(bound, corner);
-  for (const Run& run : runs) {
+  const Box box{bound, tile, shared_address(warp, in, in.places[0], lane, 8 * bound.box_bytes, 128),
+                runs_of(bound, corner)};
+  // A swizzle moves a chunk only within its 128 bytes.
+  for (int64_t at = std::max<int64_t>(bound.box_bytes - 128, 0); at < bound.box_bytes; at += kChunkBytes) {
+    if (box.shared_address(at) + kChunkBytes > tile.offset + tile.bytes)
+      throw faults_.fault("overrun", issuer,
+                          format("makes a TMA copy whose swizzle leads outside `{}`", tile.buffer->name));
+  }
+  for (const Run& run : box.runs) {
     const uint64_t first = std::bit_cast<uint64_t>(bound.tensor->data) + run.in_tensor;
     if (bound.tensor->is_bare ? launch_.is_mapped(first) && launch_.is_mapped(first + run.size - 1)
                               : run.in_tensor + run.size <= bound.tensor->bytes) {
       continue;
     }
-    throw fault("overrun", issuer, format("makes a TMA copy whose map reaches past the end of `{}`", tensor_name));
+    throw faults_.fault("overrun", issuer,
+                        format("makes a TMA copy whose map reaches past the end of `{}`", tensor_name));
   }
-  std::vector<uint8_t> box(bound.box_bytes);
+  loads ? load_bulk(warp, in, lane, box) : store_bulk(warp, in, lane, box);
+}
 
+void Block::load_bulk(Warp& warp, const Instruction& in, int lane, const Box& box) {
+  const bool multicasts = in.op == Op::TmaMulticast;
+  const int thread = warp.thread(lane);
+  const auto next_load = [&](const Mbarrier& barrier) {
+    return Touch{&in, barrier.loads + 1, 1, static_cast<uint16_t>(barrier.slot), static_cast<uint16_t>(thread)};
+  };
+  std::vector<uint8_t> values(box.bound.box_bytes);
+  std::vector<OriginId> origins;
+  if (global_.is_constant(*box.bound.tensor)) {
+    for (const Run& run : box.runs) std::memcpy(&values[run.in_box], box.bound.tensor->data + run.in_tensor, run.size);
+  } else {
+    // A multicast completes in several blocks, so its read is taken to be the issuing thread's own.
+    const Touch touch = multicasts ? touch_by(warp, in, lane, Stream::Accesses) : next_load(mbarrier(warp, in, lane));
+    const GlobalPort::Use use(global_);
+    box.for_each_chunk([&](int64_t offset, const GlobalBytes& at) {
+      std::array<OriginId, kChunkBytes> marks;
+      if (!global_.read(at, touch, &values[offset], marks.data())) return;
+      origins.resize(values.size());
+      std::copy_n(marks.begin(), at.bytes, &origins[offset]);
+    });
+  }
   const auto deliver = [&](Block& host) {
     Mbarrier& barrier = host.mbarrier(warp, in, lane);
-    const Touch touch{&in, ++barrier.loads, 1, static_cast<uint16_t>(barrier.slot),
-                      static_cast<uint16_t>(issuer.thread)};
-    for (int64_t at = 0; at < bound.box_bytes; at += kChunkBytes) {
-      host.write_shared(tile, address_of(at), kChunkBytes, &box[at], nullptr, touch);
+    const Touch touch = next_load(barrier);
+    std::vector<OriginId> marks = origins;
+    for (OriginId& id : marks) id = id == 0 || &host == this ? id : host.faults_.remember(faults_.origin(id));
+    for (int64_t at = 0; at < box.bound.box_bytes; at += kChunkBytes) {
+      host.shared_.write(box.tile, box.shared_address(at), kChunkBytes, &values[at],
+                         marks.empty() ? nullptr : &marks[at], touch, host.viewpoint_of(thread));
     }
-    advance(barrier.gathering, barrier.slot, barrier.loads);
-    barrier.bytes -= bound.box_bytes;
+    advance(barrier.gathering, barrier.slot, ++barrier.loads);
+    barrier.bytes -= box.bound.box_bytes;
     host.settle(barrier);
   };
-  if (loads) {
-    for (const Run& run : runs) std::memcpy(&box[run.in_box], bound.tensor->data + run.in_tensor, run.size);
-    if (!multicasts) return deliver(*this);
-    require_set(warp, in, in.places[1].index, only(lane), "forms an address");
-    for (const int rank : each(in.literal(in.call->args.size() - 1))) visit(warp, in, only(lane), rank, deliver);
-    return;
-  }
+  if (!multicasts) return deliver(*this);
+  require_set(warp, in, in.places[1].index, only(lane), "forms an address");
+  for (const int rank : each(in.literal(in.call->args.size() - 1))) visit(warp, in, only(lane), rank, deliver);
+}
 
+void Block::store_bulk(Warp& warp, const Instruction& in, int lane, const Box& box) {
+  const Touch read = touch_by(warp, in, lane, Stream::Stores), write = touch_by(warp, in, lane, Stream::StoresWritten);
+  const Type type = box.bound.map->type;
+  const std::string& name = box.bound.map->tensor->name;
   // What falls outside the tensor is dropped, whatever it holds, but only in whole chunks.
-  if (std::any_of(runs.begin(), runs.end(), [](const Run& run) { return run.size % kChunkBytes != 0; })) {
-    throw fault("overrun", issuer,
-                format("makes a TMA store that writes past a row of `{}`, up to the next 16 bytes", tensor_name));
+  if (std::any_of(box.runs.begin(), box.runs.end(), [](const Run& run) { return run.size % kChunkBytes != 0; })) {
+    throw faults_.fault("overrun", read.party(),
+                        format("makes a TMA store that writes past a row of `{}`, up to the next 16 bytes", name));
   }
-  const Touch touch = touch_by(warp, in, lane, Stream::Stores);
-  for (const Run& run : runs) {
-    for (int64_t at = run.in_box; at < run.in_box + run.size; at += kChunkBytes) {
-      const int bytes = static_cast<int>(std::min<int64_t>(kChunkBytes, run.in_box + run.size - at));
-      std::array<OriginId, kChunkBytes> origins;
-      if (read_shared(tile, address_of(at), bytes, touch, order_.viewpoint(issuer.thread), origins.data())) {
-        raise_unset(first_origin(origins.data(), bytes), issuer, format("is stored to `{}`", tensor_name));
-      }
-      std::memcpy(&box[at], &shared_[address_of(at)], bytes);
+  if (in.op == Op::TmaAdd) launch_.await_turn();
+  const GlobalPort::Use use(global_);
+  box.for_each_chunk([&](int64_t offset, GlobalBytes at) {
+    const int address = box.shared_address(offset);
+    std::array<OriginId, kChunkBytes> origins;
+    const bool is_marked =
+        shared_.read(box.tile, address, kChunkBytes, read, order_.viewpoint(warp.thread(lane)), origins.data());
+    if (in.op == Op::TmaStore)
+      return global_.write(at, write, shared_.at(address), is_marked ? origins.data() : nullptr);
+    if (is_marked)
+      faults_.raise_unset(first_origin(origins.data(), kChunkBytes), read.party(), format("is stored to `{}`", name));
+    at.bytes = type.bytes();
+    for (int byte = 0; byte < kChunkBytes; byte += at.bytes, at.data += at.bytes, at.offset += at.bytes) {
+      uint64_t term = 0;
+      std::memcpy(&term, shared_.at(address + byte), at.bytes);
+      global_.update(at, write, [&](uint64_t sum) { return combine_atomically(Op::AtomicAdd, type, sum, term); });
     }
-  }
-  if (!rehearsing_) bulk_stores_.push_back({issuer, touch.time, std::move(corner), std::move(box)});
+  });
+  bulk_stores_.push_back({read.party(), read.time});
 }
 
 void Block::await_stores(Warp& warp, const Instruction& in, Lanes lanes) {
   for (const int lane : each(lanes)) {
+    const int thread = warp.thread(lane);
     const Time time = warp.stores.wait(lane, in.literal(0));
-    order_.complete(Stream::Stores, warp.thread(lane), time);
-    const auto is_done = [&](const BulkStore& store) {
-      return store.issuer.thread == warp.thread(lane) && store.time <= time;
-    };
-    for (const BulkStore& store : bulk_stores_) {
-      if (is_done(store)) land(store);
-    }
-    std::erase_if(bulk_stores_, is_done);
+    order_.complete(Stream::Stores, thread, time);
+    if (in.op == Op::TmaWaitWritten)
+      order_.complete(Stream::StoresWritten, thread, warp.stores_written.wait(lane, in.literal(0)));
+    std::erase_if(bulk_stores_,
+                  [&](const BulkStore& store) { return store.issuer.thread == thread && store.time <= time; });
   }
-}
-
-void Block::land(const BulkStore& store) {
-  const Instruction& in = *store.issuer.instruction;
-  for (const Run& run : runs_of(*in.map, store.corner)) {
-    uint8_t* const target = in.map->tensor->data + run.in_tensor;
-    if (in.op == Op::TmaAdd) {
-      add_elements(in.map->map->type, target, &store.box[run.in_box], run.size);
-    } else {
-      std::memcpy(target, &store.box[run.in_box], run.size);
-    }
-  }
-  ++launch_.changes;
 }
 
 }  // namespace tw::sim

@@ -1,10 +1,11 @@
-// Deciding whether something suspicious is a fault, and saying so in the author's names.
+#include "sim/faults.h"
+
 #include <algorithm>
+#include <cmath>
+#include <cstdio>
 #include <numeric>
 
 #include "ir/evaluate.h"
-#include "sim/arithmetic.h"
-#include "sim/block.h"
 
 namespace tw::sim {
 namespace {
@@ -15,6 +16,10 @@ constexpr size_t kDistinctOrigins = 1 << 16;
 /// What an instruction does to memory that it shares with another party.
 std::string deed_of(const Instruction& in, const Storage& storage) {
   if (in.code == Instruction::Code::Store || in.op == Op::RemoteStore) return "writes";
+  if (storage.buffer->space == Space::Global) {
+    const Access access = global_access(in).second;
+    return access == Access::Read ? "reads" : access == Access::Write ? "writes" : "updates";
+  }
   switch (in.op) {
     case Op::Load:
     case Op::AtomicLoad: return "reads";
@@ -32,19 +37,8 @@ std::string deed_of(const Instruction& in, const Storage& storage) {
   }
 }
 
-/// "threads 0-31, 64"
-std::string list_threads(std::vector<int> threads) {
-  std::sort(threads.begin(), threads.end());
-  std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < threads.size(); first = ++last) {
-    while (last + 1 < threads.size() && threads[last + 1] == threads[last] + 1) ++last;
-    runs.push_back(last == first ? format("{}", threads[first]) : format("{}-{}", threads[first], threads[last]));
-  }
-  return (threads.size() == 1 ? "thread " : "threads ") + tw::join(runs);
-}
-
-/// The indices of the element that `map` puts at `offset`.
-std::optional<std::vector<int64_t>> indices_at(const IndexMap& map, int64_t offset) {
+/// The row-major number of the element that `map` puts at `offset`.
+std::optional<int64_t> element_at(const IndexMap& map, int64_t offset) {
   std::vector<int64_t> shape;
   for (const Expr& extent : map.shape) shape.push_back(as_int(extent).value_or(0));
   const int64_t count = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
@@ -57,72 +51,162 @@ std::optional<std::vector<int64_t>> indices_at(const IndexMap& map, int64_t offs
   }
   const Column offsets = evaluate(map.offset, points, count).value_or(Column{});
   const auto found = std::find(offsets.begin(), offsets.end(), offset);
-  if (found == offsets.end()) return std::nullopt;
-  std::vector<int64_t> indices;
-  for (const Expr& var : map.vars) indices.push_back(points[var][found - offsets.begin()]);
-  return indices;
+  return found == offsets.end() ? std::nullopt : std::optional(found - offsets.begin());
 }
 
-}  // namespace
-
-std::string Block::name(const Party& party) const {
-  if (guest_ && guest_->block != this)
-    return format("{}, in the memory of rank {},", guest_->block->name(party), rank_);
-  const size_t axes = program_.grid[2] > 1 ? 3 : program_.grid[1] > 1 ? 2 : 1;
-  const std::string block = tw::join(std::vector(index_.begin(), index_.begin() + axes));
-  return format(axes == 1 ? "thread {} of block {}" : "thread {} of block ({})", party.thread, block);
+/// Of an element of a buffer on the chip. If that has become a ring of several stages, the stage is left out.
+std::optional<std::vector<int64_t>> indices_on_chip(const Storage& storage, const Placement& placement,
+                                                    int64_t offset) {
+  std::optional<int64_t> rest = placement.map ? element_at(*placement.map, offset) : offset;
+  const Exprs& shape =
+      placement.map && storage.declared == storage.buffer ? placement.map->shape : storage.declared->shape;
+  std::vector<int64_t> indices(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0 && rest;) {
+    const int64_t extent = as_int(shape[axis]).value_or(0);
+    if (extent <= 0) return std::nullopt;
+    indices[axis] = *rest % extent;
+    *rest /= extent;
+  }
+  return rest ? std::optional(indices) : std::nullopt;
 }
 
-std::string Block::element(const Storage& storage, int64_t address) const {
-  const Buffer& buffer = storage.buffer;
-  if (buffer->rank() == 0) return format("`{}`", buffer->name);
-  const int64_t offset = 8 * (address - storage.offset) / buffer->type.bits();
-  const std::optional<IndexMap>& map = program_.kernel->placement(buffer).map;
-  const auto indices = map ? indices_at(*map, offset) : std::nullopt;
-  return format("`{}[{}]`", buffer->name, tw::join(indices.value_or(std::vector{offset})));
+/// Empty between its elements.
+std::optional<std::vector<int64_t>> indices_in_tensor(const Storage& tensor, int64_t offset) {
+  if (tensor.strides.empty() || tensor.strides.size() != tensor.shape.size()) return std::nullopt;
+  std::vector<size_t> axes(tensor.shape.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::stable_sort(axes.begin(), axes.end(), [&](size_t a, size_t b) { return tensor.strides[a] > tensor.strides[b]; });
+  std::vector<int64_t> indices(axes.size());
+  for (const size_t axis : axes) {
+    if (tensor.strides[axis] <= 0 || tensor.shape[axis] == 1) continue;
+    indices[axis] = offset / tensor.strides[axis];
+    offset %= tensor.strides[axis];
+  }
+  return offset == 0 ? std::optional(indices) : std::nullopt;
 }
 
-SimulationError Block::fault(std::string kind, const Party& party, const std::string& deed, std::string remedy) const {
-  return {std::move(kind), party.instruction->loc, name(party) + " " + deed, std::move(remedy)};
-}
-
-SimulationError Block::race(const Party& party, const Storage& storage, int64_t address, const Party& other,
-                            bool in_flight) const {
-  // Shared buffers may overlap, so the other party may know the bytes by another name.
+/// Buffers may overlap, so another instruction may know an address by another name. Gives that, and its address there.
+std::pair<const Storage*, int64_t> as_named_by(const Instruction& in, const Storage& storage, int64_t address) {
+  if (storage.buffer->space == Space::Global) {
+    const Storage* theirs = global_access(in).first;
+    if (theirs == nullptr || theirs->is_pointer || storage.is_pointer) return {&storage, address};
+    return {theirs, storage.data + address - theirs->data};
+  }
   const Storage* theirs = &storage;
-  for (const Place& place : other.instruction->places) {
+  for (const Place& place : in.places) {
     const Storage& candidate = *place.storage;
     if (place.space == storage.buffer->space && address >= candidate.offset &&
         address < candidate.offset + candidate.bytes) {
       theirs = &candidate;
     }
   }
+  return {theirs, address};
+}
+
+std::string_view remedy_for_global(const Party& party, const Party& other, bool is_other_block) {
+  if (other.instruction->op == Op::TmaStore || other.instruction->op == Op::TmaAdd) {
+    if (!is_other_block) return "Wait until the TMA store has been written, and put a barrier after that wait.";
+  }
+  if (!is_other_block) {
+    return "Let one thread make both accesses, use atomics, or put T.sync_threads() between the two.";
+  }
+  return is_atomic(party.instruction->op) || is_atomic(other.instruction->op)
+             ? "Blocks run in any order, and an atomic is safe only beside other atomics. Make the plain access in "
+               "another kernel, or order the two by a release and an acquire."
+             : "Blocks run in any order. Give each its own elements, use atomics, or order the two by a release and an "
+               "acquire.";
+}
+
+std::string number(double value) {
+  std::array<char, 32> text;
+  std::snprintf(text.data(), text.size(), "%.9g", value != value ? std::abs(value) : value);
+  return text.data();
+}
+
+/// "exp(89.5)" or "0 / 0"
+std::string operation_of(const Origin& origin) {
+  const Instruction& in = *origin.reader.instruction;
+  const auto& [a, b, c] = origin.operands;
+  if (in.op == Op::Fma) return format("{} * {} + {}", number(a), number(b), number(c));
+  if (in.op == Op::Mma || in.op == Op::Wgmma)
+    return format("a product with the term {} * {}, added to {}", number(a), number(b), number(c));
+  if (is_atomic(in.op)) return format("{}({}, {})", info(in.op).name, number(a), number(b));
+  if (in.op == Op::Cast) return format("{}({})", in.type, number(a));
+  if (in.op >= Op::Add && in.op <= Op::Div) return format("{} {} {}", number(a), info(in.op).name, number(b));
+  std::vector<std::string> operands;
+  for (size_t i = 0; i < in.operands.size(); ++i) operands.push_back(number(origin.operands[i]));
+  return format("{}({})", in.math != nullptr ? in.math->name : info(in.op).name, tw::join(operands));
+}
+
+}  // namespace
+
+std::string element_name(const Kernel& kernel, const Storage& storage, int64_t address) {
+  const Buffer& buffer = storage.buffer;
+  const bool is_global = buffer->space == Space::Global;
+  if (is_global ? storage.is_spill : !storage.declared) return "the compiler's own scratch";
+  // Which element a register holds depends on the thread, and is no longer known.
+  if (buffer->rank() == 0 || (!is_global && storage.declared->space == Space::Fragment))
+    return format("`{}`", buffer->name);
+  const int64_t offset = 8 * (address - storage.offset) / buffer->type.bits();
+  const auto indices =
+      is_global ? indices_in_tensor(storage, offset) : indices_on_chip(storage, kernel.placement(buffer), offset);
+  return format("`{}[{}]`", buffer->name, tw::join(indices.value_or(std::vector{offset})));
+}
+
+Faults::Faults(Launch& launch, int rank)
+    : launch_(launch), program_(launch.program), rank_(rank), blocks_(program_.kernel->thread_count()) {}
+
+void Faults::start(const BlockIndex& index) {
+  std::fill(blocks_.begin(), blocks_.end(), BlockId::at(index, false));
+  origins_.clear();
+  typical_origins_.clear();
+}
+
+std::string Faults::name(BlockId block) const {
+  const BlockIndex index = block.index();
+  return format(program_.axes == 1 ? "block {}" : "block ({})",
+                tw::join(std::vector(index.begin(), index.begin() + static_cast<ptrdiff_t>(program_.axes))));
+}
+
+std::string Faults::name(const Party& party) const {
+  if (guest != nullptr && guest != this) return format("{}, in the memory of rank {},", guest->name(party), rank_);
+  return format("thread {} of {}", party.thread, name(block_of(party.thread)));
+}
+
+SimulationError Faults::fault(std::string kind, const Party& party, const std::string& deed,
+                              std::string_view remedy) const {
+  return {std::move(kind), party.instruction->loc, name(party) + " " + deed, std::string(remedy)};
+}
+
+SimulationError Faults::race(const Party& party, const Storage& storage, int64_t address, const Rival& other) const {
   const std::string deed = format("{} {}", deed_of(*party.instruction, storage), element(storage, address));
   const char* const work = other.instruction->op == Op::Wgmma ? "a product" : "a copy";
-  const std::string_view whose =
-      (guest_ && guest_->block != this) || other.instruction->op == Op::RemoteStore ? " of another block" : "";
+  const bool is_remote = (guest != nullptr && guest != this) || other.instruction->op == Op::RemoteStore;
+  const std::string who =
+      other.block ? format("thread {} of {}", other.thread, name(*other.block)) : format("thread {}", other.thread);
   SimulationError error =
-      in_flight ? fault("async", party, format("{} while {} that uses it may still be in flight", deed, work),
-                        "Wait for it first. If another thread does the waiting, a barrier must follow.")
-                : fault("race", party, format("{} in a race with thread {}{}", deed, other.thread, whose),
-                        "Put a barrier that both threads reach between the two accesses.");
-  error.notes.push_back({other.instruction->loc,
-                         format("thread {} {} {} here{}", other.thread, deed_of(*other.instruction, *theirs),
-                                element(*theirs, address), theirs == &storage ? "" : ", which has the same address")});
+      other.in_flight
+          ? fault("async", party, format("{} while {} that uses it may still be in flight", deed, work),
+                  "Wait for it first. If another thread does the waiting, a barrier must follow.")
+          : fault("race", party, format("{} in a race with {}{}", deed, who, is_remote ? " of another block" : ""),
+                  storage.buffer->space == Space::Global
+                      ? remedy_for_global(party, other, other.block.has_value())
+                      : "Put a barrier that both threads reach between the two accesses.");
+  const auto [theirs, their_address] = as_named_by(*other.instruction, storage, address);
+  error.notes.push_back({other.instruction->loc, format("{} {} {} here{}", who, deed_of(*other.instruction, *theirs),
+                                                        element(*theirs, their_address),
+                                                        theirs == &storage ? "" : ", which has the same address")});
   return error;
 }
 
-void Block::raise_race(const Party& party, const Storage& storage, int64_t address, const Party& other,
-                       bool in_flight) {
-  if (in_flight || !launch_.options.on_warning) throw race(party, storage, address, other, in_flight);
-  if (launch_.warned.insert(std::minmax(party.instruction, other.instruction)).second) {
-    launch_.options.on_warning(race(party, storage, address, other, false));
-  }
+void Faults::raise_race(const Party& party, const Storage& storage, int64_t address, const Rival& other) {
+  if (other.in_flight) throw race(party, storage, address, other);
+  launch_.report(party.instruction, other.instruction, [&] { return race(party, storage, address, other); });
 }
 
-void Block::raise_conflict(const Party& party, const Storage& storage, const Conflict& conflict) {
+void Faults::raise_conflict(const Party& party, const Storage& storage, const Conflict& conflict) {
   if (conflict.kind != Conflict::Kind::Unfenced) {
-    return raise_race(party, storage, conflict.address, conflict.other, conflict.in_flight());
+    return raise_race(party, storage, conflict.address, {conflict.other, conflict.in_flight()});
   }
   const std::string where = element(storage, conflict.address);
   SimulationError error =
@@ -136,7 +220,7 @@ void Block::raise_conflict(const Party& party, const Storage& storage, const Con
   throw error;
 }
 
-OriginId Block::remember(const Origin& origin) {
+OriginId Faults::remember(const Origin& origin) {
   const auto next = static_cast<OriginId>(kFirstOrigin + origins_.size());
   if (origins_.size() >= kDistinctOrigins) {
     const auto [typical, is_new] =
@@ -147,129 +231,51 @@ OriginId Block::remember(const Origin& origin) {
   return next;
 }
 
-void Block::raise_unset(OriginId id, const Party& user, std::string_view use) {
-  if (!launch_.options.checks) return;
-  const Origin& origin = origins_[id - kFirstOrigin];
-  if (origin.kind == Origin::Kind::Race) {
-    return raise_race(origin.reader, *origin.storage, origin.address, origin.writer, origin.in_flight);
+SimulationError Faults::early(const Party& party, const Storage& storage, int64_t address) const {
+  SimulationError error = fault("launch", party,
+                                format("{} {} ahead of T.pdl_sync, while the kernel before may still be writing it",
+                                       deed_of(*party.instruction, storage), element(storage, address)),
+                                "Move T.pdl_sync() above this line.");
+  error.notes.push_back({launch_.earlier->loc, "this is the kernel before"});
+  return error;
+}
+
+SimulationError Faults::unset(const Origin& origin, std::string_view use) const {
+  if (origin.kind == Origin::Kind::Early) return early(origin.reader, *origin.storage, origin.address);
+  if (origin.kind == Origin::Kind::NotFinite) {
+    const bool was_given = std::any_of(origin.operands.begin(), origin.operands.end(), [](double x) { return x != x; });
+    return fault("nonfinite", origin.reader,
+                 format(was_given ? "meets a NaN from an input or a constant: {} is {}, and the result {}"
+                                  : "leaves the finite numbers: {} is {}, and the result {}",
+                        operation_of(origin), number(origin.result), use));
   }
-  const auto& warn = launch_.options.on_warning;
-  if (rehearsing_ || (warn && !launch_.warned.emplace(origin.reader.instruction, nullptr).second)) return;
   std::string deed = "divides an integer by zero";
+  std::string_view remedy;
   if (origin.kind == Origin::Kind::IdleLane) {
     deed = "shuffles from a lane that takes no part";
-  } else if (origin.kind == Origin::Kind::Unwritten) {
+  } else if (origin.kind == Origin::Kind::Unwritten || (origin.overlay != nullptr && !origin.overlay->declared)) {
     deed = format("reads {}, which nothing has set", element(*origin.storage, origin.address));
   } else if (origin.kind == Origin::Kind::Overlaid) {
     deed = format("reads {}, whose bytes were last set as {}", element(*origin.storage, origin.address),
                   element(*origin.overlay, origin.address));
   }
-  SimulationError error = fault("unset", origin.reader, format("{}, and the result {}", deed, use),
-                                origin.storage ? "Write it first: memory on the chip does not start as zero." : "");
-  error.notes.push_back({user.instruction->loc, format("it {} here, in thread {}", use, user.thread)});
-  if (!warn) throw error;
-  warn(error);
+  if (origin.storage != nullptr) {
+    remedy = origin.storage->buffer->space == Space::Global
+                 ? "An output does not start as zero. Set it in an earlier kernel, or pass in a tensor that is set."
+                 : "Write it first: memory on the chip does not start as zero.";
+  }
+  return fault("unset", origin.reader, format("{}, and the result {}", deed, use), remedy);
 }
 
-uint64_t Block::uniform(Warp& warp, const Instruction& in, Reg reg, Lanes lanes) {
-  const uint64_t value = warp[reg][first_of(lanes)];
-  if (reg < 0) return value;
-  require_set(warp, in, reg, lanes, "steers a warp's instruction");
-  if (const Lanes others = lanes & ~matching(warp[reg], value)) {
-    throw fault("divergence", {&in, warp.thread(first_of(others))},
-                format("gives {} an operand that differs from the rest of its warp's", info(in.op).name));
-  }
-  return value;
-}
-
-/// After a fault in the running warp: stops it, and sees what the others would still write.
-void Block::let_others_run() {
-  for (size_t attempt = 0; attempt < warps_.size(); ++attempt) {
-    running_->strands.clear();
-    try {
-      run_rounds();
-      return;
-    } catch (const SimulationError&) {
-      continue;  // Only the first fault is reported.
-    }
-  }
-}
-
-/// Runs the block again with the suspect reads marked as unset, which raises a race if any of them is used.
-void Block::judge_suspects() {
-  if (suspects_.empty()) return;
-  Block rehearsal(launch_, cluster_, rank_);
-  rehearsal.start(position_);
-  rehearsal.tracking_ = false;
-  rehearsal.rehearsing_ = &suspects_;
-  try {
-    while (rehearsal.run_rounds() == Status::Busy && rehearsal.steps_ < 2 * steps_) {
-    }
-  } catch (const SimulationError& error) {
-    if (error.kind == "race") throw;
-  }
-  // Global memory has changed since the first run. If that led the rehearsal elsewhere, the read stands accused.
-  for (const auto& [key, read] : suspects_) {
-    if (!rehearsal.rehearsed_.contains(&read)) raise_race(read.reader, *read.storage, read.address, read.writer, false);
-  }
-}
-
-std::string Block::awaited_by(Warp& warp, const Strand& strand) {
-  const Instruction& in = program_.code[strand.pc];
-  if (in.code != Instruction::Code::Call) return "in a loop whose condition nothing can change";
-  const int lane = first_of(strand.lanes);
-  if (in.op == Op::MbarWait) {
-    const Mbarrier& barrier = mbarrier(warp, in, lane);
-    const std::string which = element(*in.places[0].storage, shared_address(warp, in, in.places[0], lane, 64, 8));
-    return format("for phase {} of the mbarrier {}, which has had {} of its {} arrivals{}", barrier.phase, which,
-                  barrier.arrivals - barrier.pending, barrier.arrivals,
-                  barrier.bytes == 0  ? ""
-                  : barrier.bytes > 0 ? format(" and lacks {} bytes", barrier.bytes)
-                                      : format(" and {} bytes more than were announced", -barrier.bytes));
-  }
-  if (in.op == Op::SyncGrid) {
-    return format("for the grid, of whose {} blocks {} have come", program_.block_count(),
-                  launch_.grid_arrivals % program_.block_count());
-  }
-  if (in.op == Op::ClusterWait && strand.lanes == warp.live) return "for the rest of the cluster";
-  if (in.op == Op::GrowRegisters && strand.lanes == warp.live) return "for registers that no other warp gives up";
-  if (!warp.waiting.barrier) return format("at {} for the rest of the warp", info(in.op).name);
-  if (in.op == Op::Wgmma) return "at wgmma for the rest of the warpgroup";
-  const uint64_t id = in.op == Op::NamedSync ? warp[in.operands[0]][lane] : 0;
-  const Barrier& barrier = barriers_[id];
-  return format("at {}, which {} of {} threads have reached",
-                in.op == Op::NamedSync ? format("barrier {}", id) : "a block barrier", barrier.arrived,
-                barrier.expected == 0 ? live_warps_ * kLanes : barrier.expected);
-}
-
-SimulationError Block::deadlock() {
-  std::map<std::pair<int, std::string>, std::vector<int>> waits;
-  bool divergent = false;
-  for (Warp& warp : warps_) {
-    const auto waits_for_lanes = [&](const Strand& strand) {
-      const Instruction& in = program_.code[strand.pc];
-      return in.code == Instruction::Code::Call && in.op != Op::MbarWait;
-    };
-    divergent |= std::count_if(warp.strands.begin(), warp.strands.end(), waits_for_lanes) > 1;
-    for (const Strand& strand : warp.strands) {
-      std::vector<int>& threads = waits[{strand.pc, awaited_by(warp, strand)}];
-      for (const int lane : each(strand.lanes)) threads.push_back(warp.thread(lane));
-    }
-  }
-  const auto& [first, first_threads] = *waits.begin();
-  SimulationError error = fault(divergent ? "divergence" : "deadlock", {&program_.code[first.first], first_threads[0]},
-                                format("waits for ever {}", first.second),
-                                divergent ? "All lanes of a warp must reach the same barrier or warp operation." : "");
-  for (const auto& [wait, threads] : waits) {
-    error.notes.push_back({program_.code[wait.first].loc, format("{} {} here {}", list_threads(threads),
-                                                                 threads.size() == 1 ? "waits" : "wait", wait.second)});
-  }
-  std::vector<int> exited;
-  for (int thread = 0; thread < program_.kernel->thread_count(); ++thread) {
-    if (!has(warps_[thread / kLanes].live, thread % kLanes)) exited.push_back(thread);
-  }
-  if (!exited.empty()) error.notes.push_back({{}, list_threads(exited) + " had already finished"});
-  return error;
+void Faults::raise_unset(OriginId id, const Party& user, std::string_view use) {
+  if (!launch_.options.checks) return;
+  const Origin& cause = origin(id);
+  if (cause.kind == Origin::Kind::Race) return raise_race(cause.reader, *cause.storage, cause.address, cause.writer);
+  launch_.report(cause.reader.instruction, nullptr, [&] {
+    SimulationError error = unset(cause, use);
+    error.notes.push_back({user.instruction->loc, format("it {} here, in thread {}", use, user.thread)});
+    return error;
+  });
 }
 
 }  // namespace tw::sim

@@ -38,6 +38,7 @@ class Flattener {
     body(kernel_.body);
     loc_ = kernel_.loc;
     emit({.code = Code::Exit});
+    program_.axes = announced_axes_ > 0 ? announced_axes_ : program_.grid[2] > 1 ? 3 : program_.grid[1] > 1 ? 2 : 1;
   }
 
  private:
@@ -106,6 +107,9 @@ class Flattener {
     if (known) return *known;
     Storage made{.buffer = owner, .id = static_cast<uint32_t>(storages_.size())};
     if (owner->space != Space::Global) made.bytes = ceil_div(element_count(owner) * owner->type.bits(), 8);
+    const auto source = std::find_if(options_.declared.begin(), options_.declared.end(),
+                                     [&](const Buffer& b) { return b->name == owner->name && b->loc == owner->loc; });
+    made.declared = source != options_.declared.end() ? *source : options_.declared.empty() ? owner : Buffer();
     if (owner->space == Space::Local) {
       made.offset = program_.local_bytes;
       program_.local_bytes += round_up(made.bytes, kVectorBytes);
@@ -123,8 +127,14 @@ class Flattener {
       made.data = static_cast<uint8_t*>(argument->second.data);
       made.bytes = static_cast<int64_t>(argument->second.bytes);
       made.is_bare = argument->second.is_bare;
+      made.is_unset = argument->second.is_unset;
       made.is_spill = has_spilled(owner, kernel_);
       if (made.is_bare) pointers_[owner] = constant(std::bit_cast<uint64_t>(made.data));
+    }
+    if (owner->space == Space::Global) {
+      made.is_pointer = pointers_.contains(owner);
+      made.shape = launch_values(owner->shape, arguments_, options_);
+      made.strides = launch_values(owner->strides, arguments_, options_);
     }
     known = &program_.storages.emplace_back(made);
     return *known;
@@ -285,6 +295,9 @@ class Flattener {
         if (arg->op == Op::Descriptor && !is_printed) call.places.push_back(program_.code.back().places[0]);
       }
     }
+    for (size_t axis = 0; e->op == Op::BeginBlock && axis < e->args.size(); ++axis) {
+      if (!is_int(e->args[axis], 0)) announced_axes_ = std::max(announced_axes_, axis + 1);
+    }
     // The grid meets once each block has.
     if (e->op == Op::SyncGrid) emit({.code = Code::Call, .op = Op::SyncBlock, .call = e});
     const Regs result = fresh_for(e->type);
@@ -386,7 +399,11 @@ class Flattener {
     transfer(Code::Store, place(s.target), s.value->type, regs);
   }
 
-  void add(const Eval& s) { value(s.value); }
+  void add(const Eval& s) {
+    const int first = here();
+    value(s.value);
+    if (here() > first && program_.code.back().call == s.value) program_.code.back().is_statement = true;
+  }
 
   void add(const If& s) {
     int jump = branch_unless(s.condition);
@@ -444,6 +461,7 @@ class Flattener {
   const Arguments& arguments_;
   const Options& options_;
   SourceLoc loc_;
+  size_t announced_axes_ = 0;
   Reg top_ = kFirstFreeRegister;
   std::map<uint64_t, Reg> constants_;
   std::map<Expr, Regs, ByAge> variables_;
@@ -459,11 +477,12 @@ bool Program::uses(Op op) const {
   return std::any_of(code.begin(), code.end(), [&](const Instruction& in) { return in.op == op; });
 }
 
-Program flatten(const Kernel& kernel, const std::array<int64_t, 3>& grid, const Arguments& arguments,
-                const Options& options) {
+Program flatten(const Kernel& kernel, const BlockIndex& grid, const Arguments& arguments, const Options& options) {
   Program program{.kernel = &kernel, .grid = grid};
   Flattener(program, arguments, options).run();
   program.uses_copies = program.uses(Op::CpAsync);
+  program.uses_fences = program.uses(Op::FenceMemory);
+  analyse_sharing(program);
   return program;
 }
 

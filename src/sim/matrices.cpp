@@ -42,6 +42,11 @@ void add_double_product(const Operand& a, const Operand& b, bool keep, Words* ac
 
 }  // namespace
 
+double Operand::at(int line, int k) const {
+  const int index = k_outermost ? k * count + line : line * depth() + k;
+  return type == kFloat64 ? element_at<double>(*this, index) : values[index];
+}
+
 void Operand::mark(int line, OriginId origin) {
   if (origin == 0) return;
   if (!std::exchange(any_unset, true)) std::fill_n(origins.begin(), count, 0);

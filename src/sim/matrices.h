@@ -14,6 +14,8 @@ struct Operand {
   Operand(Type element, int lines, bool transposed) : type(element), count(lines), k_outermost(transposed) {}
 
   int depth() const { return 8 * kDepthBytes / type.bits(); }
+  /// Once decoded.
+  double at(int line, int k) const;
   void mark(int line, OriginId origin);
   OriginId origin(int line) const { return any_unset ? origins[line] : 0; }
 

@@ -4,19 +4,23 @@
 
 namespace tw::sim {
 
-TW_WIDE void join(Clock& into, const Clock& other) {
-  if (into.size() < other.size()) into.resize(other.size());
-  for (size_t slot = 0; slot < other.size(); ++slot) into[slot] = std::max(into[slot], other[slot]);
+void join(Clock& into, const Clock& other) {
+  join(into.times, other.times);
+  into.acquired.join(other.acquired);
+  into.observed.join(other.observed);
+  into.fenced.join(other.fenced);
 }
 
 void advance(Clock& clock, int slot, Time time) {
-  if (clock.size() <= static_cast<size_t>(slot)) clock.resize(slot + 1);
-  clock[slot] = std::max(clock[slot], time);
+  if (clock.times.size() <= static_cast<size_t>(slot)) clock.times.resize(slot + 1);
+  clock.times[slot] = std::max(clock.times[slot], time);
 }
 
 Order::Order(int warps, int streams) : threads_(warps * kLanes), streams_(streams) {}
 
-void Order::reset() {
+void Order::reset(int64_t position) {
+  position_ = position;
+  common_.clear();
   slots_ = streams_ * threads_;
   own_.assign(slots_, 0);
   std::fill_n(own_.begin(), threads_, 1);
@@ -41,28 +45,30 @@ void Order::for_each_clock(int warp, Lanes lanes, Visitor visit) const {
   }
 }
 
-ClockRef Order::common(int first_warp, int count) const {
-  ClockRef least;
+const ClockRef& Order::common(int first_warp, int count) {
+  ClockRef& least = common_[{first_warp, count}];
+  if (least) return least;
   for (int warp = first_warp; warp < first_warp + count; ++warp) {
     for_each_clock(warp, kAllLanes, [&](Lanes, const ClockRef& clock) {
       if (!least || least == clock) {
         least = clock;
         return;
       }
-      Clock both(std::min(least->size(), clock->size()));
-      std::transform(least->begin(), least->begin() + std::ssize(both), clock->begin(), both.begin(),
+      Times both(std::min(least->times.size(), clock->times.size()));
+      std::transform(least->times.begin(), least->times.begin() + std::ssize(both), clock->times.begin(), both.begin(),
                      [](Time a, Time b) { return std::min(a, b); });
-      least = std::make_shared<const Clock>(std::move(both));
+      least = std::make_shared<const Clock>(Clock{std::move(both)});
     });
   }
   return least;
 }
 
 void Order::release(int warp, Lanes lanes, Clock& clock) {
-  if (clock.size() < own_.size()) clock.resize(own_.size());
+  Times& times = clock.times;
+  if (times.size() < own_.size()) times.resize(own_.size());
   for_each_clock(warp, lanes, [&](Lanes, const ClockRef& known) { join(clock, *known); });
   for (int first = warp * kLanes; first < streams_ * threads_; first += threads_) {
-    for (const int lane : each(lanes)) clock[first + lane] = std::max(clock[first + lane], own_[first + lane]);
+    for (const int lane : each(lanes)) times[first + lane] = std::max(times[first + lane], own_[first + lane]);
   }
   tick(warp);
 }
@@ -77,6 +83,9 @@ void Order::acquire(int warp, Lanes lanes, const ClockRef& clock) {
 }
 
 void Order::adopt(int warp, Lanes lanes, const ClockRef& clock) {
+  for (auto& [warps, known] : common_) {
+    if (warp >= warps.first && warp < warps.first + warps.second) known.reset();
+  }
   for (const int lane : each(lanes)) clocks_[warp * kLanes + lane] = clock;
 }
 
@@ -98,9 +107,57 @@ void Order::fence(int warp, Lanes lanes) {
   // A fence anywhere on the way from a write to its reader serves, so it covers what the lanes know of others too.
   for_each_clock(warp, lanes, [&](Lanes sharing, const ClockRef& known) {
     Clock level = *known;
-    if (level.size() < own_.size()) level.resize(own_.size());
-    std::copy_n(level.begin(), 2 * threads_, level.begin() + fenced(0));
+    if (level.times.size() < own_.size()) level.times.resize(own_.size());
+    std::copy_n(level.times.begin(), 2 * threads_, level.times.begin() + fenced(0));
     adopt(warp, sharing, std::make_shared<const Clock>(std::move(level)));
+  });
+}
+
+std::array<Time, kStreams> Order::own_times(int thread) const {
+  std::array<Time, kStreams> times = {};
+  for (int stream = 0; stream < streams_; ++stream) times[stream] = own_[stream * threads_ + thread];
+  return times;
+}
+
+Horizon Order::publish(int warp, Lanes lanes, bool is_ordered) {
+  Clock known;
+  if (!is_ordered) {
+    for_each_clock(warp, lanes, [&](Lanes, const ClockRef& clock) { known.fenced.join(clock->fenced); });
+    return known.fenced;
+  }
+  release(warp, lanes, known);
+  export_times(known);
+  return known.acquired;
+}
+
+void Order::take_in(Clock& clock, const Horizon& horizon) const {
+  clock.acquired.join(horizon);
+  if (const Times* own = horizon.of(position_)) join(clock.times, *own);
+}
+
+void Order::observe(int warp, Lanes lanes, const Horizon& horizon, bool is_ordered) {
+  for_each_clock(warp, lanes, [&](Lanes sharing, const ClockRef& known) {
+    const Horizon& had = is_ordered ? known->acquired : known->observed;
+    Horizon both = had;
+    both.join(horizon);
+    if (both == had) return;
+    Clock clock = *known;
+    if (is_ordered) {
+      take_in(clock, both);
+    } else {
+      clock.observed = both;
+    }
+    adopt(warp, sharing, std::make_shared<const Clock>(std::move(clock)));
+  });
+}
+
+void Order::fence_memory(int warp, Lanes lanes) {
+  for_each_clock(warp, lanes, [&](Lanes sharing, const ClockRef& known) {
+    Clock clock = *known;
+    take_in(clock, known->observed);
+    clock.fenced = publish(warp, sharing, true);
+    clock.fenced.join(clock.acquired);
+    adopt(warp, sharing, std::make_shared<const Clock>(std::move(clock)));
   });
 }
 

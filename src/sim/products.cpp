@@ -74,8 +74,9 @@ void Block::move_matrices(Warp& warp, const Instruction& in) {
     std::array<OriginId, kChunkBytes> origins;
     if (loads) {
       for (int byte = 0; byte < kChunkBytes; byte += 2)
-        std::memcpy(matrix + place_of(byte), &shared_[address + byte], 2);
-      if (!read_shared(*tile.storage, address, kChunkBytes, touch, order_.viewpoint(warp.thread(lane)), origins.data()))
+        std::memcpy(matrix + place_of(byte), shared_.at(address + byte), 2);
+      if (!shared_.read(*tile.storage, address, kChunkBytes, touch, order_.viewpoint(warp.thread(lane)),
+                        origins.data()))
         continue;
       for (int byte = 0; byte < kChunkBytes; ++byte)
         warp.mark_byte(4 * word + place_of(byte) % 4, place_of(byte) / 4, origins[byte]);
@@ -86,7 +87,8 @@ void Block::move_matrices(Warp& warp, const Instruction& in) {
         row[byte] = matrix[at];
         origins[byte] = any_unset ? local_origin(warp, in, *local.storage, 4 * word + at % 4, 1, at / 4) : 0;
       }
-      write_shared(*tile.storage, address, kChunkBytes, row.data(), origins.data(), touch);
+      shared_.write(*tile.storage, address, kChunkBytes, row.data(), any_unset ? origins.data() : nullptr, touch,
+                    order_.viewpoint(warp.thread(lane)));
     }
   }
 }
@@ -102,9 +104,9 @@ void Block::describe(Warp& warp, const Instruction& in, Lanes lanes) {
     const uint64_t start =
         place.storage->offset + warp[place.index][lane] * place.element_bits / 8 + warp[in.operands[0]][lane];
     if ((start | in.literal(2) | in.literal(3)) % 16 != 0) {
-      throw fault("misaligned", {&in, warp.thread(lane)},
-                  format("describes an operand in `{}` whose start or strides are no multiples of 16 bytes",
-                         place.buffer->name));
+      throw faults_.fault("misaligned", {&in, warp.thread(lane)},
+                          format("describes an operand in `{}` whose start or strides are no multiples of 16 bytes",
+                                 place.buffer->name));
     }
     warp.set(in.result, lane, field(start) | field(in.literal(2)) << 16 | field(in.literal(3)) << 32 | mode << 62);
   }
@@ -153,13 +155,13 @@ void Block::gather_shared(Warp& warp, const Instruction& in, int side, int first
       const int address = mn_major ? descriptor.address(true, row, first_line / 8 + chunk)
                                    : descriptor.address(false, first_line + row, chunk);
       if (address < storage.offset || address + kChunkBytes > storage.offset + storage.bytes) {
-        throw fault("overrun", {&in, warp.thread(0)},
-                    format("starts a product that reads byte {} of `{}`, which has {}", address - storage.offset,
-                           storage.buffer->name, storage.bytes));
+        throw faults_.fault("overrun", {&in, warp.thread(0)},
+                            format("starts a product that reads byte {} of `{}`, which has {}",
+                                   address - storage.offset, storage.buffer->name, storage.bytes));
       }
-      std::memcpy(next, &shared_[address], kChunkBytes);
+      std::memcpy(next, shared_.at(address), kChunkBytes);
       std::array<OriginId, kChunkBytes> origins;
-      if (!read_shared(storage, address, kChunkBytes, touch, from, origins.data())) continue;
+      if (!shared_.read(storage, address, kChunkBytes, touch, from, origins.data())) continue;
       for (int byte = 0; byte < kChunkBytes; ++byte) operand.mark(mn_major ? 8 * chunk + byte / 2 : row, origins[byte]);
     }
   }
@@ -170,21 +172,24 @@ void Block::accumulate(Warp& warp, const Instruction& in, const Operand& a, cons
   const Place& place = in.places[0];
   const Type type = operand_type(place);
   if (!has_product(type, a.type, b.type)) {
-    throw fault("illegal", {&in, warp.thread(0)},
-                format("multiplies {} by {} into {}, for which there is no instruction", a.type, b.type, type));
+    throw faults_.fault("illegal", {&in, warp.thread(0)},
+                        format("multiplies {} by {} into {}, for which there is no instruction", a.type, b.type, type));
   }
   const int size = type.bytes();
   const int values = b.count / 2;
   const int64_t first = local_address(warp, in, place, values * size);
-  add_product(a, b, type, keep, &warp.local[first / 4]);
+  Words* const accumulator = &warp.local[first / 4];
+  std::vector<Words> before(traces_nonfinite_ && type.is_float() ? values * size / 4 : 0);
+  if (keep) std::copy_n(accumulator, before.size(), before.begin());
+  add_product(a, b, type, keep, accumulator);
   if (!keep) mark_local(warp, first, values * size, kAllLanes, nullptr);
-  if (!a.any_unset && !b.any_unset) return;
-  for (int i = 0; i < values; ++i) {
+  for (int i = 0; i < values && (a.any_unset || b.any_unset); ++i) {
     const int64_t byte = first + int64_t{i} * size;
     for (const int lane : each(~warp.local_unset[byte])) {
       warp.mark_byte(byte, lane, std::max(a.origin(accumulator_row(lane, i)), b.origin(accumulator_column(lane, i))));
     }
   }
+  if (!before.empty()) trace_nonfinite(warp, in, a, b, first, before);
 }
 
 void Block::multiply(Warp& warp, const Instruction& in) {
@@ -207,7 +212,7 @@ Lanes Block::join_product(Warp& warp, const Instruction& in) {
   if (!warp.waiting.barrier) {
     const int first = warp.index / kWarpsPerGroup * kWarpsPerGroup;
     if (first + kWarpsPerGroup > std::ssize(warps_)) {
-      throw fault("illegal", {&in, warp.thread(0)}, "reaches a wgmma, but belongs to no whole warpgroup");
+      throw faults_.fault("illegal", {&in, warp.thread(0)}, "reaches a wgmma, but belongs to no whole warpgroup");
     }
     warp.waiting.barrier = &in;
     const auto is_here = [&](const Warp& member) { return member.waiting.barrier == &in && !member.waiting.passed; };
@@ -226,9 +231,9 @@ void Block::issue_product(int first_warp, const Instruction& in) {
   const int step = a_type.is_integer() && columns > 32 ? 16 : 8;
   if (columns < 8 || columns > kMaxColumns || columns % step != 0 || a_type.bits() < 8 || a_type.bits() > 32 ||
       b.type.bits() != a_type.bits() || ((a_mn_major || b.k_outermost) && !a_type.is_half())) {
-    throw fault("illegal", {&in, leader.thread(0)},
-                format("starts a wgmma of {} that is {} columns wide", a_type, columns),
-                "It takes a multiple of 8 columns up to 256, and only 16-bit operands may be MN-major.");
+    throw faults_.fault("illegal", {&in, leader.thread(0)},
+                        format("starts a wgmma of {} that is {} columns wide", a_type, columns),
+                        "It takes a multiple of 8 columns up to 256, and only 16-bit operands may be MN-major.");
   }
   const size_t choice = a_is_shared ? 2 : 1;
   for (int index = first_warp; index < first_warp + kWarpsPerGroup; ++index) {
@@ -236,25 +241,27 @@ void Block::issue_product(int first_warp, const Instruction& in) {
     ++warp.counters.products_issued;
     for (size_t i = 0; i <= choice; ++i) {
       if (uniform(warp, in, in.operands[i], kAllLanes) == leader[in.operands[i]][0]) continue;
-      throw fault("divergence", {&in, warp.thread(0)},
-                  "gives a wgmma other descriptors than the rest of its warpgroup");
+      throw faults_.fault("divergence", {&in, warp.thread(0)},
+                          "gives a wgmma other descriptors than the rest of its warpgroup");
     }
   }
-  const auto known_to = [&](int first, int count) { return tracking_ ? order_.common(first, count) : nullptr; };
-  gather_shared(leader, in, 2, 0, {known_to(first_warp, kWarpsPerGroup).get()}, b);
+  const auto known_to = [&](int first, int count) {
+    return Viewpoint{tracking_ ? order_.common(first, count).get() : nullptr};
+  };
+  gather_shared(leader, in, 2, 0, known_to(first_warp, kWarpsPerGroup), b);
   turn(b);
   for (int index = first_warp; index < first_warp + kWarpsPerGroup; ++index) {
     Warp& warp = warps_[index];
     Operand a(a_type, kWarpRows, a_mn_major);
     if (a_is_shared) {
-      gather_shared(warp, in, 1, (index - first_warp) * kWarpRows, {known_to(index, 1).get()}, a);
+      gather_shared(warp, in, 1, (index - first_warp) * kWarpRows, known_to(index, 1), a);
     } else {
       claim_registers(warp, in, in.places[1], 16, Access::Read);
       gather_fragment(warp, in, in.places[1], a);
     }
     claim_registers(warp, in, in.places[0], columns / 2 * operand_type(in.places[0]).bytes(), Access::ReadWrite);
     if (launch_.options.checks && warp.counters.product_fences == warp.counters.fences_at_commit)
-      throw fault("fence", {&in, warp.thread(0)}, "opens a group of products with no wgmma fence");
+      throw faults_.fault("fence", {&in, warp.thread(0)}, "opens a group of products with no wgmma fence");
     accumulate(warp, in, a, b, warp[in.operands[choice]][0] != 0);
     warp.waiting.passed = true;
   }
@@ -268,13 +275,13 @@ void Block::claim_registers(Warp& warp, const Instruction& in, const Place& plac
   for (int64_t byte = first; byte < first + bytes && launch_.options.checks; byte += 4) {
     ProductUse& use = warp.product_uses[byte / 4];
     if ((writes(access) ? use.read_by : use.written_by) > counters.products_awaited) {
-      throw race(party, *place.storage, byte, {use.product, party.thread}, true);
+      throw faults_.race(party, *place.storage, byte, {{use.product, party.thread}, true});
     }
     if ((writes(access) ? use.fences_at_access : use.fences_at_write) == counters.product_fences) {
-      SimulationError error =
-          fault("fence", party,
-                format("starts a product on {} with no wgmma fence since {}", element(*place.storage, byte),
-                       use.access ? "that register's last use" : "the thread began"));
+      SimulationError error = faults_.fault(
+          "fence", party,
+          format("starts a product on {} with no wgmma fence since {}", faults_.element(*place.storage, byte),
+                 use.access ? "that register's last use" : "the thread began"));
       if (use.access) error.notes.push_back({use.access->loc, "it was last used here"});
       throw error;
     }

@@ -15,12 +15,20 @@ using Reg = int32_t;
 /// The memory behind a buffer and its views.
 struct Storage {
   Buffer buffer;
-  uint32_t id = 0;          ///< From 1.
-  int64_t offset = 0;       ///< Shared or local: bytes into the block's or the thread's memory.
-  uint8_t* data = nullptr;  ///< Global.
+  Buffer declared;  ///< On the chip: what it was lowered from, or else itself. Null if it is the compiler's own.
+  std::vector<int64_t> shape;    ///< Global: of `buffer`, if the launch settles it,
+  std::vector<int64_t> strides;  ///< in elements.
+  uint32_t id = 0;               ///< From 1.
+  int64_t offset = 0;            ///< Shared or local: bytes into the block's or the thread's memory.
+  uint8_t* data = nullptr;       ///< Global.
   int64_t bytes = 0;
-  bool is_bare = false;   ///< As in Memory.
-  bool is_spill = false;  ///< Global, but the compiler's own scratch: unset values may pass through it.
+  bool is_bare = false;     ///< As in Memory.
+  bool is_spill = false;    ///< Global, but the compiler's own scratch: unset values may pass through it.
+  bool is_unset = false;    ///< As in Memory.
+  bool is_pointer = false;  ///< Global, and reached through a pointer, which may lead anywhere.
+  bool is_written = false;  ///< Global, and the kernel may change it, by this name or another.
+  bool may_race = false;    ///< Written, and not by atomics alone.
+  bool commutes = false;    ///< Its atomics leave the same bytes in any order, and nothing looks at them.
 };
 
 /// An operand that is an Address.
@@ -61,6 +69,7 @@ struct Instruction {
   Type type;
   Type from;  ///< The type of the first operand, where it is not `type`.
   Reg result = 0;
+  bool is_statement = false;  ///< Of a Call: nothing uses the result.
   int target = 0;
   std::vector<Reg> operands;  ///< In the order of the call's, without addresses, tensor maps and strings.
   std::vector<Place> places;
@@ -78,12 +87,18 @@ inline constexpr Reg kThreadIndex = 0, kBlockIndex = 1, kFirstFreeRegister = 4;
 
 struct Program {
   const Kernel* kernel = nullptr;
-  std::array<int64_t, 3> grid = {};
+  BlockIndex grid = {};
+  size_t axes = 1;  ///< How many indices name one of the program's blocks.
   std::vector<Instruction> code;
   std::vector<uint64_t> constants;  ///< Register -1 first.
   int registers = kFirstFreeRegister;
   int64_t local_bytes = 0;
   bool uses_copies = false;  ///< cp.async.
+  bool uses_fences = false;  ///< Op::FenceMemory.
+  bool may_race = false;     ///< On global memory.
+  bool signals = false;      ///< One block may come to know of another's progress, other than at Op::SyncGrid.
+  bool hands_over = false;   ///< It does so by atomics, so what it knows depends on who came first.
+  bool may_wait = false;     ///< One block may wait for one that starts later.
   std::deque<Storage> storages;
   std::deque<BoundMap> maps;
 
@@ -94,10 +109,17 @@ struct Program {
 /// The value at launch of an integer expression over the function's symbols.
 int64_t launch_value(const Expr& e, const Arguments& arguments, const Options& options);
 
+/// Empty if the launch does not settle them all.
+std::vector<int64_t> launch_values(const Exprs& exprs, const Arguments& arguments, const Options& options);
+
 /// Throws SimulationError for a map that the driver would refuse to encode.
 BoundMap bind_map(const TensorMap& map, const Storage& tensor, const Arguments& arguments, const Options& options);
 
-Program flatten(const Kernel& kernel, const std::array<int64_t, 3>& grid, const Arguments& arguments,
-                const Options& options);
+Program flatten(const Kernel& kernel, const BlockIndex& grid, const Arguments& arguments, const Options& options);
+
+/// The global storage that `in` accesses, if any, and how.
+std::pair<const Storage*, Access> global_access(const Instruction& in);
+/// Works out how the blocks of `program` share global memory, for the fields that say so.
+void analyse_sharing(Program& program);
 
 }  // namespace tw::sim

@@ -5,29 +5,9 @@
 
 #include "ir/visit.h"
 #include "sim/order.h"
-#include "sim/program.h"
+#include "sim/party.h"
 
 namespace tw::sim {
-
-/// No access of one lane crosses a chunk.
-inline constexpr int kChunkBytes = 16;
-
-/// One side of a fault.
-struct Party {
-  const Instruction* instruction = nullptr;
-  int thread = 0;
-};
-
-/// An access to one chunk. Lane `l` is thread `thread + l`, and has slot `slot + l`.
-struct Touch {
-  const Instruction* instruction;
-  Time time;
-  Lanes lanes;
-  uint16_t slot;
-  uint16_t thread;
-  uint16_t bytes;  ///< A bit for each byte of the chunk.
-  bool atomic = false;
-};
 
 /// An earlier access that the present one is not ordered after.
 struct Conflict {

@@ -1,14 +1,14 @@
-// Launches: what the driver would refuse, and which blocks are resident.
+// A call: its launches in order, and what the driver would refuse.
 #include "sim/simulator.h"
 
 #include <algorithm>
-#include <cstdio>
 
 #include "ir/evaluate.h"
 #include "ir/launches.h"
 #include "ir/number.h"
-#include "sim/cluster.h"
 #include "sim/formats.h"
+#include "sim/launch.h"
+#include "sim/outputs.h"
 
 namespace tw::sim {
 namespace {
@@ -17,7 +17,7 @@ void check_runnable(const Kernel& kernel, const Target& target) {
   walk(kernel.body, [&](const Stmt& s) {
     for_own_exprs(s, [&](const Expr& root) {
       walk(root, [&](const Expr& e) {
-        if (e->op == Op::Extern) {
+        if (e->op == Op::Extern && e->text != kIsWatched) {
           throw SimulationError("unsupported", s->loc,
                                 format("the simulator cannot run the extern function `{}`", e->text),
                                 "Write it with the language's own operations, or run this kernel on a GPU.");
@@ -39,97 +39,141 @@ int64_t residency(const Kernel& kernel, const Target& target, const Options& opt
   return int64_t{options.sm_count} * target.resident_blocks(kernel.thread_count(), kernel.shared_bytes);
 }
 
-/// Can one block be waiting for another?
-bool may_wait(const Program& program) {
-  const auto repeats = [](const Instruction& in) { return in.code == Instruction::Code::Repeat; };
-  return program.uses(Op::SyncGrid) || std::any_of(program.code.begin(), program.code.end(), repeats);
+/// A wait that follows all of the kernel's reads is likely in the wrong place, whatever the kernel before it is.
+void doubt_late_wait(const Program& program, const Options& options) {
+  const auto is_read = [](const Instruction& in) { return reads(global_access(in).second); };
+  const auto end = program.code.end();
+  const auto wait =
+      std::find_if(program.code.begin(), end, [](const auto& in) { return in.op == Op::AwaitEarlierKernel; });
+  const auto read = std::find_if(program.code.begin(), wait, is_read);
+  if (wait == end || read == wait || std::any_of(wait, end, is_read)) return;
+  SimulationError doubt(
+      "launch", read->loc,
+      format("`{}` is read ahead of T.pdl_sync, which no read follows", global_access(*read).first->buffer->name),
+      "Unless no earlier kernel writes it, move T.pdl_sync() above this line.");
+  doubt.notes.push_back({wait->loc, "the wait is here"});
+  options.on_doubt(doubt);
 }
 
-/// Clusters, which are usually single blocks, start in order. One runs alone to its end, unless it may be waiting for a
-/// later one.
-void run_clusters(Launch& launch, int64_t resident_blocks) {
-  const Program& program = launch.program;
-  const int size = program.kernel->cluster_size();
-  const int64_t total = program.block_count() / size, capacity = std::max<int64_t>(resident_blocks / size, 1);
-  const bool waits = may_wait(program);
-  std::vector<std::unique_ptr<Cluster>> resident;
-  std::vector<std::unique_ptr<Cluster>> spare;
-  for (int64_t started = 0, finished = 0; finished < total;) {
-    const uint64_t changes = launch.changes;
-    bool busy = false;
-    for (std::unique_ptr<Cluster>& cluster : resident) {
-      const Block::Status status = cluster->run();
-      busy |= status == Block::Status::Busy;
-      if (status == Block::Status::Finished) {
-        spare.push_back(std::move(cluster));
-        ++finished;
-      }
-      if (launch.options.on_progress) launch.options.on_progress(*program.kernel, finished * size, total * size);
-    }
-    std::erase(resident, nullptr);
-    // Doubling keeps the cost of polling in proportion.
-    const int64_t wanted = waits && spare.empty() ? 2 * std::ssize(resident) : 0;
-    const int64_t room = std::min(std::clamp<int64_t>(wanted, 1, capacity) - std::ssize(resident), total - started);
-    if (!busy && launch.changes == changes && !resident.empty() && room <= 0 && (spare.empty() || started == total)) {
-      SimulationError error = resident.front()->deadlock();
-      if (waits && started < total) {
-        error.notes.push_back({program.kernel->loc, format("only {} of the {} blocks fit on the GPU at once",
-                                                           capacity * size, total * size)});
-      }
-      throw error;
-    }
-    for (int64_t admitted = 0; started < total && (admitted < room || !spare.empty()); ++admitted) {
-      if (spare.empty()) spare.push_back(std::make_unique<Cluster>(launch));
-      resident.push_back(std::move(spare.back()));
-      spare.pop_back();
-      resident.back()->start(started++);
-    }
-  }
-}
+/// The kernels of one call.
+class Call {
+ public:
+  Call(const Function& function, const Target& target, Arguments arguments, const Options& options)
+      : function_(function),
+        target_(target),
+        arguments_(std::move(arguments)),
+        options_(options),
+        queue_(options.queue ? options.queue : std::make_shared<LaunchQueue>()),
+        memory_(std::make_unique<GlobalMemory>()) {}
 
-void run_kernel(const Kernel& kernel, const Target& target, const Arguments& arguments, const Options& options) {
-  std::array<int64_t, 3> grid = {};
-  for (size_t axis = 0; axis < grid.size(); ++axis) {
-    grid[axis] = kernel.grid[axis] ? launch_value(kernel.grid[axis], arguments, options) : 1;
-    if (grid[axis] <= 0) return;
-    TW_CHECK(grid[axis] % kernel.cluster[axis] == 0);
+  void run() {
+    run_launches(
+        function_, [&](const Expr& bound) { return launch_value(bound, arguments_, options_); },
+        [&](const Expr& var, int64_t value) { arguments_.scalars[var] = value; },
+        [&](size_t index) {
+          shown_prints_ = 0;
+          if (options_.checks && options_.unmerged) {
+            run_merged(index);
+          } else {
+            run_kernel(function_.kernels[index], arguments_, false);
+          }
+          queue_->last = memory_->commit(function_.kernels[index]);
+        });
+    if (options_.checks) check_outputs(function_, arguments_, options_, *memory_);
   }
-  if (grid[0] > INT32_MAX || grid[1] > UINT16_MAX || grid[2] > UINT16_MAX) {
-    throw SimulationError("illegal", kernel.loc, format("a GPU cannot launch a grid of ({}) blocks", tw::join(grid)),
-                          "Only the first extent may exceed 65535.");
-  }
-  const Program program = flatten(kernel, grid, arguments, options);
-  const int64_t capacity = residency(kernel, target, options);
-  if (program.uses(Op::SyncGrid) && program.block_count() > capacity) {
-    throw SimulationError("illegal", kernel.loc,
-                          format("a grid that synchronises must be resident, but only {} of its {} blocks fit at once",
-                                 capacity, program.block_count()));
-  }
-  Launch launch{program, options};
-  run_clusters(launch, capacity);
-}
 
-}  // namespace
+ private:
+  /// Merged blocks hide a race only if they touch one element twice. Then, and to name the author's own blocks in any
+  /// fault, the kernel is first run with its blocks apart.
+  void run_merged(size_t index) {
+    try {
+      return run_kernel(function_.kernels[index], arguments_, true);
+    } catch (const NeedsUnmerged&) {
+      memory_->rewind();
+    } catch (const SimulationError&) {
+      memory_->rewind();
+    }
+    if (!unmerged_) unmerged_ = options_.unmerged();
+    Arguments arguments = arguments_;
+    std::vector<std::vector<uint64_t>> scratch;
+    for (const Buffer& buffer : unmerged_->scratch) {
+      if (arguments.tensors.contains(buffer)) continue;
+      const auto bytes =
+          static_cast<size_t>(launch_value(product(buffer->shape), arguments, options_) * buffer->type.bytes());
+      arguments.tensors[buffer] = {scratch.emplace_back(bytes / 8 + 1).data(), bytes, false, true};
+    }
+    run_kernel(unmerged_->kernels[index], arguments, false);
+    memory_->rewind();
+    run_kernel(function_.kernels[index], arguments_, false);
+  }
 
-int64_t launch_value(const Expr& e, const Arguments& arguments, const Options& options) {
-  const std::optional<int64_t> value = evaluate(e, [&](const Expr& leaf) -> std::optional<int64_t> {
+  void run_kernel(const Kernel& kernel, const Arguments& arguments, bool is_merged) {
+    BlockIndex grid = {};
+    for (size_t axis = 0; axis < grid.size(); ++axis) {
+      grid[axis] = kernel.grid[axis] ? launch_value(kernel.grid[axis], arguments, options_) : 1;
+      if (grid[axis] <= 0) return;
+      TW_CHECK(grid[axis] % kernel.cluster[axis] == 0);
+    }
+    if (grid[0] > INT32_MAX || grid[1] > UINT16_MAX || grid[2] > UINT16_MAX) {
+      throw SimulationError("illegal", kernel.loc, format("a GPU cannot launch a grid of ({}) blocks", tw::join(grid)),
+                            "Only the first extent may exceed 65535.");
+    }
+    const Program program = flatten(kernel, grid, arguments, options_);
+    const int64_t capacity = residency(kernel, target_, options_);
+    if (program.uses(Op::SyncGrid) && program.block_count() > capacity) {
+      throw SimulationError(
+          "illegal", kernel.loc,
+          format("a grid that synchronises must be resident, but only {} of its {} blocks fit at once", capacity,
+                 program.block_count()));
+    }
+    if (options_.watcher) options_.watcher->on_launch(arguments);
+    Hindsight hindsight;
+    const EarlierWrites* earlier = kernel.dependent ? queue_->last.get() : nullptr;
+    run_grid({program, options_, *memory_, hindsight, shown_prints_, earlier, is_merged}, capacity);
+    if (options_.checks && options_.on_doubt && hindsight.warned.empty()) doubt_late_wait(program, options_);
+  }
+
+  const Function& function_;
+  const Target& target_;
+  Arguments arguments_;
+  const Options& options_;
+  std::shared_ptr<LaunchQueue> queue_;
+  std::unique_ptr<GlobalMemory> memory_;  ///< Too large for the stack.
+  std::optional<Function> unmerged_;
+  int64_t shown_prints_ = 0;
+};
+
+std::optional<int64_t> try_launch_value(const Expr& e, const Arguments& arguments, const Options& options) {
+  return evaluate(e, [&](const Expr& leaf) -> std::optional<int64_t> {
     if (leaf->op == Op::SmCount) return options.sm_count;
     const auto argument = arguments.scalars.find(leaf);
     if (argument == arguments.scalars.end()) return std::nullopt;
     return static_cast<int64_t>(Width(leaf->type)(argument->second));
   });
+}
+
+}  // namespace
+
+int64_t launch_value(const Expr& e, const Arguments& arguments, const Options& options) {
+  const std::optional<int64_t> value = try_launch_value(e, arguments, options);
   if (!value) throw SimulationError("illegal", {}, format("`{}` has no value for these arguments", e));
   return *value;
+}
+
+std::vector<int64_t> launch_values(const Exprs& exprs, const Arguments& arguments, const Options& options) {
+  std::vector<int64_t> values;
+  for (const Expr& e : exprs) {
+    const std::optional<int64_t> value = try_launch_value(e, arguments, options);
+    if (!value) return {};
+    values.push_back(*value);
+  }
+  return values;
 }
 
 void run(const Function& lowered, const Target& target, const Arguments& arguments, const Options& options) {
   TW_CHECK(target.kind() == Target::Kind::Cuda && options.sm_count > 0);
   for (const Kernel& kernel : lowered.kernels) check_runnable(kernel, target);
-  Arguments now = arguments;
-  run_launches(
-      lowered, [&](const Expr& bound) { return launch_value(bound, now, options); },
-      [&](const Expr& var, int64_t value) { now.scalars[var] = value; },
-      [&](size_t index) { run_kernel(lowered.kernels[index], target, now, options); });
+  Call(lowered, target, arguments, options).run();
 }
 
 }  // namespace tw::sim

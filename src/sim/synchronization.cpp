@@ -42,7 +42,8 @@ Lanes Block::exchange(Warp& warp, const Instruction& in, Lanes lanes) {
       const Lanes voters = static_cast<Lanes>(masks[lane]) & lanes;
       const Party party{&in, warp.thread(lane)};
       if (!has(voters, lane)) {
-        throw fault("divergence", party, format("takes part in a {} whose mask leaves it out", info(in.op).name));
+        throw faults_.fault("divergence", party,
+                            format("takes part in a {} whose mask leaves it out", info(in.op).name));
       }
       if (is_vote) {
         const Lanes votes = in.op == Op::Ballot ? nonzero(values) : matching(values, values[lane]);
@@ -53,10 +54,12 @@ Lanes Block::exchange(Warp& warp, const Instruction& in, Lanes lanes) {
       const Reg operand = in.operands[in.type.lanes];
       const uint64_t width = warp[in.operands[in.type.lanes + 1]][lane];
       if (!std::has_single_bit(width) || width > kLanes) {
-        throw fault("illegal", party, format("shuffles with a width of {}, which is no power of two up to 32", width));
+        throw faults_.fault("illegal", party,
+                            format("shuffles with a width of {}, which is no power of two up to 32", width));
       }
       const int source = shuffle_source(in.op, lane, static_cast<int>(warp[operand][lane]), static_cast<int>(width));
-      const OriginId origin = has(voters, source) ? marks.at(source) : remember({Origin::Kind::IdleLane, party});
+      const OriginId origin =
+          has(voters, source) ? marks.at(source) : faults_.remember({Origin::Kind::IdleLane, party});
       warp.set(in.result + element, lane, values[source], origin != 0 ? origin : warp.marks(operand).at(lane));
     }
   }
@@ -96,8 +99,8 @@ Lanes Block::meet(Warp& warp, const Instruction& in, Lanes lanes) {
     if (id < 0 || id >= kNamedBarriers ||
         (named && (threads < (in.op == Op::NamedSync && id == 0 ? 0 : 1) || threads > kMaxThreadsPerBlock ||
                    threads % kLanes != 0))) {
-      throw fault("illegal", party, format("names barrier {} for {} threads", id, threads),
-                  "Barriers are numbered from 0 to 15, and count whole warps.");
+      throw faults_.fault("illegal", party, format("names barrier {} for {} threads", id, threads),
+                          "Barriers are numbered from 0 to 15, and count whole warps.");
     }
     Barrier& barrier = barriers_[id];
     if (barrier.arrived == 0) {
@@ -109,17 +112,18 @@ Lanes Block::meet(Warp& warp, const Instruction& in, Lanes lanes) {
         !named && barrier.expected == 0 && barrier.first.instruction != &in && launch_.options.checks;
     if (elsewhere || total(threads) != total(barrier.expected)) {
       SimulationError error =
-          elsewhere ? fault("divergence", party, "reaches a block barrier while others wait at a different one",
-                            "Every thread of a block must reach the same barrier: move it out of the condition.")
-                    : fault("divergence", party,
-                            format("expects {} threads at barrier {}, where others expect {}", total(threads), id,
-                                   total(barrier.expected)));
+          elsewhere
+              ? faults_.fault("divergence", party, "reaches a block barrier while others wait at a different one",
+                              "Every thread of a block must reach the same barrier: move it out of the condition.")
+              : faults_.fault("divergence", party,
+                              format("expects {} threads at barrier {}, where others expect {}", total(threads), id,
+                                     total(barrier.expected)));
       error.notes.push_back({barrier.first.instruction->loc, format("thread {} arrived here", barrier.first.thread)});
       throw error;
     }
     if ((barrier.warps >> warp.index & 1) != 0 && launch_.options.checks) {
-      throw fault("divergence", party, format("arrives at barrier {} again before it has opened", id),
-                  "A warp may arrive only once each time: make it wait for the others in between.");
+      throw faults_.fault("divergence", party, format("arrives at barrier {} again before it has opened", id),
+                          "A warp may arrive only once each time: make it wait for the others in between.");
     }
     barrier.warps |= 1U << warp.index;
     if (in.op == Op::SyncCount) {
@@ -153,10 +157,9 @@ void Block::open_if_full(Barrier& barrier) {
 
 /// Follows a block barrier, so the first warp to get here speaks for all.
 Lanes Block::sync_grid(Warp& warp, Lanes lanes) {
-  if (rehearsing_) return lanes;
   if (warp.counters.grid_syncs == grid_syncs_) {
     ++grid_syncs_;
-    ++launch_.grid_arrivals;
+    if (++launch_.grid_arrivals % program_.block_count() == 0) launch_.memory.forget_visits();
     ++launch_.changes;
   }
   if (launch_.grid_arrivals < (warp.counters.grid_syncs + int64_t{1}) * program_.block_count()) return 0;
@@ -167,8 +170,8 @@ Lanes Block::sync_grid(Warp& warp, Lanes lanes) {
 Lanes Block::set_register_budget(Warp& warp, const Instruction& in, Lanes lanes) {
   const int budget = in.literal(0);
   if (budget < 24 || budget > 256 || budget % 8 != 0) {
-    throw fault("illegal", {&in, warp.thread(0)}, format("asks for {} registers", budget),
-                "A budget is a multiple of 8 from 24 to 256.");
+    throw faults_.fault("illegal", {&in, warp.thread(0)}, format("asks for {} registers", budget),
+                        "A budget is a multiple of 8 from 24 to 256.");
   }
   const int growth = budget - warp.counters.register_budget;
   if (growth > spare_registers_) return 0;
@@ -184,9 +187,10 @@ void Block::init_mbarrier(Warp& warp, const Instruction& in, Lanes lanes) {
     const int address = shared_address(warp, in, place, lane, 64, 8);
     const auto arrivals = static_cast<int64_t>(warp[in.operands[0]][lane]);
     if (arrivals < 1 || arrivals >= kMbarrierLimit) {
-      throw fault("illegal", {&in, warp.thread(lane)}, format("sets up an mbarrier for {} arrivals", arrivals));
+      throw faults_.fault("illegal", {&in, warp.thread(lane)}, format("sets up an mbarrier for {} arrivals", arrivals));
     }
-    write_shared(*place.storage, address, 8, &kMbarrierBits, nullptr, touch_by(warp, in, lane, Stream::Accesses));
+    shared_.write(*place.storage, address, 8, &kMbarrierBits, nullptr, touch_by(warp, in, lane, Stream::Accesses),
+                  order_.viewpoint(warp.thread(lane)));
     const auto [entry, is_new] = mbarriers_.try_emplace(address);
     Mbarrier& barrier = entry->second;
     barrier = {.arrivals = static_cast<int>(arrivals),
@@ -203,20 +207,14 @@ Block::Mbarrier& Block::mbarrier(Warp& warp, const Instruction& in, int lane) {
   if (!guest_) require_set(warp, in, place.index, only(lane), "forms an address");
   const int address = shared_address(warp, in, place, lane, 64, 8);
   const auto found = mbarriers_.find(address);
-  if (found == mbarriers_.end() || std::memcmp(&shared_[address], &kMbarrierBits, 8) != 0) {
-    throw fault(
+  if (found == mbarriers_.end() || std::memcmp(shared_.at(address), &kMbarrierBits, 8) != 0) {
+    throw faults_.fault(
         "illegal", party,
-        format("uses the mbarrier {}, which has {}", element(*place.storage, address),
+        format("uses the mbarrier {}, which has {}", faults_.element(*place.storage, address),
                found == mbarriers_.end() ? "not been set up" : "been overwritten"),
         found == mbarriers_.end() ? "Set it up in one thread, and put a block barrier before its first use." : "");
   }
-  if (tracking_) {
-    Touch touch = touch_by(warp, in, lane, Stream::Accesses);
-    touch.bytes = 0xff << address % kChunkBytes;
-    const auto conflict = shadow_.inspect(address / kChunkBytes, touch, viewpoint_of(party.thread),
-                                          in.op == Op::TmaLoad || in.op == Op::TmaMulticast);
-    if (conflict) raise_conflict(party, *place.storage, *conflict);
-  }
+  shared_.use_mbarrier(*place.storage, address, touch_by(warp, in, lane, Stream::Accesses), viewpoint_of(party.thread));
   return found->second;
 }
 
@@ -238,8 +236,8 @@ void Block::signal_mbarrier(Warp& warp, const Instruction& in, Lanes lanes) {
     for (const int lane : each(alike)) {
       Mbarrier& barrier = mbarrier(warp, in, lane);
       const auto illegal = [&](const std::string& deed) {
-        const std::string which = element(*place.storage, shared_address(warp, in, place, lane, 64, 8));
-        return fault("illegal", {&in, warp.thread(lane)}, format(deed, which, barrier.bytes));
+        const std::string which = faults_.element(*place.storage, shared_address(warp, in, place, lane, 64, 8));
+        return faults_.fault("illegal", {&in, warp.thread(lane)}, format(deed, which, barrier.bytes));
       };
       if (!in.operands.empty()) barrier.bytes += static_cast<int64_t>(warp[in.operands[0]][lane]);
       if (barrier.bytes >= kMbarrierLimit)

@@ -18,7 +18,7 @@ Warp::Warp(const Program& program, int position)
   for (int lane = 0; lane < kLanes; ++lane) (*this)[kThreadIndex][lane] = thread(lane);
 }
 
-void Warp::start(const Program& program, const std::array<int64_t, 3>& block) {
+void Warp::start(const Program& program, const BlockIndex& block) {
   const Kernel& kernel = *program.kernel;
   live = kAllLanes >> (kLanes - std::min(kLanes, kernel.thread_count() - thread(0)));
   strands.assign(1, {.lanes = live});
@@ -26,6 +26,7 @@ void Warp::start(const Program& program, const std::array<int64_t, 3>& block) {
   waiting = {};
   copies.clear();
   stores.clear();
+  stores_written.clear();
   products.clear();
   std::fill(product_uses.begin(), product_uses.end(), ProductUse{});
   // A kernel that moves registers between warps starts with all that its launch bounds allow.

@@ -5,20 +5,9 @@
 #include <utility>
 
 #include "sim/order.h"
-#include "sim/program.h"
+#include "sim/origin.h"
 
 namespace tw::sim {
-
-/// Names the reason why a value is unset. Zero for one that is set.
-using OriginId = uint32_t;
-
-/// The first of `count` that is not zero, if any.
-inline OriginId first_origin(const OriginId* origins, int count) {
-  for (int i = 0; i < count; ++i) {
-    if (origins[i] != 0) return origins[i];
-  }
-  return 0;
-}
 
 /// The lanes in which a register is unset, and why.
 struct Marks {
@@ -52,7 +41,7 @@ struct ProductUse {
 class Warp {
  public:
   Warp(const Program& program, int position);
-  void start(const Program& program, const std::array<int64_t, 3>& block);
+  void start(const Program& program, const BlockIndex& block);
 
   int thread(int lane) const { return index * kLanes + lane; }
   Values* registers() { return values_.data() + constants_; }
@@ -86,10 +75,12 @@ class Warp {
     bool passed = false;                   ///< The others have too.
     Lanes in_sync = 0;                     ///< Lanes at any sync_warp,
     Lanes synced = 0;                      ///< and those of them that may go on.
+    Lanes let_go = 0;                      ///< Lanes that may pass the line at which a Watcher held them.
   } waiting;
 
   Groups copies;
   Groups stores;
+  Groups stores_written;
   Groups products;
   std::vector<ProductUse> product_uses;  ///< By word; empty in a kernel without wgmma.
 

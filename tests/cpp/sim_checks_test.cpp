@@ -272,8 +272,9 @@ TEST(SimulatorBarriers, AWarpArrivesOnceEachTime) {
 }
 
 TEST(SimulatorBarriers, OnlyResidentBlocksCanBeAwaited) {
-  Simulation s(
-      kernel("flag: int32[1]", "if bx == 9 { flag[0] = 1 }; while atomic_load(&flag[0], 1) == 0 { }", 1024, 10));
+  Simulation s(kernel("flag: int32[1]",
+                      "if bx == 9 { eval atomic_store(&flag[0], 1, 2) }; while atomic_load(&flag[0], 1) == 0 { }", 1024,
+                      10));
   s.options.sm_count = 2;
   EXPECT_NE(s.fault().find("only 4 of the 10 blocks fit"), std::string::npos);
   s.options.sm_count = 5;

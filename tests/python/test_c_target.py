@@ -321,7 +321,7 @@ def test_names_and_messages_stay_text(capfd):
     assert a[0] == 7
     scalar, *elements = capfd.readouterr().out.splitlines()
     assert '*/ "100%s" ??/' in scalar
-    assert [line.rpartition("=")[2] for line in elements] == ["1.500000"] * 2
+    assert [line.partition(": ")[2] for line in elements] == ["tile[0:2] = [    1.5,     1.5]"]
     with pytest.raises(RuntimeError, match=r'too "large" \\'):
         kernel(a, 5, 0)
 

@@ -34,6 +34,7 @@ def words(text):
         "docs/deploying.md",
         "docs/rewriting.md",
         "docs/scheduling.md",
+        "docs/debugging.md",
     ],
 )
 def test_examples_run(page, tmp_path, capsys):
@@ -42,7 +43,8 @@ def test_examples_run(page, tmp_path, capsys):
     (tmp_path / "examples.py").write_text("\n".join(examples), encoding="utf-8")
     runpy.run_path(str(tmp_path / "examples.py"))
     printed = words(capsys.readouterr().out)
-    for quoted in blocks(page, "text")[: {"docs/tutorial.md": None, "docs/scheduling.md": 1}.get(page, 0)]:
+    quotes = {"docs/tutorial.md": None, "docs/debugging.md": None, "docs/scheduling.md": 1}.get(page, 0)
+    for quoted in blocks(page, "text")[:quotes]:
         assert words(quoted) in printed
 
 

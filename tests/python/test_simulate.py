@@ -280,3 +280,15 @@ def test_the_command_reaches_pytest_workers(tmp_path):
     command = [sys.executable, "-m", "tilewright", "run", "--simulate", "--arch", "sm_80", "-m", "pytest", "-n", "2"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "2 passed" in finished.stdout, finished.stdout + finished.stderr
+
+
+def test_a_report_has_the_authors_indices():
+    @T.prim_func
+    def gap(x: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_shared((4, 8), "int32")
+            tile[0, 0] = 1
+            x[0] = tile[2, 5]
+
+    with pytest.raises(tilewright.SimulationError, match=r"reads `tile\[2, 5\]`"):
+        tilewright.compile(gap, target="cuda").simulate(np.array([9], np.int32))

@@ -24,6 +24,7 @@ from tilewright.compilation.variants import Assumption, Variant
 from tilewright.env import env
 from tilewright.errors import KernelWarning
 from tilewright.log import logger
+from tilewright.simulation.program import SimulatedProgram
 from tilewright.toolchain import Binary, ToolchainError
 from tilewright.toolchain.flags import reads_own_headers
 from tilewright.tracing import PrimFunc
@@ -82,6 +83,13 @@ def lower_afresh(func: PrimFunc, settings: Settings, variant: Variant, quietly: 
     return Lowering(program, compiled.source, assumptions, bool(complaints), compiled, func)
 
 
+def _lower_instead(
+    func: PrimFunc, settings: Settings, variant: Variant, function: _core.ir.Function, **options: bool | str
+) -> _core.Compiled:
+    settings = dataclasses.replace(settings, options={**settings.options, **options})
+    return lower_afresh(dataclasses.replace(func, function=function), settings, variant, quietly=True).compiled
+
+
 def edited(source: str, arch: str, callback: callbacks.Callback | None) -> str:
     if callback is None:
         return source
@@ -103,6 +111,7 @@ class Build:
         self._callbacks = {kind: callbacks.registered(kind) for kind in ("c", "cuda")}
         self._lowerings: dict[Variant, Lowering] = {}
         self._whole: dict[Variant, _core.Compiled] = {}
+        self._simulated: dict[Variant, SimulatedProgram] = {}
         self._binaries: dict[tuple[Variant, str], Binary] = {}
         self._executables: dict[tuple[Variant, int | None], _core.Executable] = {}
         self._successors: dict[tuple[Variant, tuple[int, ...]], Variant] = {}
@@ -188,16 +197,24 @@ class Build:
     def executable(self, variant: Variant, gpu: int | None) -> _core.Executable:
         """For one of the GPUs, or for the CPU."""
         if (variant, gpu) not in self._executables:
+            if self._func.breakpoints:
+                message = f"breakpoint() in kernel {self._func.name} stops only in a simulation"
+                warnings.warn(message, KernelWarning, stacklevel=2)
             code = self.binary(variant, "c" if gpu is None else target.arch_of(gpu)).code
             self._executables[variant, gpu] = self._load(self.lowering(variant).plan, code, gpu)
         return self._executables[variant, gpu]
 
     def simulated(self, variant: Variant) -> _core.Executable:
-        compiled = self.compiled(variant)
+        if variant not in self._simulated:
+            lower = functools.partial(_lower_instead, self._func, self._settings, variant)
+            machine = target.machine(variant.arch)
+            self._simulated[variant] = SimulatedProgram(
+                self._func, self.compiled(variant), self._outputs, machine, lower
+            )
         if self._callbacks["cuda"] is not None:
             message = f"kernel {self._func.name} is simulated without what a source callback did to it"
             warnings.warn(message, KernelWarning, stacklevel=2)
-        return _core.load_in_simulator(compiled.program, self._outputs, target.machine(variant.arch))
+        return self._simulated[variant].load()
 
     def _load(self, plan: _core.ir.Function, code: bytes, gpu: int | None) -> _core.Executable:
         if gpu is not None:

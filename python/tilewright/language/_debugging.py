@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright._core import ir
@@ -10,7 +11,7 @@ from tilewright.language._allocation import allocate
 from tilewright.language._copies import copy
 from tilewright.language._launch import WARP_GROUP_SIZE, WARP_SIZE, get_block_bindings, get_thread_bindings
 from tilewright.tracing import state
-from tilewright.tracing.buffers import Buffer, Element, unflatten
+from tilewright.tracing.buffers import Buffer, Element, Region, as_region
 from tilewright.tracing.dtypes import FLOAT64, HANDLE, INT64, UINT64
 from tilewright.tracing.expressions import Expr, as_condition, as_expr, call, convert, is_scalar, wrap
 from tilewright.tracing.frames import open_guard
@@ -26,6 +27,8 @@ _C_NAMES = {
     "int32": "int",
     "uint32": "uint",
 }
+_DIGITS = {16: 5, 32: 9, 64: 17}  #: Significant ones, by a float's bits.
+_LINE = 16  #: Elements of a tile.
 
 
 def _string(text: str) -> Expr:
@@ -38,36 +41,73 @@ def _print_line(msg: str, pattern: str = "", *values: Any) -> None:
     state.current().emit(state.effect("print", _string(text), *get_block_bindings(), *get_thread_bindings(), *values))
 
 
-def _print_value(msg: str, value: Expr, prefix: str = "", *prefix_values: Any) -> None:
+def _as_printed(value: Expr) -> tuple[str, Expr]:
+    """A conversion that shows enough digits to tell the value from its neighbours, and printf's operand for it."""
     kind = value.dtype
     if kind is HANDLE:
         value = wrap(ir.bitcast(UINT64.type, value.node))
-    shown = convert(value, FLOAT64 if kind.is_float else INT64)
-    conversion = "%f" if kind.is_float else "%llu" if value.dtype is UINT64 else "%lld"
-    _print_line(msg, f": {prefix}dtype={_C_NAMES.get(kind, kind)} value={conversion}", *prefix_values, shown)
+    if kind.is_float:
+        return f".{_DIGITS.get(kind.bits, 4)}g", convert(value, FLOAT64)
+    return "llu" if value.dtype is UINT64 else "lld", convert(value, INT64)
+
+
+def _print_run(msg: str, name: str, elements: list[Element], origin: Sequence[Any]) -> None:
+    """One line, for neighbours along the last axis. `origin` has the author's indices of the first."""
+    conversions, values = zip(*map(_as_printed, elements), strict=True)
+    width = _DIGITS.get(elements[0].dtype.bits, 4) + 2 if elements[0].dtype.is_float else 4
+    indices = [convert(index, INT64) for index in (*origin, origin[-1] + len(elements))]
+    place = "%lld, " * (len(origin) - 1) + "%lld:%lld"
+    row = ", ".join(f"%{width}{conversion}" for conversion in conversions)
+    _print_line(msg, f": {name.replace('%', '%%')}[{place}] = [{row}]", *indices, *values)
+
+
+def _print_tile(msg: str, tile: Region, speaker: Expr) -> None:
+    trace, readable = state.current(), tile
+    depth = len(trace.blocks)
+    if tile.buffer.space is ir.Space.Fragment:
+        staged = allocate(Buffer(tile.shape, tile.dtype, ir.Space.Shared, name=f"{tile.buffer}_printed"))
+        copy(tile, staged).emit(trace)
+        readable = as_region(staged, "T.print")
+    if readable.buffer.space is ir.Space.Shared:
+        open_guard(trace, speaker)
+    *rows, length = tile.shape
+    row = [SerialLoop(extent).open(trace, ["row"]) for extent in rows]
+
+    def print_run(start: Any, count: int) -> None:
+        def indices(of: Region, column: Any) -> list[Any]:
+            return [span.min + offset for span, offset in zip(of.region, [*row, column], strict=True)]
+
+        elements = [Element(readable.buffer, indices(readable, start + i)) for i in range(count)]
+        _print_run(msg, str(tile.buffer), elements, indices(tile, start))
+
+    # printf takes at most 32 values.
+    step = max(min(_LINE, 32 - 7 - len(tile.shape)), 1) if isinstance(length, int) else 1
+    inner = len(trace.blocks)
+    print_run(SerialLoop(length // step).open(trace, ["run"]) * step, step)
+    trace.close_to(inner)
+    if step > 1 and length % step:
+        print_run(length // step * step, int(length % step))
+    trace.close_to(depth)
 
 
 def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
-    """Prints a line for each value: of a shared tile or a fragment from one thread, of anything else from each."""
-    trace = state.current("T.print")
-    thread = trace.kernel("T.print").thread
+    """Prints a value, or a tile or slice by rows: if shared or a fragment from one thread, and else from each."""
+    thread = state.launch("T.print").thread
+    if isinstance(obj, Buffer) and not obj.shape:
+        obj = obj.first
     if obj is None or isinstance(obj, str):
         _print_line(obj or msg)
     elif is_scalar(obj):
-        _print_value(msg or f"expr<{obj}>", as_expr(obj))
-    elif isinstance(obj, Buffer):
-        readable, depth = obj, len(trace.blocks)
-        if obj.space is ir.Space.Fragment:
-            readable = allocate(Buffer(obj.shape, obj.dtype, ir.Space.Shared, name=f"{obj}_printed"))
-            copy(obj, readable).emit(trace)
-        if readable.space is ir.Space.Shared:
-            open_guard(trace, call("==", thread, warp_group_id * WARP_GROUP_SIZE + warp_id * WARP_SIZE))
-        index = SerialLoop(obj.size).open(trace, ["index"])
-        element = Element(readable, unflatten(index, obj.shape))
-        _print_value(msg or f"buffer<{obj}, {obj.dtype}>", element, f"buffer={obj}, index=%lld, ", index)
-        trace.close_to(depth)
+        value = as_expr(obj)
+        conversion, shown = _as_printed(value)
+        kind = _C_NAMES.get(value.dtype, value.dtype)
+        _print_line(msg or f"expr<{obj}>", f": dtype={kind} value=%{conversion}", shown)
+    elif isinstance(obj, (Buffer, Region)):
+        tile = as_region(obj, "T.print").frozen()
+        speaker = call("==", thread, warp_group_id * WARP_GROUP_SIZE + warp_id * WARP_SIZE)
+        _print_tile(msg or f"buffer<{tile.buffer}, {tile.dtype}>", tile, speaker)
     else:
-        raise KernelValueError(f"T.print takes a value or a whole buffer, not `{obj}`")
+        raise KernelValueError(f"T.print takes a value, a buffer or a slice, not `{obj}`")
 
 
 def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:

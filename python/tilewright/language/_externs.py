@@ -12,7 +12,7 @@ from tilewright.language._arithmetic import reinterpret
 from tilewright.tracing import state
 from tilewright.tracing.buffers import Address, Buffer, Region, access_named, as_element
 from tilewright.tracing.dtypes import FLOAT32, HANDLE, UINT32, UINT64, VOID
-from tilewright.tracing.expressions import Expr, apply, as_dtype, call, convert, node_of, select, wrap
+from tilewright.tracing.expressions import Expr, apply, as_dtype, call, convert, is_scalar, node_of, select, wrap
 from tilewright.tracing.state import Operation, once
 
 __all__ = [
@@ -145,6 +145,37 @@ _INTRINSICS: dict[str, Callable[..., Any]] = {
 }
 
 
+#: CUDA's atomic functions, which are relaxed, with the operation of each and whether it takes floats.
+_ATOMICS = {
+    "atomicAdd": ("atomic_add", True),
+    "atomicSub": ("atomic_add", False),
+    "atomicMax": ("atomic_max", False),
+    "atomicMin": ("atomic_min", False),
+    "atomicAnd": ("atomic_and", False),
+    "atomicOr": ("atomic_or", False),
+    "atomicXor": ("atomic_xor", False),
+    "atomicExch": ("atomic_swap", True),
+    "atomicCAS": ("atomic_swap_if", False),
+}
+
+
+def _as_atomic(name: str, values: list[Any]) -> Expr | None:
+    """The operation that this call is, if it is one of CUDA's atomics on an element that is known."""
+    name = name.removesuffix("_block")
+    if name not in _ATOMICS or len(values) != 2 + (name == "atomicCAS"):
+        return None
+    (op, takes_floats), (pointer, *operands) = _ATOMICS[name], values
+    if not isinstance(pointer, (Address, Buffer, Region)) or not all(map(is_scalar, operands)):
+        return None
+    element = pointer.element if isinstance(pointer, Address) else as_element(pointer, f"the address of {name}")
+    kind = element.dtype
+    is_plain = kind.lanes == 1 and kind.bits >= 16 and (takes_floats or not kind.is_float)
+    if element.buffer.space not in (ir.Space.Global, ir.Space.Shared) or not is_plain:
+        return None
+    operands = [convert(operand, kind) for operand in reversed(operands)]
+    return call(op, element.address(), *([convert(-operands[0], kind)] if name == "atomicSub" else operands), 0)
+
+
 def _argument(value: Any) -> ir.Expr:
     if isinstance(value, str):
         return ir.make_string(value)
@@ -163,6 +194,10 @@ def _call(arguments: tuple[Any, ...], dtype: Any, func_name: str | None, pure: b
     if name in _INTRINSICS:
         result = _INTRINSICS[name](*values)
         return convert(result, result_type) if isinstance(result, Expr) and result_type is not VOID else result
+    if (atomic := _as_atomic(name, values)) is not None:
+        if result_type is VOID:
+            return Operation(ir.evaluate(state.here(), atomic.node))
+        return convert(atomic, result_type)
     node = ir.extern_call(result_type.type, name, [_argument(value) for value in values], pure)
     return Operation(ir.evaluate(state.here(), node)) if result_type is VOID else wrap(node)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from tqdm import tqdm
 
 from tilewright.errors import KernelWarning, SimulationError
-from tilewright.simulation import settings
+from tilewright.simulation import journal, settings
 
 __all__ = ["Progress", "make_error", "settings", "warn", "write"]
 
@@ -23,7 +23,10 @@ def make_error(
 
 
 def warn(error: SimulationError) -> None:
-    warnings.warn(str(error), KernelWarning, stacklevel=2)
+    if journal.is_open():
+        journal.note(error.kind, error)
+    else:
+        warnings.warn(str(error), KernelWarning, stacklevel=2)
 
 
 def write(text: bytes) -> None:

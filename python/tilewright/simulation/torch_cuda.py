@@ -52,6 +52,11 @@ def _all_returning(names: str, value: object) -> dict[str, Any]:
     return {name: _returning(value) for name in names.split()}
 
 
+def _synchronize(*args: object, **kwargs: object) -> None:
+    """A dependent launch that comes after this cannot overlap the kernel before."""
+    _core.finish_simulated_launches()
+
+
 class _Event:
     """Work is done by the time that its call returns, so an event is a reading of the host's clock."""
 
@@ -66,7 +71,8 @@ class _Event:
         return (end._time - self._time) * 1e3
 
     query = _returning(True)
-    synchronize = wait = _returning(None)
+    synchronize = _synchronize
+    wait = _returning(None)
 
 
 class _Scope(contextlib.nullcontext):  # type: ignore[type-arg]
@@ -86,7 +92,8 @@ class _Stream(_Scope):
         return event
 
     query = _returning(True)
-    synchronize = wait_event = wait_stream = _returning(None)
+    synchronize = _synchronize
+    wait_event = wait_stream = _returning(None)
 
 
 class _Graph:
@@ -96,7 +103,7 @@ class _Graph:
 
 def _cuda_stand_ins() -> dict[str, object]:
     no_effect = (
-        "init set_device set_stream synchronize empty_cache set_per_process_memory_fraction reset_peak_memory_stats "
+        "init set_device set_stream empty_cache set_per_process_memory_fraction reset_peak_memory_stats "
         "reset_max_memory_allocated"
     )
     zero = "current_device memory_allocated memory_reserved max_memory_allocated max_memory_reserved"
@@ -105,6 +112,7 @@ def _cuda_stand_ins() -> dict[str, object]:
         **_all_returning(zero, 0),
         **_all_returning("is_available is_bf16_supported", True),
         **_all_returning("current_stream default_stream", _Stream()),
+        "synchronize": _synchronize,
         # The GPU's random numbers come from the CPU's generator.
         "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
         "manual_seed_all": lambda seed: torch.default_generator.manual_seed(seed),
@@ -177,7 +185,7 @@ def pretend_to_have_gpu() -> Iterator[None]:
     replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: _cuda_stand_ins(),
         torch.cuda.nvtx: _all_returning("range_push range_pop range_start range_end", 0),
-        torch.accelerator: _all_returning("synchronize", None),
+        torch.accelerator: {"synchronize": _synchronize},
         torch.nn.attention: {"sdpa_kernel": _any_backend},
         torch.serialization: {
             "default_restore_location": lambda storage, device: restore(storage, "cpu" if is_gpu(device) else device)

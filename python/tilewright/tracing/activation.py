@@ -17,6 +17,7 @@ from tilewright.errors import (
     Note,
     UnsupportedError,
 )
+from tilewright.tracing import breakpoints
 from tilewright.tracing.buffers import Buffer, Cell, Element, Region, place_in
 from tilewright.tracing.dtypes import INT32
 from tilewright.tracing.expressions import Expr, IntImm, call, is_scalar, node_of
@@ -191,6 +192,10 @@ class Activation(Operators):
         raise KernelValueError(
             f"`{name}` is a T.Ref, but `{value}` cannot be assigned to", "pass a T.alloc_var, an element or a slice"
         )
+
+    def debugger(self, function: Any) -> Any:
+        """What `breakpoint` means. Within a kernel it stops the simulator, and not the tracer."""
+        return breakpoints.mark if function is builtins.breakpoint and self.trace.launch is not None else function
 
     def is_parameter(self, name: str) -> bool:
         return name in self._undeclared

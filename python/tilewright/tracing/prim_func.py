@@ -15,6 +15,7 @@ from tilewright.tracing.expressions import Var
 NAME, OUT_IDX = "global_symbol", "tilelang_out_idx"
 PASS_CONFIGS, COMPILE_FLAGS = "tilelang_pass_configs", "tilelang_compile_flags"
 HOST_MAPPED = "tilelang_host_mapped_params"  #: By name.
+BREAKPOINTS = "tilewright_breakpoints"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +46,11 @@ class PrimFunc:
     @property
     def compile_flags(self) -> list[str]:
         return list(self.attrs.get(COMPILE_FLAGS, ()))
+
+    @property
+    def breakpoints(self) -> list[Any]:
+        """The `Breakpoint` of each `breakpoint()` in its kernels."""
+        return self.attrs.get(BREAKPOINTS, [])
 
     def with_attr(self, key: Any, value: Any = None) -> PrimFunc:
         """A copy with one more attribute, or with a dict of them. `global_symbol` is the program's name."""

@@ -135,7 +135,11 @@ class Rewriter(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self._tracked and isinstance(node.ctx, ast.Load):
             return _Builder(node).hook("read", node.id, node)
-        return node
+        return (
+            _Builder(node).hook("debugger", node)
+            if node.id == "breakpoint" and isinstance(node.ctx, ast.Load)
+            else node
+        )
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         node.args = self.visit(node.args)
