@@ -18,6 +18,7 @@ from softmax import softmax
 from stopwatch import HOPPER
 
 import tilelang
+import tilewright
 
 ROWS, COLUMNS, SIZE = 8192, 4096, 1024
 
@@ -76,23 +77,30 @@ def cpu_rms_norm(settings: Settings) -> Result:
     return Result(on_cpu(rms_norm(ROWS, COLUMNS, "float32"), [x, torch.randn(COLUMNS)], peer), "GB/s", 2 * x.nbytes)
 
 
-def simulated(program: Any, shapes: Sequence[tuple[int, ...]], peer: Callable[..., torch.Tensor]) -> Result:
+def simulated(
+    program: Any, shapes: Sequence[tuple[int, ...]], peer: Callable[..., torch.Tensor], threads: int
+) -> Result:
     kernel = tilelang.compile(program, out_idx=-1, target=HOPPER)
     halves = [torch.randn(shape).half() for shape in shapes]
     floats = [tensor.float() for tensor in halves]
     assert_close(kernel.simulate(*halves), peer(*floats), 2**-9)
+
+    def simulate() -> None:
+        with tilewright.simulate(threads=threads):
+            kernel.simulate(*halves)
+
     with torch_threads(1):
-        actions = {OURS: lambda: kernel.simulate(*halves), "torch, one thread": lambda: peer(*floats)}
+        actions = {OURS: simulate, "torch, one thread": lambda: peer(*floats)}
         return Result(race_on_host(actions, rounds=1), "ms")
 
 
-def simulated_gemm(settings: Settings) -> Result:
-    return simulated(pinned_gemm(SIZE), [(SIZE, SIZE)] * 2, torch.matmul)
+def simulated_gemm(settings: Settings, threads: int = 1) -> Result:
+    return simulated(pinned_gemm(SIZE), [(SIZE, SIZE)] * 2, torch.matmul, threads)
 
 
-def simulated_attention(settings: Settings) -> Result:
+def simulated_attention(settings: Settings, threads: int = 1) -> Result:
     shape = (1, 2, 1024, 128)
-    return simulated(attention(*shape), [shape] * 3, torch.nn.functional.scaled_dot_product_attention)
+    return simulated(attention(*shape), [shape] * 3, torch.nn.functional.scaled_dot_product_attention, threads)
 
 
 def cases() -> list[Case]:
@@ -103,5 +111,7 @@ def cases() -> list[Case]:
         ("cpu_memory", "rms_norm 8192x4096", cpu_rms_norm),
         ("simulator", "gemm 1024x1024x1024", simulated_gemm),
         ("simulator", "attention 1x2x1024x128", simulated_attention),
+        ("simulator", "gemm 1024x1024x1024, two threads", functools.partial(simulated_gemm, threads=2)),
+        ("simulator", "attention 1x2x1024x128, two threads", functools.partial(simulated_attention, threads=2)),
     ]
     return [Case(*row, needs_gpu=False) for row in rows]

@@ -8,6 +8,7 @@ namespace tw::equivalence {
 namespace {
 
 constexpr int kWarpLanes = 32;
+constexpr int64_t kMostCells = 1 << 26;
 /// Any number would do: no result may depend on it.
 constexpr int kSmCount = 8;
 
@@ -48,6 +49,12 @@ Interpreter::View& Interpreter::view(const Buffer& buffer) {
   if (std::any_of(made.shape.begin(), made.shape.end(), [](int64_t extent) { return extent <= 0; })) made.count = 0;
   if (buffer->base) made.count = view(buffer->base).count;
   const int64_t copies = buffer->space == Space::Local ? kernel_->thread_count() : 1;
+  if (made.count > kMostCells) {
+    throw CannotTell(
+        buffer->loc,
+        format("`{}` spans {} elements, and exact arithmetic has room for {}", buffer->name, made.count, kMostCells),
+        "compare the kernels at smaller sizes");
+  }
   made.cells->resize(made.count * copies, Value::unset());
   return views_[buffer.get()] = std::move(made);
 }

@@ -304,7 +304,7 @@ class Writer {
 
 /// Makes a statement of its own of each load that a barrier may have to part from the rest of its statement: in
 /// `S[c] = S[c] + v`, and in the test of a `while`.
-Stmt separate_loads(const Body& root, Hazards& hazards) {
+Stmt separate_loads(const Body& root, Hazards& hazards, Report& report) {
   return rebuild(root, [&](const Step& step, const Stmt& s) {
     Stmts loads;
     const auto loaded = [&](const Expr& e) {
@@ -314,6 +314,12 @@ Stmt separate_loads(const Body& root, Hazards& hazards) {
       return var;
     };
     if (hazards.races_with_itself(step)) {
+      if (const Buffer& tensor = as<Store>(s)->target->buffer; tensor->space == Space::Global) {
+        report.warn(s->loc, "race",
+                    format("every thread updates the same element of `{}`, which counts once here and is a race in "
+                           "TileLang: let one thread do it, or use an atomic if each thread's share should count",
+                           tensor->name));
+      }
       const Expr value = loaded(as<Store>(s)->value), target = map_args(as<Store>(s)->target, loaded);
       return seq({seq(loads), make_stmt(s->loc, Store{target, value})});
     }
@@ -341,7 +347,7 @@ class Outlined {
   /// The body, with the barriers that the accesses which `collect` gives need.
   Stmt with_barriers(Callback<std::vector<MemoryAccess>(const Body&)> collect) {
     std::optional<Hazards> hazards(std::in_place, kernel_, context_, root_, collect(root_));
-    if (const Stmt separated = separate_loads(root_, *hazards); separated != kernel_.body) {
+    if (const Stmt separated = separate_loads(root_, *hazards, context_.report); separated != kernel_.body) {
       adopt(separated);
       hazards.emplace(kernel_, context_, root_, collect(root_));
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tilewright
+from tilewright.testing import assert_equivalent
 
 pytest.importorskip("torch")
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
@@ -66,6 +67,17 @@ def test_a_row_of_the_field_is_right_when_tiny_and_lowers_at_full_size(name):
         Contest(row, tiny=True).tiled(row.tilings[0])
     with tilewright.Target(HOPPER):
         assert all("__global__" in kernel.get_kernel_source() for kernel in build(row, row.tilings[0]))
+
+
+@pytest.mark.parametrize(
+    "name", ["shapes GEMV 14336x4096", "attention ALiBi causal 2x4096x16x128", "norms LayerNorm backward 16384x4096"]
+)
+def test_the_tilings_of_a_row_are_one_function(name):
+    row = field.ROWS[name]
+    first, *others = (build(row, tiling, tiny=True)[0] for tiling in row.tilings)
+    assert others
+    for other in others:
+        assert_equivalent(first, other)
 
 
 def test_the_published_tables_are_those_of_the_results():

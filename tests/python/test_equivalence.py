@@ -279,6 +279,8 @@ def test_inputs_may_be_given():
         assert_equivalent(*roots)
     with pytest.raises(tilewright.KernelError, match="`X` must be an array of float32"):
         assert_equivalent(*roots, np.ones(4))
+    with pytest.raises(tilewright.KernelError, match="at smaller sizes"):
+        assert_equivalent(*roots, n=1 << 30)
     with pytest.raises(TypeError, match="called `m`"):
         assert_equivalent(*roots, m=4)
     with pytest.raises(tilewright.KernelError, match="counterpart"):

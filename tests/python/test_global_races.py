@@ -118,6 +118,18 @@ def test_equal_writes_are_ordinary():
     assert fault_of(repeat, varied(4), out=[1, 2]).kind == "race"
 
 
+def test_an_update_that_every_thread_makes_counts_once_with_a_warning():
+    @T.prim_func
+    def add(X: T.Tensor((1,), F32), Y: T.Tensor((1,), F32)):
+        with T.Kernel(1, threads=128):
+            Y[0] += X[0]
+
+    y = zeros(1)
+    with pytest.warns(KernelWarning, match="every thread updates the same element of `Y`"):
+        simulated(add, y + 3, y)
+    assert y[0] == 3
+
+
 def test_neighbours_of_any_width_do_not_race():
     @T.prim_func
     def interleave(Nibbles: T.Tensor((64,), "int4"), Bytes: T.Tensor((64,), "int8")):
