@@ -17,7 +17,7 @@ from tilewright import target
 IR = pathlib.Path(__file__).parents[2] / "src" / "ir"
 # These have no name in the text form, never reach thread IR, or are refused.
 UNNAMED = {"int", "float", "string", "var", "load", "address", "cast", "math"}
-NEVER_RUN = {"team_leader", "sync_team", "assume", "extern"}
+NEVER_RUN = {"extern", *re.findall(r'(?m)^TW_OP\(\w+, "([^"]+)".*TileOnly', (IR / "ops.def").read_text())}
 
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -54,7 +54,7 @@ def _agree(ours, theirs, tolerance):
 
 class _Launcher(_core.Launcher):
     def __init__(self, names, executable):
-        super().__init__("fidelity", names)
+        super().__init__("fidelity", names, [])
         self._loaded = executable
 
     def _executable(self, *_):
