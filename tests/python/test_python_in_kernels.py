@@ -1,10 +1,12 @@
 """What Python's own constructs mean in a kernel's body."""
 
+import re
 import threading
 
 import numpy as np
 import pytest
 
+import tilewright
 import tilewright.language as T
 from tilewright.errors import KernelWarning
 from tilewright.tracing import Constant, EagerProgram, defines_prim_func
@@ -375,3 +377,13 @@ def test_threads_trace_independently():
     for thread in threads:
         thread.join()
     assert scripts == {value: build(value, lambda: None) for value in (11, 22)}
+
+
+def test_print_takes_a_label_before_its_value(capfd):
+    @T.prim_func
+    def main(A: T.Tensor((1,), T.int32)):
+        with T.Kernel(1, threads=1):
+            T.print("first", A[0])
+
+    tilewright.compile(main, target="cuda").simulate(np.int32([1234]))
+    assert re.search("first.*1234", capfd.readouterr().out)
