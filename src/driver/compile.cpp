@@ -70,6 +70,7 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"partition-work", partition_work},
     {"await-epilogues", await_epilogues},
     {"await-gemms", await_gemms},  // while the loads are still among them
+    {"rotate-operands", rotate_operands},
     {"insert-channels", insert_channels},
     {"specialize-warps", specialize_warps},
     {"lower-channels", lower_channels},

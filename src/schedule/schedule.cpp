@@ -57,6 +57,7 @@ std::string_view fields(const Visit& visit) {
     visit("lagging", &LoopSchedule::lagging);
     visit("in_flight", &LoopSchedule::in_flight);
     visit("ping_pong", &LoopSchedule::ping_pong);
+    visit("rotating", &LoopSchedule::rotating);
     return "loop";
   } else {
     visit(kSubject, &Epilogue::tensor);

@@ -74,13 +74,16 @@ inline constexpr int kMostSlots = 32;
 /// Software pipelining of one loop. Its statements are numbered from 0, as they stand after prefetching.
 struct LoopSchedule {
   std::string loop;
-  std::vector<int> order;    ///< Empty for the author's.
-  std::vector<int> lagging;  ///< Those in the second stage, which work on the iteration before.
-  bool in_flight = false;    ///< An iteration's gemms are not awaited until the next one's have been issued.
-  bool ping_pong = false;    ///< Warpgroups take turns to issue their first run of gemms.
+  std::vector<int> order;             ///< Empty for the author's.
+  std::vector<int> lagging;           ///< Those in the second stage, which work on the iteration before.
+  bool in_flight = false;             ///< An iteration's gemms are not awaited until the next one's have been issued.
+  bool ping_pong = false;             ///< Warpgroups take turns to issue their first run of gemms.
+  std::vector<std::string> rotating;  ///< With `in_flight`: operands that the loop computes, which get several slots.
 
   bool operator==(const LoopSchedule&) const = default;
 };
+
+inline constexpr int kRotatingSlots = 3;
 
 /// Reads that are made ahead of their use, other than a channel's.
 struct Prefetch {

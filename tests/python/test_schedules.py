@@ -235,7 +235,7 @@ PRODUCER = "role consumer warps=4\nrole loader warps=1\n"
         (PRODUCER + "channel total role=loader", "channel total", "not a shared tile"),
         (PRODUCER + "channel a engine=tma role=loader", "channel a", "it is gathered, not a box"),
         (PRODUCER + "channel b role=loader\nchannel b,a role=loader", "channel b,a", "`b` has a channel already"),
-        (PRODUCER + "channel b depth=1 role=loader\nloop k in_flight", "loop k", "more than gemms"),
+        (PRODUCER + "channel b depth=1 role=loader\nloop k in_flight", "loop k", "must wait for a gemm"),
         ("channel a depth=1 engine=cp.async role=consumer loop=k", "channel a loop=k", "a `depth` of 2 or more"),
         ("loop k order=2,0,1", "loop k", "must precede 2"),
         ("loop k lagging=0", "loop k", "would have to lag too"),

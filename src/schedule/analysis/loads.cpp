@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "arith/coverage.h"
 #include "arith/spans.h"
 #include "ir/buffer_uses.h"
 #include "ir/tile_ops.h"
@@ -217,6 +218,30 @@ TileLoads find_tile_loads(const Kernel& kernel, const Context& context, const Ke
     }
   });
   return found;
+}
+
+BufferSet computed_operands(const Stmt& loop, const Kernel& kernel, const Context& context, const KernelFacts& facts) {
+  const Stmts members = statements_of(as<For>(loop)->body);
+  BufferSet written, operands;
+  for (const Stmt& member : members) {
+    const Effects effects = effects_of(member);
+    for (const Buffer& tile : mentioned_in(member)) {
+      const bool is_first = tile->space == Space::Shared && written.insert(tile).second;
+      if (is_first && !effects.reads.contains(tile) && !is_whole_load(member, facts)) operands.insert(tile);
+      if (!is_first && (!is_wgmma(member) || effects.writes.contains(tile))) operands.erase(tile);
+    }
+  }
+  if (operands.empty() || facts.own_barriers || facts.exits) return {};
+  const BufferSet outside =
+      mentioned_in(rewrite(kernel.body, [&](const Stmt& s) { return s == loop ? nothing() : s; }));
+  const BufferSet read = effects_of(loop).reads;
+  const Spans spans = spans_in(kernel.body, context.scope(kernel));
+  std::erase_if(operands, [&](const Buffer& tile) {
+    const auto is_view = [&](const Expr& e) { return is_access(e) && e->buffer->base == tile; };
+    return outside.contains(tile) || !read.contains(tile) || facts.escaping.contains(tile) || any_expr(loop, is_view) ||
+           find_unset_read(spans.at(tile).stmts, tile, spans.at(tile).scope);
+  });
+  return operands;
 }
 
 BufferSet tiles_known_ahead(const For& loop, const BufferSet& tiles, const Kernel& kernel, const KernelFacts& facts) {

@@ -54,6 +54,10 @@ TileLoads find_tile_loads(const Kernel& kernel, const Context& context, const Ke
 /// loop's own threads can load these for a later iteration.
 BufferSet tiles_known_ahead(const For& loop, const BufferSet& tiles, const Kernel& kernel, const KernelFacts& facts);
 
+/// The shared operands that each iteration of `loop`, one of the kernel's, computes afresh in one statement, and that
+/// only its wgmmas then read. Nothing else in the kernel touches them.
+BufferSet computed_operands(const Stmt& loop, const Kernel& kernel, const Context& context, const KernelFacts& facts);
+
 template <class Value>
 BufferSet keys_of(const std::map<Buffer, Value, ByAge>& map) {
   BufferSet keys;

@@ -153,13 +153,24 @@ std::string LoopGraph::why_no_lag() const {
   return any_stmt(as<For>(loop_)->body, &is_pipelined) ? "a loop inside it is pipelined" : "";
 }
 
-std::string LoopGraph::why_not_in_flight(const BufferSet& carried) const {
+std::string LoopGraph::why_not_in_flight(const BufferSet& carried, const BufferSet& rotating) const {
   BufferSet loaded;
   for (int b = 0; b < size(); ++b) {
     if (!is_wgmma(members_[b])) {
       const Buffer tile = loaded_by(members_[b], carried);
-      if (tile ? loaded.insert(tile).second : repeatable_[b]) continue;
-      return "the loop has more than gemms, and one load of each of a producer's tiles";
+      if (tile && !loaded.insert(tile).second) return format("an iteration loads `{}` twice", tile->name);
+      if (tile) continue;
+      Effects work = effects_[b];
+      std::erase_if(work.writes, [&](const Buffer& written) { return rotating.contains(written); });
+      bool disturbs = has_gemm(members_[b]) ||
+                      any_stmt(members_[b], [&](const Stmt& s) { return loaded_by(s, carried) || is_pipelined(s); });
+      for (int gemm = 0; gemm < size(); ++gemm) {
+        disturbs |= is_wgmma(members_[gemm]) &&
+                    (conflict(work, effects_[gemm]) ||
+                     (!work.writes.empty() && as<Gemm>(members_[gemm])->a.buffer()->space == Space::Fragment));
+      }
+      if (disturbs) return format("line {} must wait for a gemm", members_[b]->loc.line);
+      continue;
     }
     for (int a = 0; a <= b; ++a) {
       if (is_wgmma(members_[a]) && (a == b || has(kMemory, a, b)) && !accumulates_after(members_[a], members_[b]))

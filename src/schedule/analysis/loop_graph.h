@@ -42,7 +42,7 @@ class LoopGraph {
   // Each of these is empty if the loop allows it.
   std::string why_no_lag() const;
   /// `carried` are the tiles that producers fill.
-  std::string why_not_in_flight(const BufferSet& carried) const;
+  std::string why_not_in_flight(const BufferSet& carried, const BufferSet& rotating) const;
   std::string why_no_ping_pong(const BufferSet& carried, const Kernel& kernel) const;
   std::string why_illegal(const Order& order, const Lagging& lagging) const;
 

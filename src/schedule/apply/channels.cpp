@@ -194,14 +194,18 @@ class Encloser {
       bool by_lanes = false, by_wgmma = false;
       for (size_t at = trip.first_use; at <= trip.last_use; ++at) {
         by_lanes |= is_read_by_lanes(original[at], queue.tiles);
-        by_wgmma |= any_stmt(original[at], &is_wgmma);
+        by_wgmma |= any_stmt(original[at], [&](const Stmt& s) {
+          return is_wgmma(s) &&
+                 (queue.tiles.contains(as<Gemm>(s)->a.buffer()) || queue.tiles.contains(as<Gemm>(s)->b.buffer()));
+        });
         members[at] = queue.in_slot(used, members[at]);
       }
       Stmts& waits = is_used ? before[trip.first_use] : after[trip.last_use];
       waits.push_back(queue.wait(loc, used));
       // What cp.async wrote reaches the asynchronous proxy only through a fence.
       if (by_wgmma && queue.channel.engine == Channel::Engine::CpAsync) waits.push_back(eval(loc, Op::FenceProxyAsync));
-      if (held != nullptr) {
+      if (held != nullptr && by_wgmma) {
+        if (by_lanes) after[trip.last_use].push_back(sync_warp(loc));
         const Buffer cell = make_buffer(queue.channel.name() + "_held", kInt32, Space::Local, {}, loc);
         held->emplace_back(&queue, cell);
         after.back().push_back(seq({release_held(loc, queue, cell), store(loc, cell, {}, used)}));

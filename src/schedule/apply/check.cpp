@@ -182,8 +182,14 @@ class Checker {
     require(!fills_itself || (schedule.lagging.empty() && !schedule.in_flight && !schedule.ping_pong),
             "a loop in which the consumer fills a channel can only change its `order`");
     if (schedule.ping_pong) refuse_if(graph.why_no_ping_pong(carried_, kernel_));
+    require(schedule.in_flight || schedule.rotating.empty(), "`rotating` needs `in_flight`");
     if (!schedule.in_flight) return;
-    refuse_if(graph.why_not_in_flight(carried_));
+    const BufferSet computed = computed_operands(loop, kernel_, context_, facts_);
+    for (const std::string& name : schedule.rotating) {
+      require(names_.buffer(name) && computed.contains(names_.buffer(name)),
+              "`{}` is not a shared tile that each iteration computes afresh for its wgmmas alone", name);
+    }
+    refuse_if(graph.why_not_in_flight(carried_, names_.buffers(schedule.rotating)));
     require(schedule_.block.async_gemms && schedule.lagging.empty() && !schedule.ping_pong,
             "`in_flight` needs `async_gemms`, and goes with neither `lagging` nor `ping_pong`");
     const BufferSet written = effects_of(loop).writes;

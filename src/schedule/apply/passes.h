@@ -46,6 +46,9 @@ void await_epilogues(Kernel& kernel, const Context& context, const Schedule& sch
 /// Afterwards each wgmma is asynchronous, and is awaited by the first statement that needs it to be complete.
 void await_gemms(Kernel& kernel, const Context& context, const Schedule& schedule);
 
+/// Afterwards each iteration computes its rotating operands into slots of their own.
+void rotate_operands(Kernel& kernel, const Context& context, const Schedule& schedule);
+
 /// Afterwards each channel's tiles have slots. An acquire and a commit enclose their loads, and a wait and a release
 /// their uses. The loads of a channel that the consumer fills have moved to an earlier iteration.
 void insert_channels(Kernel& kernel, const Context& context, const Schedule& schedule);

@@ -174,9 +174,12 @@ class Drawer {
     const auto has_two_slots = [&](const Channel& channel) {
       return channel.depth > 1 || !written.contains(subject_->names.buffer(channel.tiles[0]));
     };
-    loop.in_flight = !fills_itself && schedule_.block.async_gemms && graph.why_not_in_flight(carried_).empty() &&
-                     std::all_of(schedule_.channels.begin(), schedule_.channels.end(), has_two_slots) &&
-                     !dice_.one_in(3);
+    const BufferSet computed = computed_operands(s, subject_->kernel, context_, facts_);
+    loop.in_flight =
+        !fills_itself && schedule_.block.async_gemms && graph.why_not_in_flight(carried_, computed).empty() &&
+        std::all_of(schedule_.channels.begin(), schedule_.channels.end(), has_two_slots) && !dice_.one_in(3);
+    for (const Buffer& tile : loop.in_flight ? computed : BufferSet())
+      loop.rotating.push_back(subject_->names.of(tile));
     LoopGraph::Lagging lagging;
     if (!fills_itself && !loop.in_flight && graph.why_no_lag().empty() && !dice_.one_in(3))
       lagging = graph.with_followers({dice_.between(graph.size() / 2, graph.size() - 1)});

@@ -43,10 +43,18 @@ class LoopScheduler {
     if (schedule_.has_producer()) {
       lag_last_gemm();
       const BufferSet carried = carried_tiles(schedule_, subject_.names);
-      result_.in_flight = result_.lagging.empty() && graph_.why_not_in_flight(carried).empty() && has_slots_to_spare();
+      // The roles' proposal has made room for these, if there is any.
+      const auto offer = std::find_if(schedule_.loops.begin(), schedule_.loops.end(),
+                                      [&](const LoopSchedule& one) { return one.loop == result_.loop; });
+      const std::vector<std::string> rotating =
+          offer != schedule_.loops.end() ? offer->rotating : std::vector<std::string>();
+      result_.in_flight = result_.lagging.empty() &&
+                          graph_.why_not_in_flight(carried, subject_.names.buffers(rotating)).empty() &&
+                          has_slots_to_spare();
+      if (result_.in_flight) result_.rotating = rotating;
       // With more warpgroups, a turn is too short to be worth a barrier.
-      result_.ping_pong = subject_.kernel.thread_count() <= 3 * kWarpGroupSize && overlaps_work() &&
-                          graph_.why_no_ping_pong(carried, subject_.kernel).empty();
+      result_.ping_pong = !result_.in_flight && subject_.kernel.thread_count() <= 3 * kWarpGroupSize &&
+                          overlaps_work() && graph_.why_no_ping_pong(carried, subject_.kernel).empty();
     }
     if (result_.order == graph_.written_order()) result_.order.clear();
     return result_;

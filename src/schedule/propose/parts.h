@@ -31,7 +31,8 @@ struct EpilogueOffer {
 };
 std::vector<EpilogueOffer> offer_epilogues(const Kernel& kernel, const Context& context, const KernelFacts& facts);
 
-/// Sets the roles, channels, epilogues, residency and persistence, for a kernel with a producer. Empty, with the reason
+/// Sets the roles, channels, epilogues, residency and persistence, for a kernel with a producer, and offers
+/// `rotating` operands to its loops. Empty, with the reason
 /// reported, if it should have none.
 std::optional<Schedule> propose_producer(const Subject& subject, const std::vector<EpilogueOffer>& offers,
                                          Report& report);

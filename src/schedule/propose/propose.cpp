@@ -217,6 +217,11 @@ std::vector<Schedule> with_fallbacks(const Schedule& best) {
                           .band = schedule.partition.band,
                           .reversed = schedule.partition.reversed};
   });
+  then([](Schedule& schedule) {
+    for (LoopSchedule& loop : schedule.loops) {
+      if (!loop.rotating.empty()) loop.in_flight = false, loop.rotating.clear();
+    }
+  });
   limit_depth(2);
   then([](Schedule& schedule) {
     schedule = {.tiling = schedule.tiling,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "schedule/analysis/loop_graph.h"
 #include "schedule/propose/parts.h"
 #include "schedule/propose/sizes.h"
 #include "target/footprint.h"
@@ -76,7 +77,8 @@ class ProducerPlanner {
       if (!schedule)
         return refuse(format("the tiles take {} registers a thread, which leaves too few", live),
                       "use smaller fragments");
-      schedule = with_room(*schedule, 1);
+      const std::optional<Schedule> rotating = with_rotating_operands(*schedule);
+      schedule = rotating ? rotating : with_room(*schedule, 1);
       if (!schedule) return refuse("its tiles cannot all be in shared memory at once", "use smaller shared tiles");
     }
     report_.remarks.insert(report_.remarks.end(), left_out_.begin(), left_out_.end());
@@ -141,7 +143,7 @@ class ProducerPlanner {
     const int64_t at_once = int64_t{context_.target.machine().sms} * resident;
     const bool may_persist =
         why_not_persistent(context_, subject_.facts).empty() && is_balanced(subject_, keys_of(engines_), at_once);
-    for (int depth = wanted_depth(); depth >= least_depth; --depth) {
+    for (int depth = std::max(wanted_depth(), least_depth); depth >= least_depth; --depth) {
       for (const bool staged : {true, false}) {
         for (const bool persistent : {true, false}) {
           const auto fits_at = [&](int slots) {
@@ -157,6 +159,29 @@ class ProducerPlanner {
       }
     }
     return std::nullopt;
+  }
+
+  /// Where the gemms of a loop could stay in flight if the operands that it computes had slots, and there is room.
+  std::optional<Schedule> with_rotating_operands(Schedule schedule) {
+    const SharedAccount plain = account_;
+    walk(kernel_.body, [&](const Stmt& s) {
+      const BufferSet computed =
+          is_pipelined(s) ? computed_operands(s, kernel_, context_, subject_.facts) : BufferSet();
+      if (computed.empty() || std::ssize(statements_of(as<For>(s)->body)) > LoopGraph::kMostStatements ||
+          !LoopGraph(s, keys_of(subject_.loads), context_, subject_.facts)
+               .why_not_in_flight(keys_of(engines_), computed)
+               .empty())
+        return;
+      LoopSchedule& loop = schedule.loops.emplace_back(LoopSchedule{subject_.names.of(*as<For>(s))});
+      for (const Buffer& tile : computed) {
+        loop.rotating.push_back(subject_.names.of(tile));
+        account_.set_slots(tile, kRotatingSlots, Span::Throughout);
+      }
+    });
+    const std::optional<Schedule> roomy =
+        schedule.loops.empty() ? std::nullopt : with_room(schedule, kLeastOverlappingSlots);
+    account_ = plain;
+    return roomy;
   }
 
   int wanted_depth() const {

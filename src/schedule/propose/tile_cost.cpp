@@ -30,7 +30,7 @@ double operations_in(const Stmt& loop, const Context& context) {
   walk_exprs(loop, [&](const Expr& e) {
     if (e->op == Op::Math || e->op == Op::Div) {
       count += function;
-    } else if (e->type.is_float() && !e->args.empty() && !is_access(e)) {
+    } else if (e->type.is_float() && !e->args.empty() && !is_access(e) && e->op != Op::Select) {
       ++count;
     }
   });
@@ -83,16 +83,24 @@ void TileCost::add(const Stmt& s, const Scope& scope, double trips, bool in_main
     shared_bytes_.push_back({trips * bytes_of(gemm->b) * readers, result.with_rows, result.with_columns});
   } else if (const Copy* copy = as<Copy>(s)) {
     (in_main_loop ? loaded_bytes_ : epilogue_bytes_).push_back(growing_with(mentioned, trips * bytes_of(copy->from)));
+    if (in_main_loop && copy->from.buffer()->type != copy->to.buffer()->type) {
+      slot_bytes_.push_back(growing_with(mentioned, bytes_of(copy->from)));
+      loop_work_.push_back(growing_with(mentioned, trips * elements_of(copy->from.extents)));
+    }
   } else if (const Parallel* loop = as<Parallel>(s)) {
     const double iterations = trips * elements_of(loop->extents);
     (in_main_loop ? loop_work_ : epilogue_work_)
         .push_back(growing_with(mentioned, iterations * operations_in(s, context_)));
     walk_exprs(s, [&](const Expr& e) {
       const auto varies = [&](const Expr& var) { return uses(scope.facts.expand(e), var); };
-      if (is_access(e) && e->buffer->space == Space::Global &&
-          std::all_of(loop->vars.begin(), loop->vars.end(), varies))
-        (in_main_loop ? loaded_bytes_ : epilogue_bytes_)
-            .push_back(growing_with(mentioned, iterations * e->buffer->type.bits() / 8));
+      if (!is_access(e) || e->buffer->space != Space::Global ||
+          !std::all_of(loop->vars.begin(), loop->vars.end(), varies))
+        return;
+      const double bytes = elements_of(loop->extents) * e->buffer->type.bits() / 8;
+      (in_main_loop ? loaded_bytes_ : epilogue_bytes_).push_back(growing_with(mentioned, trips * bytes));
+      // What is not merely gathered comes through slots of its own.
+      if (in_main_loop && (operations_in(s, context_) > 0 || touches_fragment(s)))
+        slot_bytes_.push_back(growing_with(mentioned, bytes));
     });
   } else {
     if (const For* serial = as<For>(s)) {
@@ -138,7 +146,7 @@ std::optional<double> TileCost::cycles(const Tiling& tiling) const {
   const int64_t blocks = grid[0] * grid[1] * grid[2];
 
   const auto holds = [&](int resident) {
-    const double slots = has_work_between_gemms() ? 2 : 3;
+    const double slots = has_work_between_gemms() && tensor_cycles_.size() > 1 ? 2 : 3;
     const double epilogue = tiling.threads * static_cast<double>(kEpilogueBytesPerThread);
     const int registers = split_registers(tiling.threads, resident, kLeastTransferredRegisters).consumer;
     return of(slot_bytes_) * slots + of(resident_bytes_) + epilogue <=

@@ -48,6 +48,7 @@ CHOICES = {
     "reordered loops": "order=",
     "lagging stages": "lagging=",
     "gemms in flight": "in_flight",
+    "rotating operands": "rotating=",
     "ping-pong": "ping_pong",
     "TMA epilogues": "path=tma",
     "shared epilogues": "path=shared",
