@@ -172,6 +172,18 @@ def test_backward_passes_see_the_gpu(simulated):
     assert x.grad.tolist() == [2, 2, 2]
 
 
+@pytest.mark.parametrize("devices", [None, "cuda"])
+def test_custom_operators_see_the_gpu(simulated, devices):
+    @torch.library.custom_op(f"simulated::reverse_{devices}", mutates_args=(), device_types=devices)
+    def reverse(x: torch.Tensor) -> torch.Tensor:
+        assert x.is_cuda
+        return reversal(True)(x + torch.ones(64, device=x.device))
+
+    x = torch.arange(64.0, device="cuda")
+    for call in (reverse, getattr(torch.ops.simulated, f"reverse_{devices}")):
+        assert call(x).is_cuda and torch.equal(call(x), x.flip(0) + 1)
+
+
 def test_modules_move_and_load(simulated, tmp_path):
     layer = torch.nn.Linear(4, 4).cuda()
     torch.save(layer.weight.data, tmp_path / "weight")

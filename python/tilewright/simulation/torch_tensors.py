@@ -111,10 +111,28 @@ class PretendGpuMode(TorchFunctionMode):
                 dtype = kwargs.pop("out_dtype", inputs[0].dtype)
                 result = func(*_widened(args), **{name: _widened(value) for name, value in kwargs.items()})
                 return _inherit(result.to(dtype), inputs)
+        if (operator := _custom_operator(func)) is not None and not all(tensor in _on_host for tensor in inputs):
+            return _call_as_on_gpu(operator, args, kwargs)
         result = func(*args, **kwargs)
         if not inputs and (is_gpu(torch.utils._device.CURRENT_DEVICE) or _calling_package() == "tilewright"):
             return result
         return _inherit(result, inputs)
+
+
+def _custom_operator(func: Any) -> Any:
+    """The overload that `func` is, if it is an operator that a library has added to torch."""
+    if isinstance(func, torch._ops.OpOverloadPacket) and func.overloads() == ["default"]:
+        func = func.default
+    return func if isinstance(func, torch._ops.OpOverload) and func.namespace not in ("aten", "prims") else None
+
+
+def _call_as_on_gpu(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch leaves the mode for the whole of a call, but the body of this one is the program's own code."""
+    keys = torch._C.DispatchKey
+    with PretendGpuMode():
+        if operator.has_kernel_for_dispatch_key(keys.CUDA) and not operator.has_kernel_for_dispatch_key(keys.CPU):
+            return operator.redispatch(torch._C.DispatchKeySet(keys.CUDA), *args, **kwargs)
+        return torch._C._dispatch_call_boxed(operator._handle, *args, **kwargs)
 
 
 def _inherit(result: Any, inputs: list[Any]) -> Any:
