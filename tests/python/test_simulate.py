@@ -184,6 +184,10 @@ def test_custom_operators_see_the_gpu(simulated, devices):
         assert call(x).is_cuda and torch.equal(call(x), x.flip(0) + 1)
 
 
+def test_a_tensor_can_be_lent_to_a_stream(simulated):
+    assert torch.ones(1, device="cuda").record_stream(torch.cuda.current_stream()) is None
+
+
 def test_modules_move_and_load(simulated, tmp_path):
     layer = torch.nn.Linear(4, 4).cuda()
     torch.save(layer.weight.data, tmp_path / "weight")

@@ -186,6 +186,7 @@ def pretend_to_have_gpu() -> Iterator[None]:
         torch.cuda: _cuda_stand_ins(),
         torch.cuda.nvtx: _all_returning("range_push range_pop range_start range_end", 0),
         torch.accelerator: {"synchronize": _synchronize},
+        torch.Tensor: _all_returning("record_stream", None),  # It would refuse the stream before the mode saw it.
         torch.nn.attention: {"sdpa_kernel": _any_backend},
         torch.serialization: {
             "default_restore_location": lambda storage, device: restore(storage, "cpu" if is_gpu(device) else device)

@@ -85,8 +85,6 @@ class PretendGpuMode(TorchFunctionMode):
             return _move(func, args, kwargs, to_gpu=False)
         if func is torch.Tensor.pin_memory:
             return keep_on_host(args[0].clone())
-        if func is torch.Tensor.record_stream:
-            return None
         if func == torch.Tensor.data.__set__:  # How a module moves its parameters.
             _on_host.pop(args[0], None)
             _inherit(args[0], [args[1]])
