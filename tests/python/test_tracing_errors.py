@@ -50,6 +50,7 @@ MISTAKES = [
     ("x = 0\nif N[0] > 0:\n    x = 1\nN[0] = (4, 5)[x]", TypeError, "`x` is known only on the device"),
     ("global x\nif n > 0:\n    x = 1", NotImplementedError, "`x` belongs to the code around the kernel"),
     ("if n > 0:\n    outer[0] = 1", NotImplementedError, "this list belongs to the code around the kernel"),
+    ("T.print(n, N[0])", ValueError, r"`N\[0\]` is no string"),
     ("x = n > 0 and (y := 1)", RuntimeError, "`y` is assigned inside an operand"),
     ("N[0] = [1, 2].index(n)", ValueError, "known only on the device"),
     ("N[0] = any([n == 1])", ValueError, "known only on the device"),

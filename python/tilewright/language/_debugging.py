@@ -90,13 +90,17 @@ def _print_tile(msg: str, tile: Region, speaker: Expr) -> None:
     trace.close_to(depth)
 
 
-def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
+def print(obj: Any = None, msg: Any = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
     """Prints a value, or a tile or slice by rows: if shared or a fragment from one thread, and else from each."""
     thread = state.launch("T.print").thread
+    if isinstance(obj, str) and not isinstance(msg, str):  # A label, then the value, as with Python's `print`.
+        obj, msg = msg, obj
+    if not isinstance(msg, str):
+        raise KernelValueError(f"T.print takes one value and a message, but `{msg}` is no string", "call it for each")
     if isinstance(obj, Buffer) and not obj.shape:
         obj = obj.first
     if obj is None or isinstance(obj, str):
-        _print_line(obj or msg)
+        _print_line(" ".join(filter(None, (obj, msg))))
     elif is_scalar(obj):
         value = as_expr(obj)
         conversion, shown = _as_printed(value)

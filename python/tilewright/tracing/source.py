@@ -116,7 +116,7 @@ class SourceFunction:
     def _capture_from_enclosing_frames(self) -> None:
         try:
             missing = self._source.annotation_names.difference(self._cells)
-        except OSError:
+        except (OSError, SyntaxError, KernelError):
             return  # A plain factory needs no source, and anything else reports this when it is traced.
         frame: FrameType | None = sys._getframe()
         while missing and frame is not None:
