@@ -172,6 +172,7 @@ class KernelPrinter {
     const int64_t length = std::max<int64_t>(1, ceil_div(element_count(buffer), buffer->type.bits() == 4 ? 2 : 1));
     // Before 12.9, ptxas waits after every wgmma of a loop whose accumulator starts unset.
     const std::string_view start = usage_.accumulators.contains(buffer) ? " = {}" : "";
+    if (!start.empty()) exprs_.note_accumulator(buffer);
     statement(loc, format("{}{}{} {}[{}]{}", unused, usage_.reinterpreted.contains(buffer) ? "__align__(16) " : "",
                           type, declare(buffer), length, start));
   }

@@ -103,7 +103,10 @@ std::string ExprPrinter::print(const Store& store) {
   }
   const auto is_wider = [&](const Expr& access) { return access->buffer->type != type; };
   if (is_wider(target) && type.bytes() <= kVectorBytes) {
-    const std::string moved = carrier(type.bytes());
+    // An accumulator that enters a loop as integers is copied, and often spilled, in each trip.
+    const auto accumulates = [&](const Expr& e) { return is_access(e) && accumulators_.contains(e->buffer); };
+    const bool as_floats = type.element() == kFloat32 && (accumulates(target) || accumulates(value));
+    const std::string moved = as_floats ? format("float{}", type.lanes) : carrier(type.bytes());
     if (is_zero(value)) return format("{} = {}", place(target, type, moved), "{}");
     if (value->op == Op::Load && is_wider(value))
       return format("{} = {}", place(target, type, moved), place(value, type, moved));

@@ -22,6 +22,8 @@ class ExprPrinter {
   void bind(const Buffer& storage, std::string name) { buffers_[storage] = std::move(name); }
   /// From now on `map` prints as the address of the parameter `name`, which extern functions get by reference.
   void bind(const TensorMap& map, const std::string& name);
+  /// From now on vectors move to and from `buffer` as floats.
+  void note_accumulator(const Buffer& buffer) { accumulators_.insert(buffer); }
 
   std::string type_name(Type type) { return numbers_.type_name(type); }
 
@@ -57,6 +59,7 @@ class ExprPrinter {
   std::map<Expr, Code, ByAge> vars_;
   std::map<Buffer, std::string, ByAge> buffers_;
   std::set<Expr, ByAge> tensor_maps_;
+  std::set<Buffer, ByAge> accumulators_;  ///< Of wgmma.
 };
 
 /// Is `buffer` printed as a plain variable?

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from conftest import Device
 
 import tilelang.language as T
 from tilelang.cuda.intrinsics import INT4TensorCoreIntrinEmitter, TensorCoreIntrinEmitter
@@ -213,3 +214,22 @@ def test_a_cell_is_read_afresh_wherever_it_may_have_changed(anywhere):
             Y[at], Y[before] = 7, 8
 
     assert anywhere(main)(6).tolist() == [0, 8, 1, 2, 0, 3, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0]
+
+
+def test_an_accumulator_starts_set_and_is_loaded_as_floats():
+    """Otherwise some versions of ptxas wait after every wgmma, and all copy the registers in every trip."""
+
+    @T.prim_func
+    def main(A: T.Tensor((4, 64, 64), "float16"), State: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, state = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(State, state)
+            for k in range(4):
+                T.copy(A[k, :, :], a)
+                T.gemm(a, a, state)
+            T.copy(state, State)
+
+    kernel = Device("sm_90a").kernel(main)
+    source = kernel.get_kernel_source()
+    assert "float state[32] = {};" in source and "*(float2*)&state[" in source and "*(uint2*)&state[" not in source
+    assert kernel.cubin
