@@ -215,6 +215,8 @@ class Shares {
       };
       if (loop != nullptr) {
         is_share |= any_expr(other, leaves_thread);
+        // A loop with a table says whose cell each iteration reads, as the one that gathers a reducer's parts does.
+        is_share |= other != s && loop->table && any_expr(other, is_cell);
         if (other == s && at.facts.proves(lt(at.team.count, product(extents)))) {
           walk_each<Store>(s, [&](const Stmt&, const Store& write) {
             is_used |= write.target->buffer->space != Space::Local && shares.holds(write.value);

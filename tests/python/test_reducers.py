@@ -88,6 +88,24 @@ def test_a_loop_of_run_time_length_and_a_histogram(anywhere):
     assert (anywhere(main)(x) == np.bincount(x + 4)).all()
 
 
+@pytest.mark.filterwarnings("error")
+def test_one_total_over_a_loop_of_run_time_length(anywhere):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), F32), Y: T.Tensor((1,), F32)):
+        with T.Kernel(1):
+            total = T.alloc_reducer((1,), F32)
+            T.clear(total)
+            for i in T.Parallel(n):
+                total[0] += X[i]
+            T.finalize_reducer(total)
+            Y[0] = total[0]
+
+    x = np.arange(1001, dtype=np.float32)
+    assert anywhere(main)(x).tolist() == [x.sum()]
+
+
 def test_each_thread_offers_its_own_term(device):
     @T.prim_func
     def main(X: T.Tensor((2, 128), I32), Y: T.Tensor((2, 2, 128), I32)):
