@@ -190,6 +190,14 @@ GemmShape shape_of(const Gemm& gemm) {
           gemm.a.extents.end()[gemm.transpose_a ? -2 : -1]->integer};
 }
 
+Type accumulator_type(const Scan& scan) {
+  const Type from = scan.from.buffer()->type, to = scan.to.buffer()->type;
+  if (from.is_float()) return from == kFloat64 || to == kFloat64 ? kFloat64 : kFloat32;
+  if (from == kUInt64) return from;
+  if (from.bits() == 64 || to.bits() == 64 || to.is_float()) return kInt64;
+  return from == kUInt32 ? kUInt32 : kInt32;
+}
+
 Expr term_of(Combiner combiner, Type type, const Expr& element) {
   const Expr value = cast(type, element);
   const bool magnitude = combiner == Combiner::AbsSum || combiner == Combiner::AbsMax;
@@ -247,7 +255,7 @@ Stmt as_loops(SourceLoc loc, const Reduce& reduce) {
 
 Stmt as_loops(SourceLoc loc, const Scan& scan) {
   const Lines lines(scan.from, scan.axis);
-  const Type type = scan.to.buffer()->type;
+  const Type type = accumulator_type(scan);
   const Buffer cell = make_buffer("total", type, Space::Local, {}, loc);
   const Expr step = make_var("step"), total = load(cell, {}), at = scan.reverse ? lines.length - 1 - step : step;
   const Expr term = term_of(scan.combiner, type, lines.element(at));

@@ -28,6 +28,8 @@ struct GemmShape {
 };
 GemmShape shape_of(const Gemm& gemm);
 
+/// The type in which the terms meet. Only what is stored is rounded to the result's.
+Type accumulator_type(const Scan& scan);
 /// What an element contributes: itself, or its magnitude, in `type`.
 Expr term_of(Combiner combiner, Type type, const Expr& element);
 Expr combine(Combiner combiner, const Expr& a, const Expr& b);

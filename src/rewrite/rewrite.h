@@ -82,7 +82,7 @@ void prevent_lost_updates(Kernel& kernel, const Context& context);
 /// If the options leave them to the compiler and the kernel awaits none, its asynchronous copies become plain ones.
 void complete_async_copies(Kernel& kernel, const Context& context);
 
-/// A scan with few lines becomes a Parallel loop in which several lanes of a warp share each.
+/// A scan becomes Parallel loops in which several threads share each line, unless one thread to a line serves better.
 void spread_scans(Kernel& kernel, const Context& context);
 
 /// A kernel may always wait for the one before it sooner. Where the wait would hinder the scheduler, it goes;
