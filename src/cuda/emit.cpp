@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "arith/scope.h"
 #include "cuda/expressions.h"
 #include "cuda/names.h"
 #include "cuda/usage.h"
@@ -39,6 +40,7 @@ class KernelPrinter {
         names_(std::move(names)),
         exprs_(library, kernel.body, options) {
     names_.reserve(usage_.callees);
+    exprs_.facts = Scope::of(function, kernel).facts;
   }
 
   std::string run() {
@@ -149,6 +151,7 @@ class KernelPrinter {
 
   void print(const SourceLoc& loc, const Let& let) {
     const Code value = exprs_.print(let.value);
+    exprs_.facts.define(let.var, let.value);
     // An address keeps its pointee, for the imported function that it may be passed to.
     const std::string type = let.var->type == kPointer ? "auto* const" : "const " + exprs_.type_name(let.var->type);
     statement(loc,

@@ -83,7 +83,15 @@ Code ExprPrinter::pointer(const Expr& access) {
 Code ExprPrinter::place(const Expr& access, Type type, std::string_view seen_as) {
   if (type == access->buffer->type) return element(access);
   TW_CHECK(std::has_single_bit(type.lanes));
-  return prefix(type, "*", pointer_to(seen_as.empty() ? type_name(type) : std::string(seen_as), pointer(access)));
+  const std::string pointee = seen_as.empty() ? type_name(type) : std::string(seen_as);
+  // NVRTC forgets how a cast pointer is aligned when it regroups a 64-bit offset, and then splits the access up.
+  const Expr index = index_of(access);
+  const int count = type.bits() / access->buffer->type.bits();
+  if (index->type == kInt64 && access->buffer->space == Space::Global && count > 1 && facts.divides(count, index)) {
+    const Code start = pointer_to(pointee, {buffers_.at(storage_of(access->buffer)), kPointer});
+    return subscript(type, start, print(Facts().simplify(index / count)));
+  }
+  return prefix(type, "*", pointer_to(pointee, pointer(access)));
 }
 
 Code ExprPrinter::read(const Expr& load) {

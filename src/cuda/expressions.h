@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "arith/facts.h"
 #include "cuda/comparisons.h"
 #include "cuda/numbers.h"
 #include "ir/function.h"
@@ -15,6 +16,8 @@ class ExprPrinter {
  public:
   /// For the expressions of `body`.
   ExprPrinter(Library& library, const Stmt& body, const Options& options);
+
+  Facts facts;  ///< What is known of the kernel's integers throughout their lives.
 
   /// From now on `var` prints as `code`.
   void bind(const Expr& var, Code code) { vars_[var] = std::move(code); }
