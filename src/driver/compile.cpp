@@ -56,6 +56,7 @@ constexpr auto kPlanning = std::to_array<Pass>({
     {"settle-annotations", settle_annotations},
     {"choose-products", choose_products},  // first of our layouts: the others follow from the products'
     {"infer-fragment-layouts", infer_fragment_layouts},
+    {"stage-unaligned-stores", stage_unaligned_stores},
     {"choose-shared-layouts", choose_shared_layouts},
     {"order-global-memory", order_global_memory},  // once it is known who runs which iteration
     {"canonicalize-loops", canonicalize_loops},
@@ -84,6 +85,7 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"lower-bulk-copies", lower_bulk_copies},
     {"test-pointers", test_pointers},
     {"lower-tiles", lower_tiles},
+    {"hoist-guards", hoist_guards},
     {"group-divisions", group_divisions},
     {"pair-halves", pair_halves},
     {"finish", finish},

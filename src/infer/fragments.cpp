@@ -45,13 +45,16 @@ struct Reduction {
 /// that needs several elements in a thread goes before a copy, which can follow any layout.
 std::tuple<int64_t, int64_t, int> precedence(const Loop& loop) {
   int64_t steps = 1;
+  bool writes_in_steps = false;
   for (const FragmentAccess& access : loop.accesses) {
     const VarSet dealt(loop.domain.vars.begin(), loop.domain.vars.end());
     const int64_t share = ceil_div(element_count(access.storage), product(loop.domain.shape));
-    if (!access.serial.empty() && access.element && uses_any(access.element, dealt)) steps = std::max(steps, share);
+    if (access.serial.empty() || !access.element || !uses_any(access.element, dealt)) continue;
+    steps = std::max(steps, share);
+    writes_in_steps |= writes(access.access) && share <= kMostReplicatedColumns / 2;
   }
-  // With too few iterations to go round, an exchange costs less than the idle threads would.
-  if (product(loop.domain.shape) * 4 < loop.team.count) steps = 1;
+  // With too few iterations to go round, an exchange costs less than the idle threads would, but not one each way.
+  if (product(loop.domain.shape) * 4 < loop.team.count && !writes_in_steps) steps = 1;
   return {product(loop.domain.shape) * steps, steps, loop.fast.priority};
 }
 
@@ -66,6 +69,7 @@ class Inference {
     gather();
     anchor_thread_level_fragments();
     borrow_vector_lengths();
+    shorten_unattainable_vectors();
     std::stable_sort(loops_.begin(), loops_.end(),
                      [](const Loop& a, const Loop& b) { return precedence(a) > precedence(b); });
     while (spread() || seed()) {
@@ -134,6 +138,18 @@ class Inference {
         if (loop.fast.priority == 0) loop.fast.vector = std::max(loop.fast.vector, lengths[access.storage]);
       }
     }
+  }
+
+  /// Where a pitch rules out wide accesses, neighbouring threads must take neighbouring elements, or each access
+  /// touches every line of a warp's. Loops of one shape are likely to end up with one layout.
+  void shorten_unattainable_vectors() {
+    std::map<std::pair<std::vector<int64_t>, size_t>, int> longest;
+    for (const Loop& loop : loops_) {
+      int& length = longest.try_emplace({loop.domain.shape, loop.fast.axis}, loop.fast.attainable).first->second;
+      length = std::min(length, loop.fast.attainable);
+    }
+    for (Loop& loop : loops_)
+      loop.fast.vector = std::min(loop.fast.vector, longest.at({loop.domain.shape, loop.fast.axis}));
   }
 
   void anchor_thread_level_fragments() {

@@ -18,6 +18,9 @@ void choose_products(Kernel& kernel, const Context& context);
 /// goes through shared scratch.
 void infer_fragment_layouts(Kernel& kernel, const Context& context);
 
+/// In a kernel with no product, a fragment that cannot be stored in wide pieces leaves by way of shared memory.
+void stage_unaligned_stores(Kernel& kernel, const Context& context);
+
 /// Shared tiles that are not laid out yet get a swizzle, where their order cannot be observed and it may help.
 void choose_shared_layouts(Kernel& kernel, const Context& context);
 

@@ -140,6 +140,17 @@ std::optional<Column> find_registers(const Table& touched, const Table& fragment
   return registers;
 }
 
+/// In elements, as far as literal pitches decide. What a launch checks is left out, as no layout may depend on it.
+int row_alignment(const Expr& access, const Facts& facts) {
+  int alignment = kVectorBits;
+  for (size_t d = 0; d < access->args.size(); ++d) {
+    const Expr& pitch = access->buffer->strides[d];
+    if (as_int(pitch).value_or(1) == 1 || is_int(access->buffer->shape[d], 1)) continue;
+    while (!Facts().divides(alignment, cast(kInt64, facts.expand(access->args[d])) * pitch)) alignment /= 2;
+  }
+  return alignment;
+}
+
 }  // namespace
 
 Expr rewrite_fragment_accesses(const Expr& e, const Domain& domain, const Scope& scope, AccessRewriter rewriter) {
@@ -249,6 +260,8 @@ FastAxis find_fast_axis(const Parallel& loop, const Scope& inside) {
   for (size_t d = 0; d < loop.vars.size(); ++d) {
     if (!is_int(loop.extents[d], 1)) best.axis = d;
   }
+  std::vector<int> attainable(loop.vars.size() + 1, best.attainable);
+  bool is_adjacent = false;
   rewrite_own_exprs(loop.body, inside, [&](const Expr& own, const Scope& scope) {
     walk(own, [&](const Expr& e) {
       const int priority = !is_access(e) || e->args.empty()    ? 0
@@ -258,14 +271,22 @@ FastAxis find_fast_axis(const Parallel& loop, const Scope& inside) {
       if (priority == 0 || priority < best.priority) return;
       const Sum offset = scope.facts.sum(physical_offset(e->buffer, e->args, std::nullopt));
       for (size_t d = 0; d < loop.vars.size(); ++d) {
-        if (offset.factor_of(loop.vars[d]) != 1) continue;
-        const FastAxis found{d, std::max(kVectorBits / e->buffer->type.bits(), 1), priority};
+        // A step of two is that of interleaved pairs.
+        const int64_t step = offset.factor_of(loop.vars[d]);
+        if (step != 1 && (step != 2 || d + 1 < loop.vars.size())) continue;
+        if (step == 1 && priority == 2) attainable[d] = std::min(attainable[d], row_alignment(e, scope.facts));
+        const FastAxis found{d, std::max(kVectorBits / e->buffer->type.bits() / static_cast<int>(step), 1), priority};
         // Of equals, the later axis, and there the widest element, so that all accesses stay coalesced.
-        if (std::tuple(priority, d, -found.vector) > std::tuple(best.priority, best.axis, -best.vector)) best = found;
+        if (std::tuple(priority, step == 1, d, -found.vector) >
+            std::tuple(best.priority, is_adjacent, best.axis, -best.vector)) {
+          best = found;
+          is_adjacent = step == 1;
+        }
       }
     });
     return own;
   });
+  best.attainable = attainable[best.axis];
   return best;
 }
 

@@ -46,6 +46,8 @@ struct FastAxis {
   size_t axis = 0;
   int vector = 1;
   int priority = 0;  ///< 2 if a global access chose it, 1 if a shared one did.
+  /// The longest vector there that the literal pitches of the loop's tensors keep aligned in every row.
+  int attainable = kVectorBits;
 };
 FastAxis find_fast_axis(const Parallel& loop, const Scope& inside);
 

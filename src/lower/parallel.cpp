@@ -33,6 +33,20 @@ int most_lanes(const Stmt& body) {
   return lanes;
 }
 
+/// False if iterations plainly update one element together. That is a race, but one that a layout may happen to hide.
+bool is_independent(const Parallel& loop, const Stmt& body) {
+  const BufferSet read = effects_of(body).reads;
+  return !any_stmt(body, [&](const Stmt& s) {
+    const Store* write = as<Store>(s);
+    if (write == nullptr || is_private(write->target->buffer) || !read.contains(storage_of(write->target->buffer)))
+      return false;
+    for (size_t d = 0; d < loop.vars.size(); ++d) {
+      if (!is_int(loop.extents[d], 1) && !uses(write->target, loop.vars[d])) return true;
+    }
+    return false;
+  });
+}
+
 Scope with_counter(Scope scope, const Expr& var, const Expr& extent) {
   scope.facts.bind_range(var, 0, extent);
   return scope;
@@ -58,6 +72,69 @@ Stmt unroll_register_loops(const Stmt& body, const VarSet& pickers) {
   });
 }
 
+/// A loop of a thread's over its share of the iterations, each trip of which runs `body` in some lanes.
+struct Trips {
+  Expr var;
+  Expr count;
+  Stmt body;
+  Lanes lanes;
+  Scope scope;  ///< Inside the loop.
+  For::Kind kind;
+  Expr exists = make_bool(true);    ///< Has the thread any iteration in this trip?
+  Expr is_first = make_bool(true);  ///< Is it the first of those that repeat the iteration?
+
+  Vectorized vectorized(SourceLoc loc, Memory& memory, bool loads_apart = false) const {
+    return vectorize(loc, body, lanes, scope.given(exists), memory, loads_apart);
+  }
+};
+
+/// Several trips' loads come first, and then the rest of each, so that they wait for memory together. Null if no
+/// registers are left for that.
+Stmt with_loads_batched(SourceLoc loc, const Trips& trips, Lowering& lowering) {
+  const Vectorized apart = trips.vectorized(loc, lowering.memory, true);
+  int64_t registers = 0;
+  for (const Buffer& carrier : apart.carriers)
+    registers += ceil_div(element_count(carrier) * carrier->type.bits(), int64_t{32});
+  int64_t size = registers > 0 ? std::min<int64_t>(lowering.spare_registers / registers, kMostUnrolledRounds) : 0;
+  if (size < 2) return {};
+  if (const auto count = as_int(trips.count)) size = ceil_div(*count, ceil_div(*count, size));
+
+  const Expr batch = make_var("batch", trips.var->type), member = make_var(trips.var->text),
+             trip = batch * size + member;
+  Stmts steps;
+  std::map<Buffer, Buffer, ByAge> batched;
+  for (const Buffer& carrier : apart.carriers) {
+    batched[carrier] = lowering.memory.registers(carrier->name, carrier->type, element_count(carrier) * size);
+    steps.push_back(make_stmt(loc, Alloc{batched[carrier]}));
+  }
+  const auto to_batched = [&](const Expr& e) {
+    if (!is_access(e) || !batched.contains(e->buffer)) return e;
+    return redirect(e, batched.at(e->buffer), {member * element_count(e->buffer) + e->args[0]});
+  };
+  for (const Stmt& part : {apart.loads, effects_only_if(trips.is_first, apart.code)}) {
+    const Stmt body = substitute(when(loc, lt(trips.var, trips.count) && trips.exists, part), {{trips.var, trip}});
+    steps.push_back(with_fresh_vars(loop(loc, member, size, rewrite_exprs(body, to_batched), For::Kind::Unrolled)));
+  }
+  const For::Kind kind = trips.kind == For::Kind::Unrolled ? trips.kind : For::Kind::Rolled;
+  return loop(loc, batch, ceil_div(trips.count, Expr(size)), seq(steps), kind);
+}
+
+bool may_batch_loads(const Trips& trips, const Lowering& lowering) {
+  const auto is_global_load = [](const Expr& e) { return e->op == Op::Load && e->buffer->space == Space::Global; };
+  return lowering.spare_registers > 0 && !trips.lanes.asynchronous && trips.lanes.in_parallel &&
+         as_int(trips.count).value_or(2) > 1 && any_expr(trips.body, is_global_load);
+}
+
+/// `each` is what `trips.vectorized` gave.
+Stmt emit_trips(SourceLoc loc, const Trips& trips, const Vectorized& each, Lowering& lowering) {
+  // Straight code is best left to the device compiler, which knows how many registers are free.
+  const bool waits = each.loads_are_pinned || trips.kind != For::Kind::Unrolled || !is_int(trips.exists, 1);
+  if (Stmt code = waits && may_batch_loads(trips, lowering) ? with_loads_batched(loc, trips, lowering) : Stmt())
+    return code;
+  return loop(loc, trips.var, trips.count, when(loc, trips.exists, effects_only_if(trips.is_first, each.code)),
+              trips.kind);
+}
+
 Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope, Lowering& lowering) {
   const Table& table = *parallel.table;
   const Domain domain{parallel.vars, as_ints(parallel.extents), scope.thread};
@@ -74,6 +151,7 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
         });
       });
   const bool names_registers = pickers.contains(column);
+  const bool in_parallel = table.team.count > 1 && is_independent(parallel, body);
   const TableFormula formula = fit_table(table, domain.shape, row, column);
   Bindings indices;
   Stmts lookups;  // Named, as each use would repeat the whole table.
@@ -98,29 +176,50 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
     if (!carries_private_state(body)) valid = valid && std::exchange(is_first, make_bool(true));
   }
 
-  const auto kind = [&](int trips) {
-    return names_registers || trips <= kMostUnrolledTrips ? For::Kind::Unrolled : For::Kind::Rolled;
-  };
-  for (int count = uses(is_first, column) ? 1 : most_lanes(body); count > 1; count /= 2) {
-    if (table.columns % count != 0) continue;
+  const auto in_groups_of = [&](int count) {
     const Expr group = make_var("r"), lane = make_var("v");
     const Bindings split = {{column, group * count + lane}};
+    const int groups = table.columns / count;
     const Lanes lanes{lane,
                       count,
                       substitute(valid, split),
                       is_int(valid, 1) && table.team.is_made_of(kWarpSize),
                       is_int(is_first, 1),
-                      parallel.asynchronous};
-    const Vectorized wide = vectorize(loc, substitute(body, split), lanes,
-                                      with_counter(scope, group, table.columns / count), lowering.memory);
-    if (!wide.is_wide) continue;
-    return loop(loc, group, table.columns / count, effects_only_if(is_first, wide.code), kind(table.columns / count));
+                      parallel.asynchronous,
+                      in_parallel};
+    return Trips{group,
+                 groups,
+                 substitute(body, split),
+                 lanes,
+                 with_counter(scope, group, groups),
+                 names_registers || groups <= kMostUnrolledTrips ? For::Kind::Unrolled : For::Kind::Rolled,
+                 make_bool(true),
+                 substitute(is_first, {{column, group * count}})};
+  };
+  const int most = uses(is_first, column) ? 1 : most_lanes(body);
+  for (int count = most; count > 1; count /= 2) {
+    if (table.columns % count != 0) continue;
+    const Trips trips = in_groups_of(count);
+    const Vectorized wide = trips.vectorized(loc, lowering.memory);
+    if (wide.is_wide) return emit_trips(loc, trips, wide, lowering);
   }
-  return loop(loc, column, table.columns, when(loc, valid, effects_only_if(is_first, body)), kind(table.columns));
+  const Trips singly = in_groups_of(1);
+  if (may_batch_loads(singly, lowering))
+    return emit_trips(loc, singly, singly.vectorized(loc, lowering.memory), lowering);
+  // Padding mostly comes in whole vectors. One test for each leaves a plain loop, whose arithmetic can be packed.
+  for (int count = uses(valid, column) && !uses(is_first, column) ? kVectorBytes : 1; count > 1; count /= 2) {
+    if (table.columns % count != 0) continue;
+    const Trips trips = in_groups_of(count);
+    const Expr all_valid = with_counter(trips.scope, trips.lanes.var, count).facts.simplify(trips.lanes.valid);
+    if (uses(all_valid, trips.lanes.var)) continue;
+    const Stmt lanes = loop(loc, trips.lanes.var, count, effects_only_if(is_first, trips.body), For::Kind::Unrolled);
+    return loop(loc, trips.var, trips.count, when(loc, all_valid, lanes), trips.kind);
+  }
+  return loop(loc, column, table.columns, when(loc, valid, effects_only_if(is_first, body)), singly.kind);
 }
 
 /// Vector n of the iterations, in row-major order, goes to thread n % threads.
-Vectorized deal_vectors(SourceLoc loc, const Parallel& parallel, int count, const Scope& scope, Memory& memory) {
+Trips deal_vectors(const Parallel& parallel, int count, const Scope& scope) {
   const bool is_long =
       std::any_of(parallel.vars.begin(), parallel.vars.end(), [](const Expr& var) { return var->type == kInt64; });
   const Type type = is_long ? kInt64 : kInt32;
@@ -137,14 +236,31 @@ Vectorized deal_vectors(SourceLoc loc, const Parallel& parallel, int count, cons
   for (size_t d = 0; d < at.size(); ++d) indices[parallel.vars[d]] = at[d];
 
   const Scope in_round = with_counter(scope, round, rounds);
-  const Expr exists = in_round.facts.simplify(lt(number, total));
-  const Lanes lanes{lane,  count, count == 1 ? make_bool(true) : lt(at.back(), length),
-                    false, true,  parallel.asynchronous};
-  Vectorized result = vectorize(loc, substitute(parallel.body, indices), lanes, in_round.given(exists), memory);
+  const Lanes lanes{lane,
+                    count,
+                    count == 1 ? make_bool(true) : lt(at.back(), length),
+                    false,
+                    true,
+                    parallel.asynchronous,
+                    scope.team.count > 1 && is_independent(parallel, parallel.body)};
   const bool unrolls = as_int(rounds).value_or(kMostUnrolledRounds + 1) <= kMostUnrolledRounds;
-  result.code =
-      loop(loc, round, rounds, when(loc, exists, result.code), unrolls ? For::Kind::Unrolled : For::Kind::Serial);
-  return result;
+  return {round,
+          rounds,
+          substitute(parallel.body, indices),
+          lanes,
+          in_round,
+          unrolls ? For::Kind::Unrolled : For::Kind::Serial,
+          in_round.facts.simplify(lt(number, total))};
+}
+
+/// Does the body do no more than store a constant, or an element that it loads?
+bool only_moves(const Stmt& body) {
+  if (const If* guard = as<If>(body)) return only_moves(guard->then_body) && is_empty(guard->else_body);
+  const auto is_plain = [](const auto& self, const Expr& e) -> bool {
+    if (e->op == Op::Select) return self(self, e->args[1]) && self(self, e->args[2]);
+    return e->op == Op::Cast ? self(self, e->args[0]) : e->op == Op::Load || e->args.empty();
+  };
+  return as<Store>(body) != nullptr && is_plain(is_plain, as<Store>(body)->value);
 }
 
 Stmt lower_by_dealing(SourceLoc loc, Parallel parallel, const Scope& scope, Lowering& lowering) {
@@ -164,13 +280,18 @@ Stmt lower_by_dealing(SourceLoc loc, Parallel parallel, const Scope& scope, Lowe
   if (sees_threads || carries_private_state(parallel.body)) {
     if (parallel.vars.empty() || (sees_threads && fast.axis + 1 != parallel.vars.size())) most = 1;
     while (most > 1 && as_int(parallel.extents.back()).value_or(0) % most != 0) most /= 2;
-    return deal_vectors(loc, parallel, most, scope, lowering.memory).code;
+    const Trips trips = deal_vectors(parallel, most, scope);
+    return emit_trips(loc, trips, trips.vectorized(loc, lowering.memory), lowering);
   }
-  for (int count = most; count > 1; count /= 2) {
-    const Vectorized wide = deal_vectors(loc, parallel, count, scope, lowering.memory);
-    if (wide.width == count) return wide.code;
+  // A thread runs its lanes one after another, so work is not gathered into vectors while other threads idle.
+  const std::optional<int64_t> iterations =
+      only_moves(parallel.body) ? std::nullopt : as_int(product(parallel.extents));
+  while (most > 1 && iterations && *iterations <= int64_t{scope.team.count} * (most / 2)) most /= 2;
+  for (int count = most;; count /= 2) {
+    const Trips trips = deal_vectors(parallel, count, scope);
+    const Vectorized wide = trips.vectorized(loc, lowering.memory);
+    if (count == 1 || (wide.width == count && wide.is_coalesced)) return emit_trips(loc, trips, wide, lowering);
   }
-  return deal_vectors(loc, parallel, 1, scope, lowering.memory).code;
 }
 
 }  // namespace

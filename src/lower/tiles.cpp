@@ -1,9 +1,13 @@
+#include <algorithm>
+
 #include "ir/effects.h"
+#include "ir/number.h"
 #include "ir/tile_ops.h"
 #include "layout/access.h"
 #include "layout/tables.h"
 #include "lower/lower.h"
 #include "lower/operations.h"
+#include "target/machine.h"
 
 namespace tw {
 namespace {
@@ -15,9 +19,22 @@ Stmt with_remote_stores(const Stmt& copy, const Expr& rank) {
   });
 }
 
+/// None beside a product, whose accumulators are given all that there is.
+int spare_registers(const Kernel& kernel) {
+  constexpr int64_t kMostSpare = 32, kForScalars = 24;
+  if (any_stmt(kernel.body, [](const Stmt& s) { return as<Gemm>(s) != nullptr; })) return 0;
+  int64_t left = register_limit(kernel.thread_count(), std::max(kernel.min_blocks_per_sm, 1)) - kForScalars;
+  for (const auto& [buffer, placement] : kernel.placements) {
+    if (placement.table) left -= ceil_div(placement.table->columns * buffer->type.bits(), 32);
+  }
+  // Not all fragments live at once, so a few registers are risked in any case.
+  return static_cast<int>(std::clamp(left, kMostSpare / 4, kMostSpare));
+}
+
 class TileLowering {
  public:
   TileLowering(Kernel& kernel, const Context& context) : lowering_{kernel, context, {kernel, context}} {
+    lowering_.spare_registers = spare_registers(kernel);
     walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) {
       if (gemm.asynchronous) accumulators_.insert(gemm.acc.buffer());
     });

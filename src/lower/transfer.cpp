@@ -105,6 +105,12 @@ Transfer plan_transfer(const Expr& element, bool is_store, const Lanes& lanes, c
   return best;
 }
 
+Transfer scalar_transfer(const Expr& element, const Lanes& lanes, const Scope& scope, const Memory& memory) {
+  Transfer transfer{Transfer::Kind::Vector, 1, make_var("v")};
+  transfer.offset = memory.offset(at_lane(element, lanes, transfer.chunk), with_chunks(scope, lanes, transfer));
+  return transfer;
+}
+
 Stmt emit_transfer(SourceLoc loc, const Transfer& transfer, const Expr& element, bool is_store,
                    const Registers& registers, const Lanes& lanes, const Scope& scope, Memory& memory) {
   const Buffer flat = memory.flat(element->buffer);
@@ -130,9 +136,13 @@ Stmt emit_transfer(SourceLoc loc, const Transfer& transfer, const Expr& element,
   const Stmt skipped =
       is_store ? nothing()
                : make_stmt(loc, Store{registers.at(first + guard.lane), memory.safe_value(element->buffer)});
-  const Stmt edge =
+  Stmt edge =
       loop(loc, guard.lane, transfer.width,
            guard.is_uniform() ? skipped : when(loc, guard.each, move(guard.lane, 1), skipped), For::Kind::Unrolled);
+  // Cleared by elements, the registers would be unpacked straight after the load, which must then be waited for.
+  if (!is_store && guard.is_uniform() && is_zero(memory.safe_value(element->buffer)) && element->type != kPointer)
+    edge = make_stmt(
+        loc, Store{registers.at(first, transfer.width), make_const(0, element->type.with_lanes(transfer.width))});
   return each_chunk(loc, transfer, lanes, when(loc, guard.all, move(0, transfer.width), edge));
 }
 

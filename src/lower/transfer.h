@@ -13,6 +13,7 @@ struct Lanes {
   bool whole_warps = false;      ///< Every thread of each warp is here, with a valid iteration in every lane.
   bool stores_in_all = true;     ///< No condition will be put around the stores.
   bool asynchronous = false;     ///< As Parallel::asynchronous.
+  bool in_parallel = false;      ///< They are of a Parallel loop, so none touches memory that another writes.
 };
 
 struct Transfer {
@@ -26,6 +27,9 @@ struct Transfer {
 /// `element` is a Load; `is_store` says that it will be written too. The width is 1 if nothing wider is proved.
 Transfer plan_transfer(const Expr& element, bool is_store, const Lanes& lanes, const Scope& scope,
                        const Memory& memory);
+
+/// An instruction for each lane.
+Transfer scalar_transfer(const Expr& element, const Lanes& lanes, const Scope& scope, const Memory& memory);
 
 /// The registers that hold a vector's lanes: `buffer[first + lane]`.
 struct Registers {
