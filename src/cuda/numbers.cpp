@@ -139,6 +139,8 @@ Code Numbers::apply(Op op, Type result, const Codes& operands, std::string_view 
   const std::string_view instruction = words_of(op).on_halves;
   if (result.is_half() && result.lanes <= 2 && !instruction.empty()) return on_halves(op, instruction, operands);
   if (op == Op::Div && result == kFloat32.with_lanes(4)) return invoke(result, "tw::divide", operands);
+  if (op == Op::Cast && result == kFloat16.with_lanes(2) && first.type.is_fp8() && converts_pair(first.type))
+    return widen_pair(first);
   if (result.lanes > 1) return on_each_lane(op, result, operands, function);
   return op == Op::Cast ? convert(result, first) : on_scalars(op, result, operands, function);
 }
@@ -156,6 +158,17 @@ Code Numbers::convert_pair(Type pair, const Code& low, const Code& high) {
                                 pair.is_half() ? "" : ".satfinite", ptx_name(pair), constraint_of(word_type(pair))),
                          "return pair;"});
   return invoke(pair, name, {low, high});
+}
+
+Code Numbers::widen_pair(const Code& pair) {
+  const Type type = kFloat16.with_lanes(2);
+  const std::string result = type_name(type);
+  const std::string name = library_.function(
+      result, ptx_name(pair.type) + "_to_f16x2", type_name(pair.type) + " pair",
+      {result + " wide;",
+       format(R"(asm("cvt.rn.f16x2.{} %0, %1;" : "=r"(wide.words[0]) : "h"(pair.words[0]));)", ptx_name(pair.type)),
+       "return wide;"});
+  return invoke(type, name, {pair});
 }
 
 Codes Numbers::parameters_like(const Codes& operands) {

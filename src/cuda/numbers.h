@@ -37,6 +37,8 @@ class Numbers {
   std::string declare(const Codes& parameters);
 
  private:
+  /// Two fp8 as two float16.
+  Code widen_pair(const Code& pair);
   Code on_halves(Op op, std::string_view mnemonic, const Codes& operands);
   Code on_each_lane(Op op, Type result, const Codes& operands, std::string_view function);
 

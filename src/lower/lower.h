@@ -43,7 +43,7 @@ void hoist_guards(Kernel& kernel, const Context& context);
 /// Exact float32 divisions in a loop over registers are done four at a time.
 void group_divisions(Kernel& kernel, const Context& context);
 
-/// Adjacent operations on 16-bit floats in registers are done in pairs.
+/// Adjacent operations on narrow floats in registers are done in pairs, as are conversions of small integers to them.
 void pair_halves(Kernel& kernel, const Context& context);
 
 /// Afterwards indices and conditions are in normal form, nothing unused remains, and the argument lists are filled.
