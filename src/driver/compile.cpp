@@ -45,6 +45,7 @@ constexpr auto kRewriting = std::to_array<Pass>({
     {"forward-indices", forward_indices},
     {"split-masks", split_masks},
     {"fold-clears", fold_clears},  // after the masks, which often leave a plain fill
+    {"orient-operands", orient_operands},
 });
 
 // In which tiles, and where they live. These run for each tiling that is tried.

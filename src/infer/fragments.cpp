@@ -290,7 +290,32 @@ class Inference {
     if (found == loops_.end()) return s;
     Parallel dealt = *as<Parallel>(s);
     dealt.table = found->table;
-    return make_stmt(s->loc, dealt);
+    const Stmt converted = converted_first(s->loc, dealt, *found);
+    return converted ? converted : make_stmt(s->loc, dealt);
+  }
+
+  /// A copy that narrows a fragment into one of another layout converts where the elements are, so that fewer bytes
+  /// cross shared memory. Null for any other loop.
+  Stmt converted_first(SourceLoc loc, Parallel copy, const Loop& loop) {
+    const Store* move = as<Store>(copy.body);
+    if (move == nullptr || move->value->op != Op::Cast || loop.accesses.size() != 2) return {};
+    const Expr source = move->value->args[0], value = move->value, target = move->target;
+    if (source->op != Op::Load || source->buffer->space != Space::Fragment ||
+        source->type.bits() <= value->type.bits() || value->type.bits() < 8 || !equal(source->args, copy.vars) ||
+        !equal(source->buffer->shape, copy.extents))
+      return {};
+    const FragmentAccess& read = loop.accesses[reads(loop.accesses[0].access) ? 0 : 1];
+    const TableRef holders = table_of(source->buffer);
+    if (read.storage != source->buffer || !loop.team.contains(holders->team) ||
+        register_of(read, loop.domain, *copy.table, *holders, make_var("column")))
+      return {};
+    const Buffer narrow = make_buffer(source->buffer->name, value->type, Space::Fragment, copy.extents, loc);
+    table_of(narrow) = holders;
+    allocations_.push_back(make_stmt(loc, Alloc{narrow}));
+    const Stmt convert =
+        make_stmt(loc, Parallel{copy.vars, copy.extents, store(loc, narrow, copy.vars, value), holders});
+    copy.body = make_stmt(loc, Store{target, load(narrow, copy.vars)});
+    return seq({with_fresh_vars(convert), make_stmt(loc, copy)});
   }
 
   /// The reduction as far as shuffles take it, then loops that combine its parts through shared memory.

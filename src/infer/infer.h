@@ -5,6 +5,10 @@
 
 namespace tw {
 
+/// Where wgmma could take a product but for the way that an operand lies in shared memory, a loop before it turns that
+/// operand, or the product and its accumulator are transposed. This runs before the tiles are sized.
+void orient_operands(Kernel& kernel, const Context& context);
+
 /// The author's tables count threads from the team that uses them, unless they name more threads than it has.
 /// Afterwards they count from the block's first, like all others. Refuses one that does not fit what it lays out.
 void settle_annotations(Kernel& kernel, const Context& context);

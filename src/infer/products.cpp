@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "infer/byte_transposes.h"
 #include "infer/exchange.h"
 #include "infer/infer.h"
 #include "infer/shared_layouts.h"
@@ -30,6 +31,19 @@ BufferSet find_twins(const Stmt& body) {
   return twins;
 }
 
+/// The fragments that only loops over other fragments write, so that they are best laid out as those are.
+BufferSet find_computed(const Stmt& body) {
+  BufferSet computed, loaded;
+  walk_each<Parallel>(body, [&](const Stmt& s, const Parallel&) {
+    const Effects effects = effects_of(s);
+    const auto is_fragment = [](const Buffer& buffer) { return buffer->space == Space::Fragment; };
+    (std::any_of(effects.reads.begin(), effects.reads.end(), is_fragment) ? computed : loaded)
+        .insert(effects.writes.begin(), effects.writes.end());
+  });
+  std::erase_if(computed, [&](const Buffer& buffer) { return loaded.contains(buffer); });
+  return computed;
+}
+
 class ProductChooser {
  public:
   ProductChooser(Kernel& kernel, const Context& context)
@@ -38,6 +52,7 @@ class ProductChooser {
   }
 
   Stmts allocations;
+  BufferSet reordered;  ///< The B operands whose K is to be in accumulator order.
 
   Stmt choose(SourceLoc loc, Gemm gemm, const Scope& scope) {
     const Type a = gemm.a.buffer()->type, b = gemm.b.buffer()->type;
@@ -241,6 +256,19 @@ class ProductChooser {
     return plans;
   }
 
+  /// An instruction pairs A's registers with B's columns, whichever k they stand for. Where B is ours to order, bytes
+  /// that come from an accumulator can therefore stay in their threads.
+  Table a_table(const Gemm& gemm, const ProductTiling& tiling) {
+    Table table = tiling.a_operand(tiling.steps());
+    const Buffer& a = storage_of(gemm.a.buffer());
+    if (a->type.bits() != 8 || gemm.transpose_a || kernel_.placement(a).table || escaping_.contains(a) ||
+        !reorderable_operands(kernel_.body).contains(gemm.b.buffer()) || !find_computed(kernel_.body).contains(a))
+      return table;
+    reordered.insert(gemm.b.buffer());
+    for (int32_t& cell : table.cells) cell = accumulator_order(cell);
+    return table;
+  }
+
   /// Fixes the operands' layouts. One that cannot take the instruction's is copied to or from a fragment that does.
   Stmt anchor(SourceLoc loc, Gemm gemm, Type sum_type, const Scope& scope) {
     const ProductTiling tiling(gemm, scope.team);
@@ -267,8 +295,7 @@ class ProductChooser {
       if (is_shared(operand)) {
         const int width = !wgmma ? widest_swizzle(static_shape(buffer), buffer->type) : is_a ? swizzles.a : swizzles.b;
         swizzle_if_free(kernel_, buffer, width);
-      } else if (!claim(operand, buffer->type,
-                        is_a ? tiling.a_operand(tiling.steps()) : tiling.b_operand(tiling.steps()))) {
+      } else if (!claim(operand, buffer->type, is_a ? a_table(gemm, tiling) : tiling.b_operand(tiling.steps()))) {
         before.push_back(as_loops(loc, Copy{is_a ? written.a : written.b, operand}));
       }
     }
@@ -292,7 +319,7 @@ void choose_products(Kernel& kernel, const Context& context) {
     const Gemm* gemm = as<Gemm>(s);
     return gemm != nullptr ? chooser.choose(s->loc, *gemm, scope) : as<Parallel>(s) ? s : Stmt();
   });
-  kernel.body = seq({seq(chooser.allocations), body});
+  kernel.body = seq({seq(chooser.allocations), transpose_bytes_in_blocks(body, chooser.reordered)});
 }
 
 }  // namespace tw

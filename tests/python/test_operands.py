@@ -1,0 +1,118 @@
+"""Products take their operands as they come, and still reach wgmma."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from conftest import Device
+
+import tilelang.language as T
+
+FP8 = "float8_e4m3fn"
+
+
+@pytest.fixture
+def hopper():
+    return Device("sm_90a")
+
+
+def numbers(shape, dtype, seed=0, largest=3):
+    return np.random.default_rng(seed).integers(-largest, largest + 1, shape).astype(getattr(ml_dtypes, dtype, dtype))
+
+
+def exact(array):
+    return array.astype(np.float64)
+
+
+def matmul(M, N, K, dtype, transpose_A=False, transpose_B=False, row_sums=False):
+    depth, total_type = 32 if dtype == "float32" else 64, "int32" if dtype == "int8" else "float32"
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((K, M) if transpose_A else (M, K), dtype),
+        B: T.Tensor((N, K) if transpose_B else (K, N), dtype),
+        C: T.Tensor((M, N), total_type),
+    ):
+        with T.Kernel(T.ceildiv(N, 128), T.ceildiv(M, 64), threads=128) as (bx, by):
+            a = T.alloc_shared((depth, 64) if transpose_A else (64, depth), dtype)
+            b = T.alloc_shared((128, depth) if transpose_B else (depth, 128), dtype)
+            total, sums = T.alloc_fragment((64, 128), total_type), T.alloc_fragment((64,), total_type)
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(K, depth), num_stages=2):
+                T.copy(A[k * depth, by * 64] if transpose_A else A[by * 64, k * depth], a)
+                T.copy(B[bx * 128, k * depth] if transpose_B else B[k * depth, bx * 128], b)
+                T.gemm(a, b, total, transpose_A=transpose_A, transpose_B=transpose_B)
+            if row_sums:
+                T.reduce_sum(total, sums, dim=1)
+            for i, j in T.Parallel(64, 128):
+                total[i, j] += sums[i] if row_sums else by * 64 + i
+            T.copy(total, C[by * 64, bx * 128])
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transpose_A", "transpose_B", "by_wgmma"),
+    [
+        ("float32", False, False, True),
+        ("float32", True, True, True),
+        ("float32", True, False, False),
+        ("int8", False, False, True),
+        ("int8", True, False, True),
+        (FP8, False, False, True),
+        (FP8, True, True, True),
+    ],
+)
+def test_operands_that_are_not_k_major(hopper, dtype, transpose_A, transpose_B, by_wgmma):
+    M, N, K = 80, 144, 208
+    a, b = numbers((M, K), dtype), numbers((K, N), dtype, 1)
+    kernel = hopper.kernel(matmul(M, N, K, dtype, transpose_A, transpose_B), 2)
+    c = hopper.run(kernel, a.T.copy() if transpose_A else a, b.T.copy() if transpose_B else b)
+    assert (c == exact(a) @ exact(b) + np.arange(M)[:, None]).all()
+    assert ("wgmma_m64" in kernel.get_kernel_source()) == by_wgmma
+
+
+def test_an_accumulator_that_is_reduced_is_not_transposed(hopper):
+    a, b = numbers((64, 64), "float32"), numbers((64, 128), "float32", 1)
+    c = hopper.compile(matmul(64, 128, 64, "float32", row_sums=True), 2)(a, b)
+    assert (c == a @ b + (a @ b).sum(axis=1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("is_k_major", [False, True])
+def test_a_result_in_fp8_feeds_the_next_product(hopper, is_k_major):
+    """If we transpose the other operand, it stays in its threads. If not, it changes threads once it is narrow."""
+    shape = (128, 64) if is_k_major else (64, 128)
+
+    @T.prim_func
+    def main(Q: T.Tensor((64, 64), FP8), V: T.Tensor(shape, FP8), Y: T.Tensor((64, 128), "float32")):
+        with T.Kernel(1, threads=128):
+            q, v = T.alloc_shared((64, 64), FP8), T.alloc_shared(shape, FP8)
+            scores, weights = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), FP8)
+            total = T.alloc_fragment((64, 128), "float32")
+            T.copy(Q, q)
+            T.copy(V, v)
+            T.gemm(q, q, scores, transpose_B=True, clear_accum=True)
+            T.copy(scores, weights)
+            T.gemm(weights, v, total, transpose_B=is_k_major, clear_accum=True)
+            T.copy(total, Y)
+
+    q, v = numbers((64, 64), FP8, largest=1), numbers(shape, FP8, 1)
+    kernel = hopper.kernel(main, 2)
+    weights = (exact(q) @ exact(q).T).astype(q.dtype)
+    assert (hopper.run(kernel, q, v) == exact(weights) @ exact(v.T if is_k_major else v)).all()
+    source = kernel.get_kernel_source()
+    assert "mma_m16" not in source
+    assert ("_exchange" in source, "fp8_e4_t* const scores_exchange" in source) == (is_k_major, is_k_major)
+
+
+def test_a_transposed_slice_of_bytes(device):
+    @T.prim_func
+    def main(X: T.Tensor((2, 70, 100), "uint8"), Y: T.Tensor((36, 48), "uint8")):
+        with T.Kernel(1, threads=32):
+            x, y = T.alloc_shared((2, 70, 100), "uint8"), T.alloc_shared((36, 48), "uint8")
+            T.copy(X, x)
+            for i, j in T.Parallel(36, 48):
+                y[i, j] = x[1, 5 + j, 8 + i]
+            T.copy(y, Y)
+
+    x = np.random.default_rng(0).integers(0, 256, (2, 70, 100), np.uint8)
+    assert (device.compile(main, 1)(x) == x[1, 5:53, 8:44].T).all()
