@@ -2,6 +2,7 @@
 // slowly, but a small one needs no conversion: put into the fraction of a power of two, it adds itself to that.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "ir/effects.h"
@@ -68,7 +69,10 @@ class Pairing {
       for (int lane = 0; lane < 2; ++lane) in_lane_[lane][let.var] = tw::lane(vector, lane);
     } else {
       const Two values = each(let.value);
-      for (int lane = 0; lane < 2; ++lane) in_lane_[lane][let.var] = named(let.var->text, values[lane]);
+      for (int lane = 0; lane < 2; ++lane) {
+        in_lane_[lane][let.var] = named(let.var->text, values[lane]);
+        if (definitions_.contains(let.var)) scalars_[in_lane_[lane][let.var]] = values[lane];
+      }
     }
     varying_.insert(let.var);
   }
@@ -107,10 +111,45 @@ class Pairing {
     return range.inside(-1024, 1024) && range.max - range.min < integer_binade(half) ? cast(kInt32, integer) : Expr();
   }
 
+  /// `(word >> shift) & mask`, where the mask is a few low bits.
+  struct Field {
+    Expr word;
+    Expr shift;
+    int64_t mask;
+  };
+
+  std::optional<Field> as_field(Expr e) const {
+    const auto unwrapped = [&](Expr x) {
+      while ((x->op == Op::Var && scalars_.contains(x)) ||
+             (x->op == Op::Cast && x->args[0]->type.is_integer() && x->args[0]->type.bits() <= x->type.bits()))
+        x = x->op == Op::Var ? scalars_.at(x) : x->args[0];
+      return x;
+    };
+    e = unwrapped(e);
+    const int64_t mask = e->op == Op::BitAnd ? as_int(e->args[1]).value_or(0) : 0;
+    if (mask != 1 && mask != 3 && mask != 15) return std::nullopt;
+    const Expr& shifted = e->args[0];
+    return shifted->op == Op::Shr ? Field{shifted->args[0], shifted->args[1], mask} : Field{shifted, 0, mask};
+  }
+
+  /// A word with one small number in each half.
+  Expr side_by_side(const Expr& low, const Expr& high) const {
+    const auto constant = [](int64_t value) { return make_int(value, kUInt32); };
+    const std::optional<Field> a = as_field(low), b = as_field(high);
+    const int bits = a ? std::popcount(static_cast<uint64_t>(a->mask)) : 0;
+    if (!a || !b || a->mask != b->mask || !equal(a->word, b->word) ||
+        facts_.constant(cast(kInt32, b->shift) - cast(kInt32, a->shift)) != bits ||
+        !facts_.range(b->shift).inside(0, a->word->type.bits() - bits))
+      return call(Op::BitOr, {cast(kUInt32, low), call(Op::Shl, {cast(kUInt32, high), constant(16)})});
+    // Neighbouring fields of one word: a product makes a second copy of both, and one mask picks a field from each.
+    const Expr fields =
+        call(Op::BitAnd, {cast(kUInt32, call(Op::Shr, {a->word, a->shift})), constant((1 << 2 * bits) - 1)});
+    return call(Op::BitAnd, {fields * constant(1 + (1 << (16 - bits))), constant(a->mask * 0x10001)});
+  }
+
   Expr converted(const Expr& integer, Type half) const {
     const int64_t least = range_in_both(integer).min, binade = integer_binade(half);
-    const auto field = [&](int lane) { return cast(kUInt32, in_lane(integer - least, lane)); };
-    const Expr fractions = call(Op::BitOr, {field(0), call(Op::Shl, {field(1), make_int(16, kUInt32)})});
+    const Expr fractions = side_by_side(in_lane(integer - least, 0), in_lane(integer - least, 1));
     const Type type = half.with_lanes(2);
     const Expr biased = call(Op::BitOr, {fractions, bitcast(kUInt32, make_const(static_cast<double>(binade), type))});
     return bitcast(type, biased) - make_const(static_cast<double>(binade - least), type);
@@ -182,6 +221,7 @@ class Pairing {
   SourceLoc loc_;
   std::array<Bindings, 2> in_lane_;  ///< The loop's variable, and those that its body binds.
   VarSet varying_;                   ///< The same.
+  Bindings scalars_;                 ///< The values of the variables that stand for one lane of a definition.
   Bindings vectors_;                 ///< Both lanes of those that are 16-bit floats.
   Bindings definitions_;             ///< Of those whose values could be computed again at any later point of the body.
 };
