@@ -73,6 +73,19 @@ Stmt without_unused(const Stmt& s, VarSet& vars, BufferSet& buffers) {
   return result;
 }
 
+/// Does a rolled loop only load and do light arithmetic? Told nothing, ptxas keeps to 32 registers for the sake of
+/// occupancy, too few for it to overlap the loads of several trips.
+bool streams_in_a_loop(const Stmt& body) {
+  const auto is_heavy = [](const Expr& e) {
+    return e->op == Op::Math || e->op == Op::Div || e->purity != Purity::Pure;
+  };
+  const auto is_load = [](const Expr& e) { return e->op == Op::Load && e->buffer->space == Space::Global; };
+  return !contains_op(body, {Op::Mma, Op::Wgmma}) && any_stmt(body, [&](const Stmt& s) {
+    const For* loop = as<For>(s);
+    return loop != nullptr && loop->kind != For::Kind::Unrolled && any_expr(s, is_load) && !any_expr(s, is_heavy);
+  });
+}
+
 }  // namespace
 
 void finish(Kernel& kernel, const Context& context) {
@@ -103,6 +116,10 @@ void finish(Kernel& kernel, const Context& context) {
   for (const HostLoop& loop : kernel.loops) {
     if (vars.contains(loop.var)) kernel.scalar_args.push_back(loop.var);
   }
+  // Blocks that wait for each other must stay as many to an SM.
+  if (kernel.min_blocks_per_sm == 0 && streams_in_a_loop(kernel.body) &&
+      !contains_trait(kernel.body, Trait::AcrossBlocks))
+    kernel.min_blocks_per_sm = 1;
   kernel.cooperative = contains_op(kernel.body, {Op::SyncGrid});
 }
 

@@ -1,6 +1,7 @@
 // Parallel and vectorized loops become each thread's share of the iterations.
 #include <algorithm>
 
+#include "arith/speculation.h"
 #include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"
@@ -8,6 +9,7 @@
 #include "layout/indices.h"
 #include "layout/tables.h"
 #include "lower/operations.h"
+#include "lower/simplify.h"
 #include "lower/vectorize.h"
 
 namespace tw {
@@ -78,15 +80,28 @@ struct Trips {
   Expr count;
   Stmt body;
   Lanes lanes;
-  Scope scope;  ///< Inside the loop.
+  Scope outer;  ///< Around the loop.
   For::Kind kind;
   Expr exists = make_bool(true);    ///< Has the thread any iteration in this trip?
   Expr is_first = make_bool(true);  ///< Is it the first of those that repeat the iteration?
 
   Vectorized vectorized(SourceLoc loc, Memory& memory, bool loads_apart = false) const {
-    return vectorize(loc, body, lanes, scope.given(exists), memory, loads_apart);
+    return vectorize(loc, body, lanes, inner().given(exists), memory, loads_apart);
   }
+  Scope inner() const { return with_counter(outer, var, count); }
 };
+
+/// All the conditions in `s` that can be tested before it.
+Expr guards_of(const Stmt& s) {
+  const VarSet known = effects_of(s).uses;
+  Expr all = make_bool(true);
+  walk_each<If>(s, [&](const Stmt&, const If& branch) {
+    const VarSet vars = vars_of(branch.condition);
+    if (is_speculable(branch.condition) && std::includes(known.begin(), known.end(), vars.begin(), vars.end(), ByAge()))
+      all = all && branch.condition;
+  });
+  return all;
+}
 
 /// Several trips' loads come first, and then the rest of each, so that they wait for memory together. Null if no
 /// registers are left for that.
@@ -111,12 +126,26 @@ Stmt with_loads_batched(SourceLoc loc, const Trips& trips, Lowering& lowering) {
     if (!is_access(e) || !batched.contains(e->buffer)) return e;
     return redirect(e, batched.at(e->buffer), {member * element_count(e->buffer) + e->args[0]});
   };
+  const Expr exists = uses(trips.exists, trips.var) ? trips.exists : lt(trips.var, trips.count) && trips.exists;
   for (const Stmt& part : {apart.loads, effects_only_if(trips.is_first, apart.code)}) {
-    const Stmt body = substitute(when(loc, lt(trips.var, trips.count) && trips.exists, part), {{trips.var, trip}});
+    const Stmt body = substitute(when(loc, exists, part), {{trips.var, trip}});
     steps.push_back(with_fresh_vars(loop(loc, member, size, rewrite_exprs(body, to_batched), For::Kind::Unrolled)));
   }
   const For::Kind kind = trips.kind == For::Kind::Unrolled ? trips.kind : For::Kind::Rolled;
-  return loop(loc, batch, ceil_div(trips.count, Expr(size)), seq(steps), kind);
+  const Expr batches = ceil_div(trips.count, Expr(size));
+  Stmt body = seq(steps);
+  // A guard and an address for each single element cost more than its load, so a batch that passes them all has its own
+  // code.
+  const auto meets = [](const Expr& e) { return info(e->op).purity == Purity::Ordered; };
+  if (trips.lanes.count == 1 && !any_expr(body, meets)) {
+    const Expr guard = guards_of(simplified(when(loc, exists, apart.loads), trips.inner()));
+    const Scope in_batch = with_counter(trips.outer, batch, batches);
+    Expr in_all = make_bool(true);
+    for (int64_t index = size - 1; index >= 0; --index)
+      in_all = in_batch.facts.simplify(in_all && substitute(exists && guard, {{trips.var, batch * size + index}}));
+    body = when(loc, in_all, with_fresh_vars(simplified(body, in_batch.given(in_all))), body);
+  }
+  return loop(loc, batch, batches, body, kind);
 }
 
 bool may_batch_loads(const Trips& trips, const Lowering& lowering) {
@@ -191,7 +220,7 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
                  groups,
                  substitute(body, split),
                  lanes,
-                 with_counter(scope, group, groups),
+                 scope,
                  names_registers || groups <= kMostUnrolledTrips ? For::Kind::Unrolled : For::Kind::Rolled,
                  make_bool(true),
                  substitute(is_first, {{column, group * count}})};
@@ -210,7 +239,7 @@ Stmt lower_by_table(SourceLoc loc, const Parallel& parallel, const Scope& scope,
   for (int count = uses(valid, column) && !uses(is_first, column) ? kVectorBytes : 1; count > 1; count /= 2) {
     if (table.columns % count != 0) continue;
     const Trips trips = in_groups_of(count);
-    const Expr all_valid = with_counter(trips.scope, trips.lanes.var, count).facts.simplify(trips.lanes.valid);
+    const Expr all_valid = with_counter(trips.inner(), trips.lanes.var, count).facts.simplify(trips.lanes.valid);
     if (uses(all_valid, trips.lanes.var)) continue;
     const Stmt lanes = loop(loc, trips.lanes.var, count, effects_only_if(is_first, trips.body), For::Kind::Unrolled);
     return loop(loc, trips.var, trips.count, when(loc, all_valid, lanes), trips.kind);
@@ -248,7 +277,7 @@ Trips deal_vectors(const Parallel& parallel, int count, const Scope& scope) {
           rounds,
           substitute(parallel.body, indices),
           lanes,
-          in_round,
+          scope,
           unrolls ? For::Kind::Unrolled : For::Kind::Serial,
           in_round.facts.simplify(lt(number, total))};
 }
