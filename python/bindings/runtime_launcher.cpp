@@ -6,6 +6,7 @@
 
 #include <deque>
 
+#include "ir/assumptions.h"
 #include "ir/visit.h"
 #include "runtime/bind.h"
 #include "runtime/driver.h"
@@ -90,6 +91,13 @@ class Launcher {
       frame.slots.resize(variant.executable->plan().slot_count());
     }
 
+    if (has_repacked_operands(variant.executable->plan()) &&
+        (chosen || !nb::cast<bool>(frameworks().attr("can_allocate")(like)))) {
+      breaches.push_back({kLendsNoWorkspace});
+      variant = find_variant(self, how, device, breaches, first);
+      frame.slots.resize(variant.executable->plan().slot_count());
+    }
+
     // The framework's allocator is ordered by the stream, so scratch can be given back as soon as it is in use.
     const Executable& executable = *variant.executable;
     const std::vector<nb::object> scratch = allocate_scratch(executable, like, frame, reader);
@@ -110,6 +118,15 @@ class Launcher {
   void set_host_mapped(std::vector<size_t> inputs) { host_mapped_ = std::move(inputs); }
 
  private:
+  /// As a breach: the arrays' library has no allocator that we know, or the call is on a stream that it does not
+  /// follow.
+  static constexpr int kLendsNoWorkspace = -1;
+
+  static bool has_repacked_operands(const Plan& plan) {
+    return std::any_of(plan.scratch().begin(), plan.scratch().end(),
+                       [](const auto& scratch) { return scratch.buffer->name.ends_with(kRepacked); });
+  }
+
   struct Variant {
     nb::object owner;
     const Executable* executable;

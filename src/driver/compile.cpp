@@ -230,13 +230,21 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
 
   std::vector<Kernel> lowered;
   const std::vector<ScheduleRequest> requests = parse_schedules(options.schedule, function.kernels.size());
-  for (Kernel kernel : function.kernels) {
+  const auto lower = [&](Kernel kernel, const ScheduleRequest& request) {
     kernel.name = entry_name(kernel.name, lowered);
     Lowering lowering(kernel, context, function.scratch);
-    lowering.lower(requests[lowered.size()]);
+    lowering.lower(request);
     lowered.push_back(std::move(lowering.lowered));
     result.planned.push_back(std::move(lowering.planned));
     result.schedules.push_back(std::move(lowering.schedule));
+  };
+  for (size_t i = 0; i < function.kernels.size(); ++i) {
+    Kernel kernel = function.kernels[i];
+    for (const Kernel& copy : repack_operands(kernel, context, function.scratch)) {
+      result.repacks.insert(lowered.size());
+      lower(copy, {});
+    }
+    lower(std::move(kernel), requests[i]);
   }
   result.program = function;
   result.program.kernels = std::move(lowered);
@@ -270,7 +278,9 @@ Compiled compile_for_c(Function function, const Context& context) {
 
 std::string Compiled::schedule_text() const {
   std::string text;
-  for (size_t i = 0; i < schedules.size(); ++i) text += format("kernel {}\n{}", program.kernels[i].name, schedules[i]);
+  for (size_t i = 0; i < schedules.size(); ++i) {
+    if (!repacks.contains(i)) text += format("kernel {}\n{}", program.kernels[i].name, schedules[i]);
+  }
   return text;
 }
 

@@ -1,6 +1,8 @@
 // From a traced function to source text.
 #pragma once
 
+#include <set>
+
 #include "ir/function.h"
 #include "schedule/schedule.h"
 #include "target/options.h"
@@ -14,6 +16,7 @@ struct Compiled {
   Report report;
   std::vector<Kernel> planned;      ///< For CUDA: each kernel as inference left it,
   std::vector<Schedule> schedules;  ///< and the schedule by which it was then lowered.
+  std::set<size_t> repacks;         ///< The positions of the kernels that only copy an operand for the next.
 
   /// As Options::schedule takes them.
   std::string schedule_text() const;

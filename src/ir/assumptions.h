@@ -21,6 +21,11 @@ struct Assumption {
   std::string breach(const Function& function) const;
 };
 
+/// What a caller waives who cannot lend memory for the length of a call. Only repacked operands then go.
+inline constexpr const char* kNoWorkspace = "no workspace";
+/// How the names of their scratch buffers end.
+inline constexpr const char* kRepacked = "_repacked";
+
 /// In an order that the function's text form keeps.
 std::vector<Assumption> assumptions_of(const Function& lowered);
 

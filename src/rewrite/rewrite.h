@@ -115,4 +115,8 @@ void split_k(Function& function, const Context& context);
 /// a loop without it. Either way the scheduler finds a whole box to store.
 void split_output_masks(Kernel& kernel, const Context& context);
 
+/// A product's operand whose rows may be unaligned, and whose tiles several blocks load, is read from a padded copy in
+/// `scratch`. Gives the kernels that must make those copies first.
+std::vector<Kernel> repack_operands(Kernel& kernel, const Context& context, std::vector<Buffer>& scratch);
+
 }  // namespace tw

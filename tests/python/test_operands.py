@@ -1,5 +1,7 @@
 """Products take their operands as they come, and still reach wgmma."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -116,3 +118,60 @@ def test_a_transposed_slice_of_bytes(device):
 
     x = np.random.default_rng(0).integers(0, 256, (2, 70, 100), np.uint8)
     assert (device.compile(main, 1)(x) == x[1, 5:53, 8:44].T).all()
+
+
+def linear(M, N, K, first_row=None):
+    @T.prim_func
+    def main(A: T.Tensor((M, K), "float16"), B: T.Tensor((N, K), "float16"), C: T.Tensor((M, N), "float32")):
+        with T.Kernel(T.ceildiv(N, 64), T.ceildiv(M, 64), threads=128) as (bx, by):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(T.ceildiv(K, 64), num_stages=2):
+                T.copy(A[by * 64, k * 64], a)
+                T.copy(B[first_row(bx) if first_row else bx * 64, k * 64], b)
+                T.gemm(a, b, total, transpose_B=True)
+            T.copy(total, C[by * 64, bx * 64])
+
+    return main
+
+
+def repacked(kernel):
+    return re.findall(r"\brepack_(\w)\w*\(", kernel.get_kernel_source())
+
+
+def test_operands_of_odd_pitch_are_repacked(device):
+    a, b = numbers((260, 131), "float16"), numbers((256, 131), "float16", 1)
+    kernel = device.kernel(linear(260, 256, 131), 2)
+    assert (device.run(kernel, a, b) == exact(a) @ exact(b).T).all()
+    assert repacked(kernel) == ["A", "B"]
+    assert ("tma_load" in kernel.get_kernel_source()) == (device.arch == "sm_90a")
+    assert device.kernel(linear(260, 256, 131), 2, schedule=kernel.schedule).schedule == kernel.schedule
+
+
+def test_only_what_many_blocks_sweep_is_repacked(hopper):
+    assert repacked(hopper.kernel(linear(4096, 4096, 4096))) == []
+    assert repacked(hopper.kernel(linear(64, 4096, 4097))) == ["A"]
+    assert repacked(hopper.kernel(linear(4096, 4096, 4097, lambda bx: bx % 2 * 64))) == ["A"]
+
+
+def test_a_dynamic_pitch_is_repacked_when_it_is_odd(hopper):
+    kernel = hopper.kernel(linear(T.dynamic("m"), 256, T.dynamic("k")), 2)
+    for m, k in [(70, 72), (70, 67), (1, 1), (3, 0)]:
+        a, b = numbers((m, k), "float16"), numbers((256, k), "float16", 1)
+        assert (hopper.run(kernel, a, b) == exact(a) @ exact(b).T).all()
+    assert repacked(kernel) == []
+
+
+def test_a_caller_who_lends_no_workspace_needs_none(hopper, tmp_path):
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    a, b, c = numbers((260, 131), "float16"), numbers((256, 131), "float16", 1), np.zeros((260, 256), np.float32)
+    kernel = hopper.kernel(linear(260, 256, 131))
+    hopper.run(kernel, Foreign(a), Foreign(b), Foreign(c))
+    assert (c == exact(a) @ exact(b).T).all()
+    assert any("no workspace" in variant.waived for variant in kernel._build._lowerings)
+    header, _ = kernel.export(tmp_path / "linear")
+    assert "workspace" not in header.read_text()

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tilewright import _core, target
 from tilewright.compilation.build import Build
 from tilewright.compilation.parallel import in_parallel
-from tilewright.compilation.variants import Variant, likely_breaches
+from tilewright.compilation.variants import WORKSPACE, Assumption, Variant, likely_breaches
 from tilewright.version import __version__
 
 if TYPE_CHECKING:
     from pathlib import Path
 
 
-def _complete_set(build: Build, arch: str) -> list[Variant]:
+def _complete_set(build: Build, fast: Variant) -> list[Variant]:
     """Variants that serve every call between them. Those that assume most come first, and the last assumes nothing."""
-    general = fast = Variant(arch)
+    general = fast
     while assumptions := build.lowering(general).assumptions:
         general = general.without(assumptions)
     offered = build.lowering(fast).assumptions
@@ -41,9 +41,9 @@ def _without_twins(build: Build, variants: list[Variant]) -> list[Variant]:
     return [it for it in variants if not any(other.waived > it.waived and code[other] == code[it] for other in code)]
 
 
-def _compile_all(build: Build, archs: Mapping[str, str]) -> dict[str, list[Variant]]:
+def _compile_all(build: Build, archs: Mapping[str, str], waived: Sequence[Assumption] = ()) -> dict[str, list[Variant]]:
     """`archs` maps each GPU to the architecture that the program is lowered as for it."""
-    sets = {gpu: _complete_set(build, arch) for gpu, arch in archs.items()}
+    sets = {gpu: _complete_set(build, Variant(arch).without(waived)) for gpu, arch in archs.items()}
     in_parallel([functools.partial(build.prepare, variant, gpu) for gpu in sets for variant in sets[gpu]])
     return sets
 
@@ -61,9 +61,10 @@ def export(build: Build, archs: Mapping[str, str], path: str | os.PathLike[str])
     def image(variant: Variant, gpu: str) -> _core.ExportedImage:
         return _core.ExportedImage(build.lowering(variant).plan, build.binary(variant, gpu).code)
 
+    # Whether the exported function takes a workspace must not depend on what the compiler finds to be faster.
     builds = [
         _core.ExportedBuild(target.machine(gpu), [image(variant, gpu) for variant in _without_twins(build, variants)])
-        for gpu, variants in _compile_all(build, archs).items()
+        for gpu, variants in _compile_all(build, archs, [WORKSPACE]).items()
     ]
     texts = _core.export_as_c(stem.name, __version__, builds)
     files = (stem.with_suffix(".h"), stem.with_suffix(".c"))

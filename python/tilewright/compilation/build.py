@@ -20,7 +20,7 @@ from tilewright.cache import Cache, make_key
 from tilewright.compilation import callbacks, hooks
 from tilewright.compilation.origins import blame_extern_call
 from tilewright.compilation.settings import Settings
-from tilewright.compilation.variants import Assumption, Variant
+from tilewright.compilation.variants import WORKSPACE, Assumption, Variant
 from tilewright.env import env
 from tilewright.errors import KernelWarning
 from tilewright.log import logger
@@ -146,7 +146,7 @@ class Build:
         variant = Variant(arch)
         for broken in map(tuple, breaches):
             if (variant, broken) not in self._successors:
-                assumptions = self.lowering(variant).assumptions
+                assumptions = [*self.lowering(variant).assumptions, WORKSPACE]
                 wanted = variant.without(assumptions[index] for index in broken)
                 ready = (other for other in self._read_precompiled(arch) if other.waived >= wanted.waived)
                 self._successors[variant, broken] = next(ready, wanted)

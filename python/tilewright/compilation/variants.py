@@ -16,6 +16,10 @@ class Assumption(NamedTuple):
     symbols: Sequence[str]  #: Those in a "multiple".
 
 
+#: Of a call that cannot lend memory for a repacked operand. Its launcher lists it after the assumptions, as number -1.
+WORKSPACE = Assumption("no workspace", "holds", ())
+
+
 class Variant(NamedTuple):
     """One lowering of a program."""
 

@@ -1,7 +1,7 @@
 """What a call asks about array libraries. None of them is imported unless the caller has done so.
 
-The native call looks up `allocator`, `current_stream`, `describe`, `may_be_traced`, `record` and `write_listener`
-here, by name.
+The native call looks up `allocator`, `can_allocate`, `current_stream`, `describe`, `may_be_traced`, `record` and
+`write_listener` here, by name.
 """
 
 from tilewright.frameworks._arrays import (
@@ -9,6 +9,7 @@ from tilewright.frameworks._arrays import (
     Description,
     allocator,
     are_on_host,
+    can_allocate,
     current_stream,
     describe,
     numpy_dtype,
@@ -31,6 +32,7 @@ __all__ = [
     "Description",
     "allocator",
     "are_on_host",
+    "can_allocate",
     "current_stream",
     "describe",
     "handles",

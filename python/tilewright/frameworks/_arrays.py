@@ -123,6 +123,11 @@ def torch_dtype(name: str) -> Any:
     return getattr(torch, _STORED_AS.get(name, name))
 
 
+def can_allocate(like: object) -> bool:
+    """Does `allocator` know the library that `like` is from, wherever that array is?"""
+    return is_from("torch", "Tensor", like) or is_from("cupy", "ndarray", like) or is_from("numpy", "ndarray", like)
+
+
 def allocator(like: object, gpu: int | None, dtype: str) -> Callable[[Sizes, Sizes], Any]:
     """A function of shape and strides that makes uninitialised outputs in the library that `like` is from."""
     if gpu is not None and is_from("cupy", "ndarray", like):

@@ -1,0 +1,148 @@
+// TMA and cp.async need rows that start on a vector's boundary. An operand whose pitch rules that out is loaded an
+// element at a time, by every block that uses it. Copying it once costs far less.
+#include <algorithm>
+#include <bit>
+
+#include "ir/assumptions.h"
+#include "ir/effects.h"
+#include "ir/number.h"
+#include "ir/tile_ops.h"
+#include "layout/indices.h"
+#include "rewrite/rewrite.h"
+
+namespace tw {
+namespace {
+
+/// Fewer readers of each tile, or fewer bytes, do not pay for another pass over the tensor and another launch.
+constexpr int64_t kFewestReaders = 4, kFewestBytes = 1 << 16;
+
+bool has_unaligned_rows(const Buffer& tensor, const Facts& facts) {
+  if (tensor->rank() < 2 || tensor->type.bits() < 8 || !is_int(tensor->strides.back(), 1)) return false;
+  const int vector = std::max(kVectorBytes / tensor->type.bytes(), 1);
+  for (size_t d = 0; d + 1 < tensor->rank(); ++d) {
+    if (!is_int(tensor->shape[d], 1) && !facts.divides(vector, tensor->strides[d])) return true;
+  }
+  return false;
+}
+
+/// Do the kernel's blocks sweep most of the tensor by this copy, several of them taking each tile? `sweeps` holds the
+/// bounds of the grid and of the loops around it.
+bool is_swept_repeatedly(const Region& from, const Kernel& kernel, const Exprs& sweeps, const Facts& facts) {
+  const Buffer& tensor = from.buffer();
+  VarSet swept, used;
+  for (const Expr& bound : sweeps) swept.merge(vars_of(facts.expand(bound)));
+  for (size_t d = 0; d < tensor->rank(); ++d) {
+    const Expr start = facts.expand(from.start()[d]);
+    used.merge(vars_of(start));
+    if (!is_timeless(start)) return false;
+    if (const auto extent = as_int(tensor->shape[d])) {
+      const Range range = facts.range(start), box = facts.range(from.extents[d]);
+      if (!range.bounded() || range.max - range.min + box.min < *extent / 2) return false;
+    } else if (vars_of(start).empty() || !uses_any(tensor->shape[d], swept)) {
+      return false;
+    }
+  }
+  int64_t readers = 1;
+  for (size_t axis = 0; axis < kernel.grid.size(); ++axis) {
+    if (used.erase(kernel.block[axis]) == 0) readers *= std::min(facts.range(kernel.grid[axis]).max, kFewestReaders);
+  }
+  return readers >= kFewestReaders && facts.range(product(tensor->shape)).max >= kFewestBytes / tensor->type.bytes();
+}
+
+/// The tensors that some such copy takes to a product.
+BufferSet swept_operands(const Kernel& kernel, const Scope& top) {
+  BufferSet tiles, tensors;
+  walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) {
+    tiles.insert({storage_of(gemm.a.buffer()), storage_of(gemm.b.buffer())});
+  });
+  VarSet data;  // What is read from memory may pick any few tiles.
+  const auto visit = [&](const auto& self, const Stmt& s, const Scope& scope, Exprs sweeps) -> Stmt {
+    const auto is_data = [&](const Expr& e) { return !is_timeless(e) || uses_any(e, data); };
+    if (const Let* let = as<Let>(s); let != nullptr && is_data(let->value)) data.insert(let->var);
+    if (const For* loop = as<For>(s)) {
+      if (is_data(loop->start) || is_data(loop->stop)) return s;
+      sweeps.push_back(loop->stop);
+    }
+    const Copy* copy = as<Copy>(s);
+    if (copy != nullptr && copy->from.buffer()->space == Space::Global &&
+        tiles.contains(storage_of(copy->to.buffer())) &&
+        !is_data(linearize(copy->from.start(), copy->from.buffer()->shape)) &&
+        is_swept_repeatedly(copy->from, kernel, sweeps, scope.facts))
+      tensors.insert(copy->from.buffer());
+    return map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return self(self, body, inner, sweeps); });
+  };
+  if (!tiles.empty()) visit(visit, kernel.body, top, Exprs(kernel.grid.begin(), kernel.grid.end()));
+  return tensors;
+}
+
+/// Is the tensor only loaded from, under its own name?
+bool is_only_loaded(const Buffer& tensor, const Kernel& kernel, const Context& context) {
+  const Effects effects = effects_of(kernel.body);
+  const auto is_rival = [&](const Buffer& written) { return context.may_overlap(written, tensor); };
+  return !effects.opaque && !tensor->base && !kernel.placement(tensor).map &&
+         std::none_of(effects.writes.begin(), effects.writes.end(), is_rival) &&
+         !any_expr(kernel.body, [&](const Expr& e) {
+           const auto takes_address = [&](const Expr& arg) { return arg->op == Op::Address && arg->buffer == tensor; };
+           return (is_access(e) && e->buffer->base == tensor) ||
+                  std::any_of(e->args.begin(), e->args.end(), takes_address);
+         });
+}
+
+Kernel copying(const Buffer& from, const Buffer& to, const Kernel& user) {
+  constexpr int64_t kTileElements = 4096, kWidestTile = 1024;
+  Exprs rows = from->shape;
+  const Expr length = rows.back();
+  rows.pop_back();
+  const auto width = static_cast<int64_t>(
+      std::bit_ceil(static_cast<uint64_t>(std::min(as_int(length).value_or(kWidestTile / 2), kWidestTile))));
+  const int64_t height = kTileElements / width;
+  Kernel kernel{.name = "repack_" + from->name, .loc = user.loc};
+  kernel.block = {make_var("bx"), make_var("by"), make_var("bz")};
+  kernel.thread = make_var("tx");
+  const Expr across = ceil_div(length, Expr(width));
+  kernel.grid = {across * ceil_div(product(rows), Expr(height)), 1, 1};
+  const Expr i = make_var("i"), j = make_var("j");
+  Exprs at = delinearize(kernel.block[0] / across * height + i, rows);
+  at.push_back(kernel.block[0] % across * width + j);
+  kernel.body = make_stmt(user.loc, Parallel{{i, j}, {height, width}, store(user.loc, to, at, load(from, at))});
+  return kernel;
+}
+
+}  // namespace
+
+std::vector<Kernel> repack_operands(Kernel& kernel, const Context& context, std::vector<Buffer>& scratch) {
+  const Options& options = context.options;
+  if (std::find(options.waived.begin(), options.waived.end(), kNoWorkspace) != options.waived.end() ||
+      options.source_is_edited || !kernel.loops.empty() || !kernel.tensor_maps.empty() ||
+      contains_trait(kernel.body, Trait::AcrossBlocks))
+    return {};
+  const Scope top = context.scope(kernel);
+  std::vector<Kernel> copies;
+  for (const Buffer& tensor : swept_operands(kernel, top)) {
+    const auto is_tensor = [&](const Param& param) { return param.tensor == tensor && !param.is_pointer; };
+    if (std::none_of(context.function.params.begin(), context.function.params.end(), is_tensor) ||
+        !has_unaligned_rows(tensor, top.facts) || !is_only_loaded(tensor, kernel, context))
+      continue;
+    // Long rows start on cache lines.
+    constexpr int kLineBytes = 128;
+    Exprs padded = tensor->shape;
+    const bool is_short = top.facts.range(padded.back()).max < 8 * kLineBytes / tensor->type.bytes();
+    const int unit = (is_short ? kVectorBytes : kLineBytes) / tensor->type.bytes();
+    padded.back() = ceil_div(padded.back(), Expr(unit)) * unit;
+    const Buffer storage =
+        scratch.emplace_back(make_buffer(tensor->name + kRepacked, tensor->type, Space::Global, padded, tensor->loc));
+    const Buffer repacked =
+        make_view(storage->name, storage, tensor->type, tensor->shape, tensor->loc, storage->strides);
+    kernel.placements[storage] = kernel.placement(tensor);
+    kernel.body = rewrite_exprs(kernel.body, [&](const Expr& e) {
+      return is_access(e) && e->buffer == tensor ? redirect(e, repacked, e->args) : e;
+    });
+    copies.push_back(copying(tensor, repacked, kernel));
+    context.report.chose(
+        tensor->loc, "memory",
+        format("`{}` is first copied to a workspace, as its rows may not start on 16 bytes", tensor->name));
+  }
+  return copies;
+}
+
+}  // namespace tw
