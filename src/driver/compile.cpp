@@ -86,7 +86,6 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"lower-bulk-copies", lower_bulk_copies},
     {"test-pointers", test_pointers},
     {"lower-tiles", lower_tiles},
-    {"hoist-guards", hoist_guards},
     {"group-divisions", group_divisions},
     {"pair-halves", pair_halves},
     {"finish", finish},

@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "arith/speculation.h"
 #include "ir/effects.h"
 #include "lower/lower.h"
 #include "lower/simplify.h"
@@ -25,16 +26,32 @@ const If* as_guard(const Stmt& s) {
   return branch != nullptr && is_empty(branch->else_body) && is_timeless(branch->condition) ? branch : nullptr;
 }
 
+/// The loop under the one test, if there is such, that guards all of its body but for pure bindings.
+Stmt with_guard_outside(const Stmt& s, For loop) {
+  Stmts body = statements_of(loop.body);
+  VarSet varying = {loop.var};
+  Expr test;
+  for (Stmt& member : body) {
+    if (const Let* let = as<Let>(member); let != nullptr && let->value->purity == Purity::Pure) {
+      varying.insert(let->var);
+      continue;
+    }
+    const If* guard = as_guard(member);
+    if (guard == nullptr || (test && !equal(test, guard->condition))) return s;
+    test = guard->condition;
+    member = Stmt(guard->then_body);
+  }
+  if (!test || uses_any(test, varying) || !is_speculable(test) || loop.start->purity != Purity::Pure ||
+      loop.stop->purity != Purity::Pure)
+    return s;
+  loop.body = seq(std::move(body));
+  return when(s->loc, test, make_stmt(s->loc, loop));
+}
+
 /// Neighbours under the same test share it, and a loop's test goes outside it. Each short Parallel loop tests the
 /// thread index, and the device compiler moves no load across a branch that only some lanes take.
 Stmt with_guards_merged(const Stmt& s) {
-  if (const For* loop = as<For>(s)) {
-    const If* guard = as_guard(loop->body);
-    if (guard == nullptr || uses(guard->condition, loop->var) || loop->start->purity != Purity::Pure ||
-        loop->stop->purity != Purity::Pure)
-      return s;
-    return when(loop->body->loc, guard->condition, map_bodies(s, [&](const Stmt&) { return guard->then_body; }));
-  }
+  if (const For* loop = as<For>(s)) return with_guard_outside(s, *loop);
   if (!as<Seq>(s)) return s;
   const Stmts& members = as<Seq>(s)->stmts;
   Stmts merged;

@@ -37,9 +37,6 @@ void test_pointers(Kernel& kernel, const Context& context);
 /// guarded unless proved in bounds, and every index is a physical offset.
 void lower_tiles(Kernel& kernel, const Context& context);
 
-/// A loop that only some threads do anything in is run by those alone, so that its steps are free of branches.
-void hoist_guards(Kernel& kernel, const Context& context);
-
 /// Exact float32 divisions in a loop over registers are done four at a time.
 void group_divisions(Kernel& kernel, const Context& context);
 

@@ -292,6 +292,24 @@ bool only_moves(const Stmt& body) {
   return as<Store>(body) != nullptr && is_plain(is_plain, as<Store>(body)->value);
 }
 
+/// The scheduler may have copied a loop. If both copies take one trip, their declarations end up side by side.
+Stmt with_own_locals(const Stmt& body) {
+  std::map<Buffer, Buffer, ByAge> own;
+  const Stmt declared = rewrite_each<Alloc>(body, [&](const Stmt& s, const Alloc& alloc) {
+    const Buffer& local = alloc.buffer;
+    if (local->space != Space::Local || local->base) return s;
+    const Buffer fresh = make_buffer(local->name, local->type, local->space, local->shape, local->loc);
+    return make_stmt(s->loc, Alloc{own.try_emplace(local, fresh).first->second});
+  });
+  if (own.empty()) return body;
+  return rewrite_exprs(declared, [&](const Expr& e) {
+    if (!is_access(e) || !own.contains(storage_of(e->buffer))) return e;
+    const Buffer& seen = e->buffer;
+    if (!own.contains(seen)) own[seen] = make_view(seen->name, own.at(seen->base), seen->type, seen->shape, seen->loc);
+    return redirect(e, own.at(seen), e->args);
+  });
+}
+
 Stmt lower_by_dealing(SourceLoc loc, Parallel parallel, const Scope& scope, Lowering& lowering) {
   parallel.body = inline_index_lets(parallel.body);
   const FastAxis fast = find_fast_axis(parallel, scope.inside(make_stmt(loc, parallel)));
@@ -330,7 +348,9 @@ Stmt only_in(SourceLoc loc, const Team& team, const Scope& scope, Callback<Stmt(
   return when(loc, is_member, body(scope.given(is_member)));
 }
 
-Stmt lower_parallel(SourceLoc loc, const Parallel& loop, const Scope& scope, Lowering& lowering) {
+Stmt lower_parallel(SourceLoc loc, const Parallel& written, const Scope& scope, Lowering& lowering) {
+  Parallel loop = written;
+  loop.body = with_own_locals(loop.body);
   if (!loop.table) return lower_by_dealing(loc, loop, scope, lowering);
   return only_in(loc, loop.table->team, scope,
                  [&](const Scope& inner) { return lower_by_table(loc, loop, inner, lowering); });
