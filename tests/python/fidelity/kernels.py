@@ -71,6 +71,8 @@ def functions():
         yield table(f"math_{dtype}", dtype, [(dtype, call) for call in calls], inputs="unit", tolerance=4 * ulp)
     fast = [("float32", f"fast_{name}(a)") for name in "exp exp10 log log2 log10 sin cos tan rcp".split()]
     yield table("fast_math", "float32", fast, inputs="unit", tolerance=2.0**-19)
+    for dtype in ("float32", "float64"):
+        yield table(f"ldexp_{dtype}", dtype, [(dtype, f"ldexp(a, {dtype}(tid - 140))")], inputs="unit")
 
 
 def warps():
@@ -85,6 +87,8 @@ def warps():
 
 
 def barriers():
+    hints = 'begin_block(0, 1, 0); prefetch(&x[tid], 1); prefetch(&x[31 - tid], 2); record("seen", tid)'
+    yield Case("hints", "x: int32[32], out: int32[32]", f"{hints}; out[tid] = x[tid ^ 1]")
     yield Case(
         "barriers",
         "x: int32[384], out: int32[384]",
@@ -120,6 +124,14 @@ def atomics():
             body += ["eval atomic_store(&out[32 + tid], atomic_load(&x[tid], 1), 2)"]
         params = f"x: {dtype}[32], out: {dtype}[64], out_old: {dtype}[32]"
         yield Case(f"atomics_{dtype}", params, "\n".join(body), inputs="small")
+    for dtype in ("int16", "int32", "uint64"):
+        body = f"""shared s: {dtype}[32] offset 0; s[tid] = x[31 - tid]; out[tid] = x[tid]; out[32 + tid] = x[tid]
+        eval atomic_and(&out[tid], x[tid ^ 1], 0); eval atomic_xor(&out[64 + tid % 4], x[tid], 0)
+        out_old[tid] = atomic_swap(&s[tid], x[tid ^ 2], 0); eval atomic_swap(&out[96 + tid], x[tid], 2)
+        out_old[32 + tid] = atomic_swap_if(&out[32 + tid], tid, x[tid // 2 * 2], 3)
+        eval atomic_swap_if(&s[tid], 9, x[2], 0); out_old[64 + tid] = s[tid]"""
+        params = f"x: {dtype}[32], out: {dtype}[128], out_old: {dtype}[96]"
+        yield Case(f"atomic_swaps_{dtype}", params, body, inputs="small")
     for dtype, lanes in (("float16", 2), ("bfloat16", 2), ("float32", 4)):
         body = f"eval atomic_add(&out[tid % 2 * {lanes}], x[tid * {lanes}]x{lanes}, 0)"
         yield Case(f"atomics_{dtype}x{lanes}", f"x: {dtype}[128], out: {dtype}[8]", body, inputs="small")
