@@ -192,8 +192,14 @@ bool may_be_traced(nb::handle object) { return class_of(object).may_be_traced; }
 void note_write(nb::handle tensor) {
   PyObject* listener = class_of(tensor).note_writes;
   if (listener == nullptr) return;
-  const nb::object tensors = nb::steal(PyTuple_Pack(1, tensor.ptr()));
-  if (!nb::steal(PyObject_CallFunctionObjArgs(listener, tensors.ptr(), nullptr)).is_valid()) throw nb::python_error();
+  const nb::object tensors = nb::steal(PyTuple_New(1));
+  if (!tensors.is_valid()) throw nb::python_error();
+  PyTuple_SetItem(tensors.ptr(), 0, tensor.inc_ref().ptr());
+  // Every launch that writes an input comes here, so a native listener is called without the interpreter.
+  const bool is_native = PyCFunction_Check(listener) && PyCFunction_GetFlags(listener) == METH_O;
+  PyObject* result = is_native ? PyCFunction_GetFunction(listener)(PyCFunction_GetSelf(listener), tensors.ptr())
+                               : PyObject_CallFunctionObjArgs(listener, tensors.ptr(), nullptr);
+  if (!nb::steal(result).is_valid()) throw nb::python_error();
 }
 
 void* current_stream(nb::handle tensor, int device) {
