@@ -156,10 +156,12 @@ class Launcher {
       if (arguments[input].kind != Argument::Kind::Tensor) continue;
       Tensor& tensor = arguments[input].tensor;
       if (tensor.device.kind != Device::Kind::Cpu) refuse_device(input, "cpu, in pinned memory", tensor.device);
-      if (tensor.data != nullptr && (tensor.data = mapped_address(tensor.data, gpu.index)) == nullptr)
+      tensor.device = gpu;
+      if (tensor.data == nullptr) continue;
+      tensor.data = mapped_address(tensor.data, gpu.index);
+      if (tensor.data == nullptr)
         throw CallError(
             format("kernel {} input {} is host-mapped, but its memory is not pinned", name_, inputs_[input]));
-      tensor.device = gpu;
     }
   }
 
