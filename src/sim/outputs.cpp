@@ -64,7 +64,7 @@ void check_outputs(const Function& function, const Arguments& arguments, const O
     if (memory.is_written(data, bytes, true)) continue;
     const Gaps gaps(param.tensor, arguments, options, memory);
     if (gaps.count == 0) continue;
-    const SimulationError error(
+    SimulationError error(
         gaps.count == gaps.total ? "unwritten" : "partial", loc,
         format("`{}` leaves {} of the {} elements of its output unwritten, from `{}[{}]` to `{}[{}]`", function.name,
                gaps.count, gaps.total, param.name(), tw::join(gaps.first), param.name(), tw::join(gaps.last)),
