@@ -9,6 +9,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")  # Builds in two thirds of the time. Hot code asks for more, below.
+
 option(TILEWRIGHT_TESTS "Build the C++ tests" OFF)
 
 find_program(CCACHE ccache)
@@ -57,8 +59,10 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE tilewright_core)
-# Every launch runs this code, which nanobind would optimise for size.
+# Every launch runs this code, some of which nanobind would optimise for size.
+file(GLOB simulator_sources src/sim/*.cpp)
 set_source_files_properties(
+  ${simulator_sources}
   python/bindings/runtime_arguments.cpp python/bindings/runtime_launcher.cpp
   src/runtime/bind.cpp src/runtime/gpu.cpp src/runtime/plan.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # Export the entry point alone, so that nothing of ours can stand in for another library's symbol.

@@ -43,6 +43,7 @@ constexpr auto kRewriting = std::to_array<Pass>({
     {"expand-tile-ops", expand_tile_ops},
     {"zero-unset-registers", zero_unset_registers},
     {"forward-indices", forward_indices},
+    {"unflatten-grid", unflatten_grid},
     {"split-masks", split_masks},
     {"fold-clears", fold_clears},  // after the masks, which often leave a plain fill
     {"orient-operands", orient_operands},

@@ -20,8 +20,6 @@ int map_data_type(Type type);
 /// The CUtensorMapSwizzle.
 inline int map_swizzle(int bytes) { return bytes == 128 ? 3 : bytes / 32; }
 
-inline constexpr std::array<int64_t, 3> kMaxGrid = {INT32_MAX, 65535, 65535};
-
 /// Larger clusters have to be asked for.
 inline constexpr int kPortableClusterSize = 8;
 

@@ -4,6 +4,7 @@
 
 #include "runtime/driver.h"
 #include "runtime/executable.h"
+#include "target/grid.h"
 
 namespace tw::runtime {
 namespace {

@@ -90,7 +90,7 @@ struct Prefetch {
   enum class Into : uint8_t {
     Shared,     ///< Of scales, a bias and the like, beside a gemm: a tile TENSOR_ahead, which a channel must carry.
     Registers,  ///< Of a few elements after a wgmma; or of a shared tile that is its first operand in every trip.
-    L2,         ///< Of what a gemm's epilogue reads, or the next trip of a loop with none.
+    L2,         ///< Of what the next trip of a loop with no gemm reads.
   };
 
   std::string tensor;

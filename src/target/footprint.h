@@ -17,7 +17,7 @@ enum class Headroom : uint8_t {
 inline bool fits(int live, Headroom headroom, int registers) { return live + static_cast<int>(headroom) <= registers; }
 
 /// A producer is comfortable in so many: one thread that issues TMA, and a warpgroup that keeps rows' addresses.
-inline constexpr int kTmaRegisters = 40, kGatherRegisters = 56;
+inline constexpr int kTmaRegisters = 40, kGatherRegisters = 72;
 
 struct RegisterSplit {
   int consumer = 0;

@@ -219,3 +219,68 @@ def test_threads_that_are_seen_keep_their_number(epilogue):
     a, b, out = integers(100, 32), integers(32, 128), np.zeros(2048, np.float32)
     np.testing.assert_array_equal(HOPPER.compile(program, out_idx=-1)(a, b, out.copy(), out), product(a, b))
     assert out.sum() == 128
+
+
+def flat_matmul(place, rows, batches=1):
+    """`place(index, tiles down, tiles across)` gives a block's batch, row and column. Each block adds its tile."""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((batches, rows, K), T.float16),
+        B: T.Tensor((K, N), T.float16),
+        C: T.Tensor((batches, rows, N), T.float32),
+    ):
+        with T.Kernel(T.ceildiv(rows, 32) * T.ceildiv(N, 64) * batches, threads=128) as index:
+            batch, row, column = place(index, T.ceildiv(rows, 32), T.ceildiv(N, 64))
+            a = T.alloc_shared((32, 16), T.float16)
+            b = T.alloc_shared((16, 64), T.float16)
+            total = T.alloc_fragment((32, 64), T.float32)
+            T.clear(total)
+            for k in T.Pipelined(K // 16, num_stages=2):
+                T.copy(A[batch, row * 32, k * 16], a)
+                T.copy(B[k * 16, column * 64], b)
+                T.gemm(a, b, total)
+            T.atomic_add(C[batch, row * 32, column * 64], total)
+
+    return main
+
+
+def in_groups(index, down, across, by_whole_index=False):
+    first = index // (4 * across) * 4
+    rows, within = T.min(down - first, 4), index % (4 * across)
+    return 0, first + (index if by_whole_index else within) % rows, within // rows
+
+
+FLAT_ORDERS = {
+    "rows": lambda index, down, across: (0, index // across, index % across),
+    "columns": lambda index, down, across: (0, index % down, index // down),
+    "difference": lambda index, down, across: (0, index // across, index - index // across * across),
+    "groups": in_groups,
+    "groups by the whole index": lambda *sizes: in_groups(*sizes, by_whole_index=True),
+}
+
+
+def run_flat(place, rows, batches=1, **options):
+    a, b = integers(batches * M, K).reshape(batches, M, K), integers(K, N)
+    c = np.zeros((batches, M, N), np.float32)
+    HOPPER.compile(flat_matmul(place, rows, batches), **options)(a, b, c)
+    return c, product(a.reshape(-1, K), b).reshape(c.shape)
+
+
+@pytest.mark.parametrize("rows", [M, T.dynamic("rows")], ids=["static", "dynamic"])
+@pytest.mark.parametrize("order", FLAT_ORDERS)
+def test_a_flat_grid_is_retiled(order, rows):
+    np.testing.assert_array_equal(*run_flat(FLAT_ORDERS[order], rows, schedule="tiling rows=64 columns=128"))
+
+
+def test_a_flat_grid_may_count_through_batches_too():
+    def place(index, down, across):
+        return index // (down * across), index // across % down, index % across
+
+    np.testing.assert_array_equal(*run_flat(place, M, 3, schedule="tiling rows=64 columns=128"))
+
+
+def test_a_flat_grid_that_repeats_tiles_still_does():
+    found, once = run_flat(lambda index, down, across: (0, index // across // 2, index % across), M)
+    np.testing.assert_array_equal(found[:, :160], 2 * once[:, :160])
+    assert not found[:, 160:].any()

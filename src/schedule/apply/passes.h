@@ -12,6 +12,9 @@ namespace tw {
 /// Afterwards a gather beside a gemm reads its indices from global memory, and not from a tile that only copies them.
 void forward_indices(Kernel& kernel, const Context& context);
 
+/// Afterwards a kernel of gemms has an axis of the grid for each coordinate that it took from one flat index.
+void unflatten_grid(Kernel& kernel, const Context& context);
+
 /// Afterwards the main tile has the schedule's rows and columns, and the block its threads. Every index
 /// that the program computes keeps its value.
 void retile(Kernel& kernel, const Context& context, const Schedule& schedule);

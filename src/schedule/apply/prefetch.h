@@ -30,8 +30,7 @@ std::vector<Prefetched> prefetch_registers(Kernel& kernel, const Context& contex
 /// copied to a fragment before the loop.
 std::vector<Prefetched> prefetch_operands(Kernel& kernel, const Context& context, TensorFilter wanted);
 
-/// Hints for the rows that follow a block's last gemm loop, ahead of that loop; and in each trip of a loop with no
-/// gemm, for those of the next. A `copy` is the tensor itself.
+/// Hints, in each trip of a loop with no gemm, for the rows that the next trip reads.
 std::vector<Prefetched> prefetch_lines(Kernel& kernel, const Context& context, TensorFilter wanted);
 
 }  // namespace tw

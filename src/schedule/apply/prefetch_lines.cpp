@@ -31,15 +31,12 @@ class LinePrefetcher {
 
   Stmt visit(const Stmt& body, Scope scope) {
     const Stmts members = statements_of(body);
-    const auto last_gemm = std::find_if(members.rbegin(), members.rend(), has_gemm);
     Stmts result;
     for (auto at = members.begin(); at != members.end(); scope.pass(*at++)) {
       if (as<Parallel>(*at) != nullptr) {
         result.push_back(*at);
         continue;
       }
-      const bool is_main_loop = last_gemm != members.rend() && at + 1 == last_gemm.base() && as<For>(*at) != nullptr;
-      if (is_main_loop) result.push_back(hints_for(seq({at + 1, members.end()}), scope, {}));
       const Stmt inside =
           map_bodies(*at, scope, [&](const Stmt& inner, const Scope& within) { return visit(inner, within); });
       result.push_back(as<For>(inside) != nullptr && !has_gemm(inside) ? with_next_trips(inside, scope) : inside);
@@ -56,7 +53,7 @@ class LinePrefetcher {
     return make_stmt(s->loc, std::move(loop));
   }
 
-  /// For the rows that `code` will read, as far as they are known at its start. Each must move with `trip`, if given.
+  /// For the rows that `code` will read, as far as they are known at its start. Each must move with `trip`.
   Stmt hints_for(const Stmt& code, const Scope& scope, const Expr& trip) {
     VarSet unknown = bound_in(code);
     unknown.insert(kernel_.thread);
@@ -69,7 +66,7 @@ class LinePrefetcher {
         walk(own, [&](const Expr& e) {
           if (e->op != Op::Load || e->buffer->space != Space::Global || e->buffer->base || !wanted_(e->buffer)) return;
           const Expr element = map_args(e, [&](const Expr& index) { return inner.facts.expand(index); });
-          if (uses_any(element, unknown) || (trip && !uses(element, trip))) return;
+          if (uses_any(element, unknown) || !uses(element, trip)) return;
           const auto [hint, first] = hint_for(reader, element, inner.facts);
           if (!hint ||
               std::any_of(hinted.begin(), hinted.end(), [&, &first = first](const Expr& x) { return equal(x, first); }))

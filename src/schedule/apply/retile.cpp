@@ -72,22 +72,6 @@ std::vector<Tie> ties_of(const Stmt& s) {
   return ties;
 }
 
-/// `body` without the bindings, outside its Parallel loops, that are mere functions of `index`.
-Stmt inline_functions_of(const Expr& index, const Stmt& body) {
-  Bindings values;
-  const auto visit = [&](const auto& self, const Stmt& s) -> Stmt {
-    if (as<Parallel>(s) != nullptr) return substitute(s, values);
-    const Stmt inlined = map_own_exprs(s, [&](const Expr& e) { return substitute(e, values); });
-    if (const Expr fact = as_call(inlined, Op::Assume); fact && uses(fact, index)) return nothing();
-    const Let* let = as<Let>(inlined);
-    if (let == nullptr || !is_timeless(let->value) || !uses(let->value, index))
-      return map_bodies(inlined, [&](const Stmt& inner) { return self(self, inner); });
-    values[let->var] = let->value;
-    return nothing();
-  };
-  return visit(visit, body);
-}
-
 /// The dimension of each buffer that is tied to `seed`, through any number of statements.
 using Dimensions = std::map<Buffer, size_t, ByAge>;
 
@@ -307,6 +291,21 @@ class Retiler {
 };
 
 }  // namespace
+
+Stmt inline_functions_of(const Expr& index, const Stmt& body) {
+  Bindings values;
+  const auto visit = [&](const auto& self, const Stmt& s) -> Stmt {
+    if (as<Parallel>(s) != nullptr) return substitute(s, values);
+    const Stmt inlined = map_own_exprs(s, [&](const Expr& e) { return substitute(e, values); });
+    if (const Expr fact = as_call(inlined, Op::Assume); fact && uses(fact, index)) return nothing();
+    const Let* let = as<Let>(inlined);
+    if (let == nullptr || !is_timeless(let->value) || !uses(let->value, index))
+      return map_bodies(inlined, [&](const Stmt& inner) { return self(self, inner); });
+    values[let->var] = let->value;
+    return nothing();
+  };
+  return visit(visit, body);
+}
 
 std::vector<Gemm> gemms_in(const Stmt& body) {
   std::vector<Gemm> gemms;

@@ -23,4 +23,7 @@ Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t
 
 std::vector<Gemm> gemms_in(const Stmt& body);
 
+/// `body` without the bindings, outside its Parallel loops, that are mere functions of `index`.
+Stmt inline_functions_of(const Expr& index, const Stmt& body);
+
 }  // namespace tw

@@ -81,14 +81,10 @@ class Proposer {
       add_prefetches(held, Prefetch::Into::Registers, subject.names, schedule_);
   }
 
-  /// Nothing else of a block's is on its way while its epilogue waits for a read, or while its threads reduce.
+  /// Nothing else of a block's is on its way while its threads reduce.
   void hint_at_exposed_reads() {
     Kernel kernel = subject_->kernel;
     BufferSet exposed;
-    if (schedule_.has_producer() && has_gemm(kernel.body)) {
-      const Stmts members = statements_of(kernel.body);
-      exposed = effects_of(seq({std::find_if(members.rbegin(), members.rend(), has_gemm).base(), members.end()})).reads;
-    }
     BufferSet scheduled;
     for (const Prefetch& made : schedule_.prefetches) scheduled.insert(subject_->names.buffer(made.tensor));
     walk_each<For>(kernel.body, [&](const Stmt& s, const For&) {

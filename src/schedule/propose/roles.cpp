@@ -197,7 +197,10 @@ class ProducerPlanner {
       slot_bytes += shared_bytes(tile, kernel_);
       trips = std::max(trips, context_.scope(kernel_).facts.range(loop.stop - loop.start).max);
     }
-    const int64_t enough = std::clamp(kEnoughBytes / slot_bytes, kEnoughSlots, kMostUsefulSlots);
+    // In a single wave most tiles come from DRAM, at an uneven pace. Only a long loop repays filling more slots first.
+    const bool is_one_wave = typical_blocks(kernel_) <= context_.target.machine().sms;
+    const int64_t enough = std::clamp(std::max(kEnoughBytes / slot_bytes, is_one_wave ? trips / kMostUsefulSlots : 0),
+                                      kEnoughSlots, kMostUsefulSlots);
     return persistent ? enough : std::min(enough, trips);
   }
 
