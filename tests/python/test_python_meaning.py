@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import types
 
 import numpy as np
@@ -337,8 +338,7 @@ def indices_that_are_negative_by_their_form(A, Out):
 
 
 @pytest.mark.parametrize("function", BODIES, ids=lambda function: function.__name__)
-@pytest.mark.parametrize("target", ["c", "cuda"])
-def test_as_in_python(function, target):
+def test_as_in_python(function, device):
     traced = T.macro(function)
 
     @T.prim_func
@@ -346,11 +346,11 @@ def test_as_in_python(function, target):
         with T.Kernel(1, threads=1):
             traced(A, Out)
 
-    kernel = tilewright.compile(main, target=target)
-    for values in INPUTS:
+    kernels = device.compile(main), tilewright.compile(main, target="c")
+    for kernel, values in itertools.product(kernels, INPUTS):
         expected, got = [list(values), [0] * 8], np.array([values, [0] * 8], np.int32)
         function(*expected)
-        (kernel if target == "c" else kernel.simulate)(*got)
+        kernel(*got)
         assert got.tolist() == [[int(value) for value in row] for row in expected]
 
 

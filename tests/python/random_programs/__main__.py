@@ -100,8 +100,8 @@ def main():
             if verdict.kind in ("refused", "known"):
                 tally[f"{verdict.kind} by {target}"] += 1
                 excused[verdict.signature] += 1
-            if verdict.kind == "known":
-                print(f"{name} on {target}: known: {verdict.details}", flush=True)
+            if target == upstream.TARGET and not verdict.is_failure:  # It is slow, so each answer counts.
+                print(f"{name} on {target}: {verdict.signature}", flush=True)
             if verdict.is_failure:
                 print(f"{name} on {target}: {verdict.kind}: {verdict.details.partition(chr(10))[0]}", flush=True)
                 signature = f"{target}: " * (target == upstream.TARGET) + verdict.signature

@@ -16,6 +16,11 @@ TARGET = "upstream"
 FOLDER = "RANDOM_PROGRAMS_UPSTREAM"  # The variable that tells each process where TileLang is installed.
 VERSION = "0.1.15"
 SECONDS_TO_COMPILE, SECONDS_TO_RUN = 20, 5
+#: NVRTC spends seconds on TileLang's headers, unless a kernel starts with just the same ones as an earlier kernel.
+HEADERS = (
+    "instruction/mma instruction/wgmma intrin barrier copy copy_sm90 atomic reduce scan ldsm threadblock_swizzle debug"
+)
+PREAMBLE = "".join(f"#include <tl_templates/cuda/{name}.h>\n" for name in HEADERS.split()) + "#pragma nv_hdrstop\n"
 PLAIN = (
     "tl.disable_warp_specialized",
     "tl.disable_tma_lower",
@@ -34,11 +39,15 @@ class RefusedError(Exception):
 def load():
     sys.path.insert(0, os.environ[FOLDER])
     os.environ.setdefault("TILELANG_EXECUTION_BACKEND", "nvrtc")  # Several times as quick as the default's nvcc.
+    from cuda.bindings import nvrtc
+
     import tilelang
 
     if "tilewright" in sys.modules or tilelang.__version__ != VERSION:
         raise ImportError(f"{os.environ[FOLDER]} does not hold TileLang {VERSION}")
     logging.disable()
+    nvrtc.nvrtcSetPCHHeapSize(2**29)  # The default is too small for all of the headers.
+    tilelang.register_cuda_postproc(lambda code, target: PREAMBLE + code)
     return tilelang
 
 
