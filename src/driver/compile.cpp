@@ -87,6 +87,7 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"lower-bulk-copies", lower_bulk_copies},
     {"test-pointers", test_pointers},
     {"lower-tiles", lower_tiles},
+    {"hoist-gather-indices", hoist_gather_indices},
     {"group-divisions", group_divisions},
     {"pair-halves", pair_halves},
     {"finish", finish},

@@ -326,3 +326,39 @@ def test_a_loop_that_reduces_asks_for_its_next_row(device):
     x, kernel = integers(5, 1000).astype(np.float32), device.kernel(main, out_idx=-1)
     assert "prefetch X into=l2" in kernel.schedule and "prefetch.global.L2" in kernel.get_kernel_source()
     np.testing.assert_array_equal(device.run(kernel, x), x.sum(1))
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+def test_rows_are_gathered_and_scattered_by_a_table(device, allocate, accumulates):
+    M, N, K = T.dynamic("M"), 200, 256
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((M, K), F16), B: T.Tensor((K, N), F16), Rows: T.Tensor((M,), T.int32), C: T.Tensor((M, N), F16)
+    ):
+        with T.Kernel(T.ceildiv(N, 128), T.ceildiv(M, 128), threads=256) as (bx, by):
+            a, b = T.alloc_shared((128, 64), F16), T.alloc_shared((64, 128), F16)
+            total, rows = T.alloc_fragment((128, 128), F32), allocate((128,), T.int32)
+            for i in T.Parallel(128):
+                rows[i] = T.if_then_else(by * 128 + i < M, Rows[by * 128 + i], -1)
+            T.clear(total)
+            for k in T.Pipelined(K // 64, num_stages=3):
+                for i, j in T.Parallel(128, 64):
+                    a[i, j] = T.if_then_else(rows[i] >= 0, A[rows[i] // 2, k * 64 + j], 0)
+                T.copy(B[k * 64, bx * 128], b)
+                T.gemm(a, b, total)
+            for i, j in T.Parallel(128, 128):
+                row = rows[i]
+                if row >= 0 and bx * 128 + j < N - 3:
+                    C[row, bx * 128 + j] = total[i, j] + (C[row, bx * 128 + j] if accumulates else 0)
+
+    a, b, c = integers(300, K), integers(K, N), np.ones((300, N), np.float16)
+    rows = np.random.default_rng(0).permutation(300).astype(np.int32) - 20
+    expected, kept = c.copy(), rows[rows >= 0]
+    expected[kept, :-3] = product(a[kept // 2], b)[:, :-3] + accumulates
+    kernel = device.kernel(main)
+    device.run(kernel, a, b, rows, c)
+    np.testing.assert_array_equal(c, expected)
+    assert "epilogue C path=shared" in kernel.schedule
+    assert ("gathered[" in kernel.get_kernel_source()) == ("role producer" in kernel.schedule)

@@ -1,6 +1,7 @@
 #include "schedule/analysis/outputs.h"
 
 #include <algorithm>
+#include <span>
 
 #include "ir/buffer_uses.h"
 #include "ir/tile_ops.h"
@@ -65,6 +66,55 @@ std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
   return Output{s, in_order, scope, *tile, row_axis, std::move(prelude), value, adds};
 }
 
+/// A loop that stores whole rows where, or if, a table says. Any thread must be able to work out where.
+std::optional<Output> match_scatter(const Stmt& s, const Scope& scope, const Context& context) {
+  Parallel loop = *as<Parallel>(s);
+  if (loop.vars.size() != 2 || !loop.table) return std::nullopt;
+  Bindings names;
+  Stmts prelude;
+  Expr guard = lt(0, 1);
+  Stmt last = loop.body;
+  for (bool is_guarded = true; is_guarded;) {
+    const Stmts members = statements_of(last);
+    if (members.empty()) return std::nullopt;
+    for (const Stmt& member : std::span(members).first(members.size() - 1)) {
+      const Let* let = as<Let>(member);
+      if (let == nullptr || let->value->purity != Purity::Pure) return std::nullopt;
+      names[let->var] = substitute(let->value, names);
+      prelude.push_back(member);
+    }
+    last = members.back();
+    const If* branch = as<If>(last);
+    is_guarded = branch != nullptr && statements_of(branch->else_body).empty();
+    if (is_guarded) guard = guard && substitute(branch->condition, names), last = branch->then_body;
+  }
+  const Store* write = as<Store>(last);
+  if (write == nullptr || write->target->op != Op::Address || write->target->args.size() < 2) return std::nullopt;
+  const Expr target = substitute(write->target, names);
+  const Output::Scatter scatter{guard, {target->args.begin(), target->args.end() - 1}};
+  const auto is_private = [&](const Expr& e) {
+    if (!is_access(e)) return e == scope.thread || e->purity != Purity::Pure;
+    return e->buffer->space == Space::Global ? context.may_overlap(e->buffer, target->buffer)
+                                             : e->buffer->space != Space::Shared;
+  };
+  bool by_table = !is_timeless(guard);
+  for (const Expr& index : scatter.leading) {
+    if (any_node(index, is_private) || uses(index, loop.vars[1])) return std::nullopt;
+    by_table |= !is_timeless(index);
+  }
+  if (!by_table || any_node(guard, is_private) || uses(target->args.back(), loop.vars[0])) return std::nullopt;
+
+  // The same loop over plain rows tells the columns.
+  Exprs place(target->args.size(), 0);
+  place.end()[-2] = loop.vars[0], place.back() = target->args.back();
+  loop.body = seq({seq(std::move(prelude)), store(last->loc, target->buffer, std::move(place), write->value)});
+  std::optional<Output> output = match_output(make_stmt(s->loc, std::move(loop)), scope);
+  if (!output || !cut_into_boxes(*output)) return std::nullopt;
+  output->loop = s;
+  output->scatter = scatter;
+  return output;
+}
+
 /// Do the loops' iterations store to different elements? Each loop needs an axis of its own to step along.
 bool is_new_each_time(const Region& tile, const Stmts& loops, const Facts& facts) {
   return std::all_of(loops.begin(), loops.end(), [&](const Stmt& s) {
@@ -104,7 +154,8 @@ class OutputFinder {
   Stmt visit(const Stmt& s, const Scope& scope, Stmts loops, const Stmt& other_arm) {
     if (as<Parallel>(s) != nullptr) {
       std::optional<Output> output = match_output(s, scope);
-      if (!output || varies_by_thread(output->tile)) return s;
+      if (!output) output = match_scatter(s, scope, context_);
+      if (!output || varies_by_thread(*output)) return s;
       output->in_loop = !loops.empty();
       output->has_twin = mentions(other_arm, storage_of(output->tensor()));
       output->is_alone = is_alone(*output, loops, other_arm);
@@ -122,9 +173,18 @@ class OutputFinder {
   }
 
  private:
-  bool varies_by_thread(const Region& tile) {
+  bool varies_by_thread(const Output& output) {
     if (!on_thread_) on_thread_.emplace(kernel_.body, VarSet{kernel_.thread}, BufferSet{});
-    return on_thread_->reaches(tile.origin);
+    const Exprs& own = output.parallel().vars;
+    const auto varies = [&](const Expr& e) {
+      return any_node(e, [&](const Expr& var) {
+        return var->op == Op::Var && std::count(own.begin(), own.end(), var) == 0 && on_thread_->reaches(var);
+      });
+    };
+    const std::optional<Output::Scatter>& scatter = output.scatter;
+    return on_thread_->reaches(output.tile.origin) ||
+           (scatter &&
+            (varies(scatter->guard) || std::any_of(scatter->leading.begin(), scatter->leading.end(), varies)));
   }
 
   /// Nothing orders a bulk store with another access to its destination. But additions need no order, an iteration has
@@ -134,6 +194,7 @@ class OutputFinder {
     int rivals = 0;
     for (const auto& [buffer, count] : mentions_) rivals += context_.may_overlap(buffer, tensor) ? count : 0;
     if (output.adds) return rivals == additions_[tensor];
+    if (output.scatter) return rivals == 1 && loops.empty();
     const Expr target = target_of(statements_of(output.parallel().body).back());
     walk_exprs(output.loop, [&](const Expr& e) {
       const bool is_own = e->op == Op::Load && e->buffer == tensor && equal(e->args, target->args);
@@ -317,6 +378,7 @@ std::string why_no_tma_epilogue(const Output& output, const Kernel& kernel, cons
                                 const KernelFacts& facts) {
   if (!context.target.has(Feature::Tma)) return format("{} has no TMA", context.target.arch());
   if (!context.options.tma) return "an option forbids it";
+  if (output.scatter) return "a table says where its rows go";
   if (facts.communicates) return "blocks may wait for one another";
   if (facts.own_bulk_copies) return "the kernel counts its own groups of TMA stores";
   if (!output.is_alone) return "the kernel may touch the same elements again";

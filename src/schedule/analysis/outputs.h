@@ -20,6 +20,13 @@ struct Output {
   bool has_twin = false;  ///< It is one arm of a branch whose other arm stores to the same tensor.
   bool is_alone = false;  ///< Nothing else in the block needs to be ordered with its stores.
 
+  /// Where tables say which rows are stored, and at which leading indices. `tile` then holds only the columns.
+  struct Scatter {
+    Expr guard;
+    Exprs leading;
+  };
+  std::optional<Scatter> scatter;
+
   const Parallel& parallel() const { return *as<Parallel>(in_order); }
   const Buffer& tensor() const { return tile.buffer(); }
 };

@@ -61,7 +61,8 @@ class Stager {
     const Parallel& loop = output.parallel();
     const SourceLoc loc = output.loop->loc;
     const Exprs place = {warp_in_team(output), buffer, loop.vars[0] % WarpBoxes::kRows, loop.vars[1] % cut.width};
-    const Stmt body = seq({seq(output.prelude), store(loc, staging, place, output.value)});
+    Stmt body = seq({seq(output.prelude), store(loc, staging, place, output.value)});
+    if (output.scatter) body = when(loc, output.scatter->guard, body);
     return with_fresh_vars(make_stmt(loc, Parallel{loop.vars, loop.extents, body, cut.boxes[box].table}));
   }
 
@@ -85,8 +86,14 @@ class Stager {
     Stmts members;
     for (size_t n = 0; n < cut.boxes.size(); ++n) {
       const Exprs within = {make_var("i"), make_var("j")};
-      const Stmt move = store(loc, output.tensor(), element_at(cut.destination(n, output), within),
-                              load(staging, {cut.warp, 0, within[0], within[1]}));
+      Exprs place = element_at(cut.destination(n, output), within);
+      if (output.scatter) std::copy(output.scatter->leading.begin(), output.scatter->leading.end(), place.begin());
+      Stmt move = store(loc, output.tensor(), place, load(staging, {cut.warp, 0, within[0], within[1]}));
+      if (output.scatter) {
+        const Exprs& vars = output.parallel().vars;
+        move = substitute(when(loc, output.scatter->guard, move), {{vars[0], cut.boxes[n].first_row + within[0]},
+                                                                   {vars[1], cut.boxes[n].first_column + within[1]}});
+      }
       const Parallel send{{cut.warp, within[0], within[1]}, {cut.warps, WarpBoxes::kRows, cut.width}, move, table};
       if (n > 0 || output.in_loop || persistent_) members.push_back(sync_warp(loc));
       members.insert(members.end(),

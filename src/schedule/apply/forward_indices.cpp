@@ -53,7 +53,7 @@ std::optional<IndexTile> as_index_tile(const Stmt& s, const Kernel& kernel, cons
   return IndexTile{tile, loop->vars[0], value};
 }
 
-/// `s`, in whose pipelined loops the gathers read no tile of `tables`.
+/// `s`, whose gathers in loops of gemms read no tile of `tables`, and whose scatters no fragment of them.
 Stmt forwarded(const Stmt& s, const std::vector<IndexTile>& tables) {
   const auto forward = [&](const Expr& e) {
     for (const IndexTile& table : tables) {
@@ -66,8 +66,20 @@ Stmt forwarded(const Stmt& s, const std::vector<IndexTile>& tables) {
     const BufferSet written = outer_writes(one);
     return written.size() == 1 && (*written.begin())->space == Space::Shared ? rewrite_exprs(one, forward) : one;
   };
-  return rewrite_each<For>(
-      s, [&](const Stmt& loop, const For&) { return has_gemm(loop) ? rewrite_each<Parallel>(loop, in_gather) : loop; });
+  // The lanes that store a row are not those that hold it in a fragment.
+  const auto in_scatter = [&](const Stmt& one, const Parallel& loop) {
+    const BufferSet written = outer_writes(one);
+    const bool stores_rows = loop.vars.size() == 2 && written.size() == 1 &&
+                             (*written.begin())->space == Space::Global &&
+                             !any_expr(one, [](const Expr& e) { return is_atomic(e->op); });
+    const auto forward_fragment = [&](const Expr& e) {
+      return is_access(e) && e->buffer->space == Space::Fragment ? forward(e) : e;
+    };
+    return stores_rows ? rewrite_exprs(one, forward_fragment) : one;
+  };
+  return rewrite_each<For>(rewrite_each<Parallel>(s, in_scatter), [&](const Stmt& loop, const For&) {
+    return has_gemm(loop) ? rewrite_each<Parallel>(loop, in_gather) : loop;
+  });
 }
 
 }  // namespace

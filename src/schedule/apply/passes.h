@@ -9,7 +9,8 @@ namespace tw {
 
 // Before layouts are inferred. Those with a schedule throw ScheduleError.
 
-/// Afterwards a gather beside a gemm reads its indices from global memory, and not from a tile that only copies them.
+/// Afterwards a gather or scatter beside a gemm reads its indices from global memory, and not from a tile that only
+/// copies them.
 void forward_indices(Kernel& kernel, const Context& context);
 
 /// Afterwards a kernel of gemms has an axis of the grid for each coordinate that it took from one flat index.
@@ -65,5 +66,10 @@ void lower_channels(Kernel& kernel, const Context& context, const Schedule& sche
 /// Afterwards tiles that are loaded once go by cp.async, which takes no registers and so can have them all on their way
 /// at once. They are awaited by the first statement that needs one.
 void await_loads(Kernel& kernel, const Context& context, const Schedule& schedule);
+
+// Once tiles are lowered.
+
+/// Afterwards a producer reads a gather's indices once, ahead of its loop.
+void hoist_gather_indices(Kernel& kernel, const Context& context, const Schedule& schedule);
 
 }  // namespace tw
