@@ -284,3 +284,24 @@ def test_a_flat_grid_that_repeats_tiles_still_does():
     found, once = run_flat(lambda index, down, across: (0, index // across // 2, index % across), M)
     np.testing.assert_array_equal(found[:, :160], 2 * once[:, :160])
     assert not found[:, 160:].any()
+
+
+@pytest.mark.parametrize(("step", "may_be_cut"), [(1, False), (64, True)])
+def test_a_tile_is_not_cut_where_trips_of_a_loop_overlap(step, may_be_cut):
+    @T.prim_func
+    def main(X: T.Tensor((2, 64, 8), T.float32), Out: T.Tensor((2, 256, 8), T.float32)):
+        with T.Kernel(2) as bx:
+            x = T.alloc_fragment((64, 8), T.float32)
+            for i, j in T.Parallel(64, 8):
+                x[i, j] = X[bx, i, j]
+            for t in T.serial(3):
+                for i, j in T.Parallel(64, 8):
+                    Out[bx, i + t * step, j] += x[i, j]
+
+    if not may_be_cut:
+        with pytest.raises(tilewright.KernelError, match="writes again"):
+            HOPPER.kernel(main, schedule="tiling rows=32")
+        return
+    out = np.zeros((2, 256, 8), np.float32)
+    HOPPER.compile(main, schedule="tiling rows=32")(np.ones((2, 64, 8), np.float32), out)
+    assert (out[:, :192] == 1).all() and not out[:, 192:].any()

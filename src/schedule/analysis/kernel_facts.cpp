@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "schedule/analysis/extern_code.h"
+#include "schedule/analysis/slice.h"
 
 namespace tw {
 namespace {
@@ -42,9 +43,7 @@ KernelFacts KernelFacts::of(const Kernel& kernel, const Context& context) {
     }
   }
   // A view whose shape the kernel computes can be read only where those values are bound.
-  VarSet bound;
-  walk_each<Let>(body, [&](const Stmt&, const Let& let) { bound.insert(let.var); });
-  walk_each<For>(body, [&](const Stmt&, const For& serial) { bound.insert(serial.var); });
+  const VarSet bound = bound_in(body);
   walk_exprs(body, [&](const Expr& e) {
     if (!is_access(e) || !e->buffer->base) return;
     const auto is_computed = [&](const Expr& part) { return uses_any(part, bound) || !is_timeless(part); };

@@ -120,11 +120,7 @@ bool is_new_each_time(const Region& tile, const Stmts& loops, const Facts& facts
   return std::all_of(loops.begin(), loops.end(), [&](const Stmt& s) {
     const For* loop = as<For>(s);
     if (loop == nullptr) return false;
-    VarSet changing = {loop->var};
-    walk(loops.front(), [&](const Stmt& node) {
-      if (const Let* let = as<Let>(node)) changing.insert(let->var);
-      if (const For* other = as<For>(node)) changing.insert(other->var);
-    });
+    const VarSet changing = bound_in(loops.front());
     for (size_t axis = 0; axis < tile.extents.size(); ++axis) {
       const Sum start = facts.sum(tile.start()[axis]);
       const bool alone = std::none_of(start.terms().begin(), start.terms().end(), [&](const Term& term) {

@@ -114,4 +114,13 @@ void Dependence::spread(const Stmt& s, bool controlled, const StmtNode* loop) {
 
 Stmt slice(const Stmt& body, SliceTarget target) { return Slicer(target).run(body); }
 
+VarSet bound_in(const Stmt& s) {
+  VarSet bound;
+  walk(s, [&](const Stmt& node) {
+    if (const Let* let = as<Let>(node)) bound.insert(let->var);
+    if (const For* loop = as<For>(node)) bound.insert(loop->var);
+  });
+  return bound;
+}
+
 }  // namespace tw

@@ -24,6 +24,9 @@ class Dependence {
   bool exit_ = false;  ///< It decides whether a thread leaves the kernel.
 };
 
+/// The variables of the bindings and serial loops in `s`.
+VarSet bound_in(const Stmt& s);
+
 /// What replaces a statement that a slice is taken for; null for any other statement.
 using SliceTarget = Callback<Stmt(const Stmt&)>;
 

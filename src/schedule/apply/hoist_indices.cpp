@@ -5,6 +5,7 @@
 
 #include "ir/tile_ops.h"
 #include "schedule/analysis/kernel_facts.h"
+#include "schedule/analysis/slice.h"
 #include "schedule/apply/passes.h"
 #include "target/footprint.h"
 
@@ -16,12 +17,8 @@ constexpr int64_t kMostHeld = kGatherRegisters / 4;
 
 class Hoister {
  public:
-  Hoister(const Stmt& main_loop, const KernelFacts& facts) : facts_(facts) {
-    walk(main_loop, [&](const Stmt& s) {
-      if (const Let* let = as<Let>(s)) changing_.insert(let->var);
-      if (const For* serial = as<For>(s)) changing_.insert(serial->var);
-      if (const Alloc* alloc = as<Alloc>(s)) declared_.insert(alloc->buffer);
-    });
+  Hoister(const Stmt& main_loop, const KernelFacts& facts) : facts_(facts), changing_(bound_in(main_loop)) {
+    walk_each<Alloc>(main_loop, [&](const Stmt&, const Alloc& alloc) { declared_.insert(alloc.buffer); });
   }
 
   Stmts arrays;

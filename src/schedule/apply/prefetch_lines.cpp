@@ -5,6 +5,7 @@
 
 #include "arith/speculation.h"
 #include "ir/tile_ops.h"
+#include "schedule/analysis/slice.h"
 #include "schedule/apply/prefetch.h"
 #include "target/machine.h"
 
@@ -13,15 +14,6 @@ namespace {
 
 /// Fewer bytes come along with their neighbours, or are not worth an instruction in each warp.
 constexpr int64_t kLeastBytes = 1024;
-
-VarSet bound_in(const Stmt& s) {
-  VarSet bound;
-  walk(s, [&](const Stmt& node) {
-    if (const Let* let = as<Let>(node)) bound.insert(let->var);
-    if (const For* loop = as<For>(node)) bound.insert(loop->var);
-  });
-  return bound;
-}
 
 class LinePrefetcher {
  public:

@@ -15,6 +15,8 @@
 #include "ir/tile_ops.h"
 #include "layout/indices.h"
 #include "layout/swizzle.h"
+#include "schedule/analysis/kernel_facts.h"
+#include "schedule/analysis/slice.h"
 #include "schedule/analysis/thread_count.h"
 #include "schedule/apply/passes.h"
 #include "target/products.h"
@@ -99,9 +101,48 @@ Dimensions tied_to(const Dimension& seed, const Stmt& body) {
   return dimensions;
 }
 
+/// In every trip of `outer`, does each element of `tensor` fall to the same iteration of `s`, a Parallel loop in it?
+bool keeps_owners(const Stmt& outer, const Stmt& s, const Scope& scope, const Buffer& tensor) {
+  const Parallel& loop = *as<Parallel>(s);
+  const VarSet changing = bound_in(outer);
+  VarSet own = bound_in(s);
+  own.insert(loop.vars.begin(), loop.vars.end());
+  const auto tells_owner = [&](const Expr& index, const Facts& facts) {
+    if (!is_timeless(index)) return false;
+    if (!uses_any(index, own) || !uses_any(index, changing)) return true;
+    for (size_t d = 0; d < loop.vars.size(); ++d) {
+      const Expr rest = facts.simplify(index - loop.vars[d]);
+      if (as_int(loop.extents[d]) > 0 && !uses_any(rest, own) && facts.divides(loop.extents[d]->integer, rest))
+        return true;
+    }
+    return false;
+  };
+  bool keeps = true;
+  rewrite_own_exprs(s, scope, [&](const Expr& whole, const Scope& inner) {
+    walk(whole, [&](const Expr& e) {
+      for (const Expr& index : is_access(e) && e->buffer == tensor ? e->args : Exprs())
+        keeps = keeps && tells_owner(inner.facts.expand(index), inner.facts);
+    });
+    return whole;
+  });
+  return keeps;
+}
+
 /// Once one block's work is several blocks', no barrier orders it. So only the iteration that writes an element of a
 /// tensor may touch it, unless all only add.
-bool may_be_divided(const Stmt& body, const Context& context) {
+bool may_be_divided(const Kernel& kernel, const Context& context) {
+  const Stmt& body = kernel.body;
+  const auto is_steady = [&](const Buffer& written) {
+    bool steady = true;
+    walk(body, context.scope(kernel), [&](const Stmt& outer, const Scope& outside) {
+      if (!is_loop(outer)) return;
+      walk(outer, outside, [&](const Stmt& s, const Scope& scope) {
+        const Stmt loop = as<Copy>(s) != nullptr ? as_loops(s->loc, *as<Copy>(s)) : s;
+        steady = steady && (as<Parallel>(loop) == nullptr || keeps_owners(outer, loop, scope, written));
+      });
+    });
+    return steady;
+  };
   const auto is_kept_apart = [&](const Buffer& written) {
     Exprs accesses;
     int statements = 0, additions = 0;
@@ -118,7 +159,8 @@ bool may_be_divided(const Stmt& body, const Context& context) {
     visit(visit, body);
     const auto is_same = [&](const Expr& e) { return e->buffer == written && equal(e->args, accesses[0]->args); };
     return additions == std::ssize(accesses) ||
-           (statements == 1 && std::all_of(accesses.begin(), accesses.end(), is_same));
+           (statements == 1 && std::all_of(accesses.begin(), accesses.end(), is_same) &&
+            is_steady(accesses[0]->buffer));
   };
   const BufferSet written = effects_of(body).writes;
   return std::all_of(written.begin(), written.end(),
@@ -339,7 +381,7 @@ Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t
                                                  : ProductTiling::kColumns;
   if (extent % step != 0 || extent > kLongestSide || extent == 1 || written == 1)
     return {format("it must be a multiple of {}, from 2 to {}, as the author's must", step, kLongestSide)};
-  if (extent % written != 0 && !may_be_divided(kernel.body, context))
+  if (extent % written != 0 && !may_be_divided(kernel, context))
     return {"a tensor that a block writes may be one that it also reads, or writes again"};
 
   const Dimensions dimensions = tied_to(seed, kernel.body);

@@ -92,7 +92,8 @@ def blocked_gemm(p):
         with each_element(p, (m, n)):
             p.say(f"{staged}[i, j] = {value}")
         return p.say(f"T.copy({staged}, {out}[bx * {m}, by * {n}])")
-    guard = p.pick(None, None, f"{row} < {rows}", f"{row} < {p.scalar(rows - 11)}")
+    by_table = f"{p.tensor('table', (p.grid[0] * m,), 'int32')}[{row}] % 3 != 0"
+    guard = p.pick(None, None, f"{row} < {rows}", f"{row} < {p.scalar(rows - 11)}", by_table)
     store = p.pick(
         f"{element} = {value}", f"{element} = {value}", f"{element} += {value}", f"T.atomic_add({element}, {value})"
     )
