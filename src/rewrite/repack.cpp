@@ -9,6 +9,7 @@
 #include "ir/tile_ops.h"
 #include "layout/indices.h"
 #include "rewrite/rewrite.h"
+#include "target/machine.h"
 
 namespace tw {
 namespace {
@@ -16,9 +17,13 @@ namespace {
 /// Fewer readers of each tile, or fewer bytes, do not pay for another pass over the tensor and another launch.
 constexpr int64_t kFewestReaders = 4, kFewestBytes = 1 << 16;
 
-bool has_unaligned_rows(const Buffer& tensor, const Facts& facts) {
+/// Rows that straddle sectors take L2 half as long again. On an H100 that outweighs the copy once each element is
+/// multiplied by so many others.
+constexpr int64_t kFewestUses = 3072;
+
+bool has_unaligned_rows(const Buffer& tensor, const Facts& facts, int bytes) {
   if (tensor->rank() < 2 || tensor->type.bits() < 8 || !is_int(tensor->strides.back(), 1)) return false;
-  const int vector = std::max(kVectorBytes / tensor->type.bytes(), 1);
+  const int vector = std::max(bytes / tensor->type.bytes(), 1);
   for (size_t d = 0; d + 1 < tensor->rank(); ++d) {
     if (!is_int(tensor->shape[d], 1) && !facts.divides(vector, tensor->strides[d])) return true;
   }
@@ -49,11 +54,22 @@ bool is_swept_repeatedly(const Region& from, const Kernel& kernel, const Exprs& 
   return readers >= kFewestReaders && facts.range(product(tensor->shape)).max >= kFewestBytes / tensor->type.bytes();
 }
 
-/// The tensors that some such copy takes to a product.
-BufferSet swept_operands(const Kernel& kernel, const Scope& top) {
-  BufferSet tiles, tensors;
+/// How many blocks are sure to load the same box.
+int64_t least_readers(const Region& from, const Kernel& kernel, const Facts& facts) {
+  int64_t readers = 1;
+  for (size_t axis = 0; axis < kernel.grid.size(); ++axis) {
+    if (!uses(facts.expand(from.origin), kernel.block[axis]))
+      readers *= std::clamp<int64_t>(as_int(kernel.grid[axis]).value_or(1), 1, kFewestUses);
+  }
+  return readers;
+}
+
+/// The tensors that some such copy takes to a product, and by how many others each element is sure to be multiplied.
+std::map<Buffer, int64_t, ByAge> swept_operands(const Kernel& kernel, const Scope& top) {
+  std::map<Buffer, int64_t, ByAge> tiles, tensors;
   walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) {
-    tiles.insert({storage_of(gemm.a.buffer()), storage_of(gemm.b.buffer())});
+    tiles[storage_of(gemm.a.buffer())] = shape_of(gemm).n;
+    tiles[storage_of(gemm.b.buffer())] = shape_of(gemm).m;
   });
   VarSet data;  // What is read from memory may pick any few tiles.
   const auto visit = [&](const auto& self, const Stmt& s, const Scope& scope, Exprs sweeps) -> Stmt {
@@ -68,7 +84,8 @@ BufferSet swept_operands(const Kernel& kernel, const Scope& top) {
         tiles.contains(storage_of(copy->to.buffer())) &&
         !is_data(linearize(copy->from.start(), copy->from.buffer()->shape)) &&
         is_swept_repeatedly(copy->from, kernel, sweeps, scope.facts))
-      tensors.insert(copy->from.buffer());
+      tensors[copy->from.buffer()] =
+          tiles.at(storage_of(copy->to.buffer())) * least_readers(copy->from, kernel, scope.facts);
     return map_bodies(s, scope, [&](const Stmt& body, const Scope& inner) { return self(self, body, inner, sweeps); });
   };
   if (!tiles.empty()) visit(visit, kernel.body, top, Exprs(kernel.grid.begin(), kernel.grid.end()));
@@ -118,16 +135,18 @@ std::vector<Kernel> repack_operands(Kernel& kernel, const Context& context, std:
     return {};
   const Scope top = context.scope(kernel);
   std::vector<Kernel> copies;
-  for (const Buffer& tensor : swept_operands(kernel, top)) {
+  for (const auto& swept : swept_operands(kernel, top)) {
+    const Buffer& tensor = swept.first;
+    const bool is_static = std::all_of(tensor->strides.begin(), tensor->strides.end(), as_int);
+    const int boundary = is_static && swept.second >= kFewestUses ? kSectorBytes : kVectorBytes;
     const auto is_tensor = [&](const Param& param) { return param.tensor == tensor && !param.is_pointer; };
     if (std::none_of(context.function.params.begin(), context.function.params.end(), is_tensor) ||
-        !has_unaligned_rows(tensor, top.facts) || !is_only_loaded(tensor, kernel, context))
+        !has_unaligned_rows(tensor, top.facts, boundary) || !is_only_loaded(tensor, kernel, context))
       continue;
     // Long rows start on cache lines.
-    constexpr int kLineBytes = 128;
     Exprs padded = tensor->shape;
-    const bool is_short = top.facts.range(padded.back()).max < 8 * kLineBytes / tensor->type.bytes();
-    const int unit = (is_short ? kVectorBytes : kLineBytes) / tensor->type.bytes();
+    const bool is_short = top.facts.range(padded.back()).max < 8 * kCacheLineBytes / tensor->type.bytes();
+    const int unit = (is_short ? boundary : kCacheLineBytes) / tensor->type.bytes();
     padded.back() = ceil_div(padded.back(), Expr(unit)) * unit;
     const Buffer storage =
         scratch.emplace_back(make_buffer(tensor->name + kRepacked, tensor->type, Space::Global, padded, tensor->loc));
@@ -140,7 +159,7 @@ std::vector<Kernel> repack_operands(Kernel& kernel, const Context& context, std:
     copies.push_back(copying(tensor, repacked, kernel));
     context.report.chose(
         tensor->loc, "memory",
-        format("`{}` is first copied to a workspace, as its rows may not start on 16 bytes", tensor->name));
+        format("`{}` is first copied to a workspace, as its rows may not start on {} bytes", tensor->name, boundary));
   }
   return copies;
 }

@@ -155,6 +155,12 @@ def test_only_what_many_blocks_sweep_is_repacked(hopper):
     assert repacked(hopper.kernel(linear(4096, 4096, 4097, lambda bx: bx % 2 * 64))) == ["A"]
 
 
+def test_rows_that_straddle_sectors_are_repacked_for_a_large_product_alone(hopper):
+    assert repacked(hopper.kernel(linear(4096, 4096, 4040))) == ["A", "B"]
+    assert repacked(hopper.kernel(linear(1024, 4096, 4040))) == ["A"]
+    assert repacked(hopper.kernel(linear(T.dynamic("m"), 1024, 4040))) == []
+
+
 def test_a_dynamic_pitch_is_repacked_when_it_is_odd(hopper):
     kernel = hopper.kernel(linear(T.dynamic("m"), 256, T.dynamic("k")), 2)
     for m, k in [(70, 72), (70, 67), (1, 1), (3, 0)]:

@@ -297,7 +297,7 @@ double coalescing_of(const Output& output, const Context& context) {
     sectors.emplace(cell / columns, cell % columns * bits / 8 / kSectorBytes);
   }
   const int64_t useful = std::min<int64_t>(kSectorBytes, columns * bits / 8) * std::ssize(sectors);
-  return useful == 0 ? 1 : static_cast<double>(std::ssize(stored) * width * bits / 8) / static_cast<double>(useful);
+  return useful == 0 ? 1 : static_cast<double>(std::ssize(stored) * width * bits) / static_cast<double>(useful * 8);
 }
 
 std::string why_not_through_shared(const Output& output, const KernelFacts& facts) {

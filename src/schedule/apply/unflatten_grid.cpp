@@ -1,6 +1,7 @@
 // A flat grid hides which blocks are neighbours, and both retiling and rasterization need to know.
 
-#include "arith/speculation.h"
+#include <algorithm>
+
 #include "schedule/analysis/kernel_facts.h"
 #include "schedule/analysis/thread_count.h"
 #include "schedule/apply/passes.h"
