@@ -130,6 +130,8 @@ void bind_compiler(nb::module_& m) {
     for (const Param& param : lowered.params) written.push_back(param.tensor && writes(param.access));
     return written;
   });
+  m.def("pass_names", &pass_names);
+  m.def("run_passes", &run_passes, nb::call_guard<nb::gil_scoped_release>());
   m.def("stored_params", &stored_params);
   m.def("assumptions_of", &list_assumptions);
   m.def("parse_function", &parse_function, "text"_a);

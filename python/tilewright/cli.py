@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tilewright import _core, cache, simulation, target
 from tilewright.compilation.kernel import write_text
-from tilewright.errors import KernelError
+from tilewright.errors import InternalError, KernelError
 from tilewright.upstream import alias
 from tilewright.version import __version__
 
@@ -115,6 +115,33 @@ def _export(args: argparse.Namespace) -> int:
     return 0
 
 
+def _passes(args: argparse.Namespace) -> int:
+    try:
+        machine = _core.Target.c() if args.arch == "c" else _core.Target.cuda(args.arch)
+    except KernelError as error:
+        args.parser.error(str(error))
+    if args.file is None:
+        print(*_core.pass_names(machine), sep="\n")
+        return 0
+    if not os.path.isfile(args.file):
+        args.parser.error(f"there is no file {args.file}")
+    with open(args.file, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read()
+    options, mark = _core.Options(), "# schedule:"
+    schedule = [line for line in text.splitlines() if line.startswith(mark)]
+    options.schedule = "\n".join(line.removeprefix(mark) for line in schedule)
+    try:
+        function = _core.run_passes(_core.parse_function(text), args.names, machine, options)
+        function.verify()
+    except (KernelError, InternalError) as error:
+        if isinstance(error, KernelError) and error.file is not None and not os.path.exists(error.file):
+            error.file = args.file
+        print(error, file=sys.stderr)
+        return 1
+    print(*schedule, function.text(), sep="\n", end="")
+    return 0
+
+
 def _cache(args: argparse.Namespace) -> int:
     if args.action == "clear":
         cache.disk().clear()
@@ -187,6 +214,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--output", metavar="PATH", required=True, help="writes PATH.h and PATH.c; names the function")
     export.add_argument("--arch", nargs="+", default=[], help=f"the GPUs, if not this one or {target.ARCH_WITHOUT_GPU}")
     export.set_defaults(command=_export, parser=export)
+
+    passes = commands.add_parser("passes", help="list the compiler's passes, or run some on a file of IR text")
+    passes.add_argument("file", nargs="?", help="one function, as TILEWRIGHT_PRINT_AFTER prints it")
+    passes.add_argument("names", nargs="*", metavar="PASS", help="to run in this order")
+    passes.add_argument("--arch", default=target.ARCH_WITHOUT_GPU, help="a GPU architecture, or c")
+    passes.set_defaults(command=_passes, parser=passes)
 
     cached = commands.add_parser("cache", help="size up, list or clear the disk cache")
     cached.add_argument("action", nargs="?", choices=["show", "list", "clear"], default="show")

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
-#include <cstdlib>
+#include <span>
 
 #include "cpu/emit.h"
 #include "cuda/emit.h"
 #include "driver/assumptions.h"
+#include "driver/inspection.h"
 #include "infer/infer.h"
-#include "ir/text.h"
+#include "ir/buffer_uses.h"
 #include "ir/verify.h"
 #include "lower/lower.h"
 #include "rewrite/rewrite.h"
@@ -26,6 +26,35 @@ struct Pass {
   std::string_view name;
   std::variant<Plain, Scheduled> run;
 };
+
+// What the program means, on every target.
+constexpr auto kPreparing = std::to_array<Pass>({
+    {"forward-cells", forward_cells},  // first, as it may show which threads a branch selects
+    {"settle-sync-threads", settle_sync_threads},
+    {"follow-chip-pointers", follow_chip_pointers},
+    {"reload-polled-memory", reload_polled_memory},
+    {"order-evaluation", order_evaluation},
+    {"spell-safe-values", spell_safe_values},
+    {"pool-shared-memory", pool_shared_memory},
+    {"widen-indices", widen_indices},
+    {"separate-products", separate_products},
+});
+
+// All that the `c` target needs besides.
+constexpr auto kForCpu = std::to_array<Pass>({
+    {"hoist-declarations", hoist_declarations},
+    {"expand-reducers", expand_reducers},
+    {"widen-reductions", widen_reductions},
+    {"split-vectors-at-edges", split_vectors_at_edges},
+    {"check-overruns", check_overruns},
+    {"guard-overruns", guard_overruns},
+});
+
+// The verifier then checks the author's program, so anything that it finds later is a pass's fault.
+constexpr auto kNormalizing = std::to_array<Pass>({
+    {"split-wide-fragments", split_wide_fragments},
+    {"normalize", normalize},
+});
 
 // What is computed.
 constexpr auto kRewriting = std::to_array<Pass>({
@@ -93,10 +122,10 @@ constexpr auto kRealizing = std::to_array<Pass>({
     {"finish", finish},
 });
 
-void run(const Pass& pass, Kernel& kernel, const Context& context, const Schedule& schedule = {}) {
+void run(const Pass& pass, Kernel& kernel, const Context& context, const Schedule* schedule = nullptr) {
   try {
     std::visit(Overloaded{[&](Pass::Plain plain) { plain(kernel, context); },
-                          [&](Pass::Scheduled scheduled) { scheduled(kernel, context, schedule); }},
+                          [&](Pass::Scheduled scheduled) { scheduled(kernel, context, *schedule); }},
                pass.run);
   } catch (KernelError& error) {
     if (!error.loc.known()) error.loc = kernel.loc;
@@ -106,9 +135,31 @@ void run(const Pass& pass, Kernel& kernel, const Context& context, const Schedul
   } catch (const std::exception& error) {
     throw InternalError(format("in pass {}, on the kernel at {}: {}", pass.name, kernel.loc, error.what()));
   }
-  const char* wanted = std::getenv("TILEWRIGHT_PRINT_AFTER");
-  if (wanted != nullptr && (pass.name == wanted || std::string_view(wanted) == "all")) {
-    std::fputs(format("# after {}\n{}\n", pass.name, print(kernel.body)).c_str(), stderr);
+  print_if_asked(pass.name, kernel, context, schedule);
+}
+
+/// Of a kernel that has been verified.
+void run_checked(const Pass& pass, Kernel& kernel, const Context& context, const Schedule* schedule = nullptr) {
+  run(pass, kernel, context, schedule);
+  verify_if_asked(pass.name, kernel, context);
+}
+
+std::vector<Pass> passes_for(const Target& target) {
+  using Table = std::span<const Pass>;
+  const std::vector<Table> tables =
+      target.kind() == Target::Kind::Cuda
+          ? std::vector<Table>{kPreparing, kNormalizing, kRewriting, kPlanning, kRealizing}
+          : std::vector<Table>{kPreparing, kForCpu};
+  std::vector<Pass> passes;
+  for (const Table table : tables) passes.insert(passes.end(), table.begin(), table.end());
+  return passes;
+}
+
+void require_tables(const Kernel& kernel, std::string_view pass) {
+  for (const Buffer& buffer : mentioned_in(kernel.body)) {
+    if (buffer->space != Space::Fragment || kernel.placement(buffer).table) continue;
+    throw KernelError(buffer->loc, format("pass {} needs a table for `{}`", pass, buffer->name),
+                      "run the passes up to infer-fragment-layouts first");
   }
 }
 
@@ -117,7 +168,7 @@ class Lowering {
  public:
   Lowering(Kernel written, const Context& context, std::vector<Buffer>& scratch)
       : rewritten_(std::move(written)), context_(context), scratch_(scratch) {
-    for (const Pass& pass : kRewriting) run(pass, rewritten_, context);
+    for (const Pass& pass : kRewriting) run_checked(pass, rewritten_, context);
   }
 
   Kernel planned;
@@ -169,7 +220,8 @@ class Lowering {
   void lower_as(const Tiling& tiling, const ScheduleRequest& request) {
     using Kind = ScheduleRequest::Kind;
     planned = rewritten_;
-    for (const Pass& pass : kPlanning) run(pass, planned, context_, {.tiling = tiling});
+    const Schedule tiled{.tiling = tiling};
+    for (const Pass& pass : kPlanning) run_checked(pass, planned, context_, &tiled);
     if (request.kind == Kind::Force) return apply(request.schedule, true);
     const bool is_drawn = request.kind == Kind::Draw;
     Schedule best = is_drawn ? draw_schedule(planned, context_, request.seed) : propose_schedule(planned, context_);
@@ -188,7 +240,7 @@ class Lowering {
     if (candidate.block.spills) context.spills = &scratch_;
     lowered = planned;
     for (const Pass& pass : kRealizing) {
-      if (is_checked || pass.name != "check-schedule") run(pass, lowered, context, candidate);
+      if (is_checked || pass.name != "check-schedule") run_checked(pass, lowered, context, &candidate);
     }
     schedule = candidate;
   }
@@ -222,8 +274,7 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
       throw KernelError(kernel.loc, format("clusters need sm_90 or later, but the target is {}", target.arch()),
                         "compile for sm_90a");
     }
-    run({"split-wide-fragments", split_wide_fragments}, kernel, context);
-    run({"normalize", normalize}, kernel, context);
+    for (const Pass& pass : kNormalizing) run(pass, kernel, context);
   }
   verify(function, Level::Tile);
   if (options.split_k) split_k(function, context);
@@ -259,16 +310,8 @@ Compiled compile_for_cuda(Function function, const Target& target, const Options
 }
 
 Compiled compile_for_c(Function function, const Context& context) {
-  constexpr auto kPasses = std::to_array<Pass>({
-      {"hoist-declarations", hoist_declarations},
-      {"expand-reducers", expand_reducers},
-      {"widen-reductions", widen_reductions},
-      {"split-vectors-at-edges", split_vectors_at_edges},
-      {"check-overruns", check_overruns},
-      {"guard-overruns", guard_overruns},
-  });
   for (Kernel& kernel : function.kernels) {
-    for (const Pass& pass : kPasses) run(pass, kernel, context);
+    for (const Pass& pass : kForCpu) run(pass, kernel, context);
   }
   verify(function, Level::Scoped);
   auto [plan, source] = cpu::emit(function, context.options);
@@ -285,21 +328,44 @@ std::string Compiled::schedule_text() const {
   return text;
 }
 
+std::vector<std::string_view> pass_names(const Target& target) {
+  std::vector<std::string_view> names;
+  for (const Pass& pass : passes_for(target)) names.push_back(pass.name);
+  return names;
+}
+
+Function run_passes(Function function, const std::vector<std::string>& names, const Target& target,
+                    const Options& options) {
+  const std::vector<Pass> passes = passes_for(target);
+  const std::vector<ScheduleRequest> requests = parse_schedules(options.schedule, function.kernels.size());
+  Report unused;
+  const auto find = [&](std::string_view name) {
+    return std::find_if(passes.begin(), passes.end(), [&](const Pass& pass) { return pass.name == name; });
+  };
+  for (const std::string& name : names) {
+    const auto pass = find(name);
+    if (pass == passes.end())
+      throw KernelError({}, format("no pass is called `{}`", name),
+                        format("the passes are {}", join(pass_names(target))));
+    for (size_t i = 0; i < function.kernels.size(); ++i) {
+      Context context{function, target, options, unused};
+      if (requests[i].schedule.block.spills) context.spills = &function.scratch;
+      Kernel kernel = function.kernels[i];
+      if (pass > find("infer-fragment-layouts")) require_tables(kernel, name);
+      run(*pass, kernel, context, &requests[i].schedule);
+      function.kernels[i] = std::move(kernel);
+    }
+  }
+  return function;
+}
+
 Compiled compile(const Function& function, const Target& target, const Options& options) {
   Function ordered = function;
   share_scratch_layouts(ordered);
   Report unused;
   const Context context{function, target, options, unused};
   for (Kernel& kernel : ordered.kernels) {
-    run({"forward-cells", forward_cells}, kernel, context);  // first, as it may show which threads a branch selects
-    run({"settle-sync-threads", settle_sync_threads}, kernel, context);
-    run({"follow-chip-pointers", follow_chip_pointers}, kernel, context);
-    run({"reload-polled-memory", reload_polled_memory}, kernel, context);
-    run({"order-evaluation", order_evaluation}, kernel, context);
-    run({"spell-safe-values", spell_safe_values}, kernel, context);
-    run({"pool-shared-memory", pool_shared_memory}, kernel, context);
-    run({"widen-indices", widen_indices}, kernel, context);
-    run({"separate-products", separate_products}, kernel, context);
+    for (const Pass& pass : kPreparing) run(pass, kernel, context);
   }
   if (target.kind() == Target::Kind::Cuda) return compile_for_cuda(std::move(ordered), target, options);
   return compile_for_c(std::move(ordered), context);

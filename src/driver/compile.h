@@ -25,4 +25,12 @@ struct Compiled {
 /// Keeps no state and needs no GPU. Throws KernelError for a program that breaks a rule or does not fit the target.
 Compiled compile(const Function& function, const Target& target, const Options& options = {});
 
+/// In the order in which `compile` runs them.
+std::vector<std::string_view> pass_names(const Target& target);
+
+/// Runs just those passes, in that order, by the schedule that `options` spells out. Each trusts that the function is
+/// as the passes before it in `compile` would leave it.
+Function run_passes(Function function, const std::vector<std::string>& names, const Target& target,
+                    const Options& options = {});
+
 }  // namespace tw
