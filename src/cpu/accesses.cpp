@@ -207,7 +207,8 @@ class Flattener {
         continue;
       }
       const Range range = facts.range(term.atom);
-      if (!range.bounded()) return false;
+      // The bounds of a product of unknowns prove nothing, and their sum could overflow.
+      if (!range.inside(-(int64_t{1} << 40), int64_t{1} << 40)) return false;
       least.add(Sum(term.factor > 0 ? range.min : range.max), term.factor);
     }
     const Expr condition = is_nonnegative(least);

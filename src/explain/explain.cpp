@@ -32,7 +32,8 @@ std::string shared_layout(const Buffer& buffer, const Kernel& kernel) {
   const std::string order = !swizzle        ? "in a layout of its own"
                             : *swizzle == 0 ? "row-major"
                                             : format("with a {}-byte swizzle", *swizzle);
-  return format("`{}` is {} bytes of shared memory, {}", buffer->name, shared_bytes(buffer, kernel), order);
+  return format("`{}` is {}{} bytes of shared memory, {}", buffer->name,
+                kernel.placement(buffer).used_bytes ? "at most " : "", shared_bytes(buffer, kernel), order);
 }
 
 std::vector<Tile> describe_tiles(const Function& traced, const Kernel& planned, Report& report) {

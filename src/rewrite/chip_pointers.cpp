@@ -86,6 +86,7 @@ class ChipPointers {
   /// The storage as rows of `tensor`'s, if that starts at one; else null.
   Buffer rows_of(const Buffer& tensor) {
     const Place& place = tensors_.at(storage_of(tensor));
+    if (!as_int(product(place.storage->shape))) return {};
     int64_t row = 1;
     for (size_t d = tensor->rank(); d-- > 0;) {
       if (!is_int(tensor->strides[d], row) || (d > 0 && !as_int(tensor->shape[d]))) return {};
@@ -121,7 +122,7 @@ class ChipPointers {
           indices[0] = indices[0] + facts_.simplify(first / tensor->strides[0]);
           return redirect(e, rows, indices);
         }
-        const int64_t count = element_count(place.storage) * place.storage->type.bits() / tensor->type.bits();
+        const Expr count = product(place.storage->shape) * place.storage->type.bits() / tensor->type.bits();
         return redirect(e, view(flat_, tensor, {count}),
                         {first + cast(kInt32, physical_offset(tensor, e->args, std::nullopt))});
       });

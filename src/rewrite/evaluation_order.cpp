@@ -10,6 +10,7 @@
 namespace tw {
 namespace {
 
+bool are_literals(const Exprs& extents) { return std::all_of(extents.begin(), extents.end(), as_int); }
 bool is_impure(const Expr& e) { return e->purity != Purity::Pure; }
 
 /// How many accesses stand in one another's indices.
@@ -57,10 +58,13 @@ class Steps {
   /// A copy of the region, which nothing else writes.
   Region snapshot(const Region& region) {
     const Buffer& source = region.buffer();
-    const Space space = source->space == Space::Local ? Space::Local : Space::Fragment;
-    const Buffer copy = make_buffer(source->name + "_before", source->type, space, region.extents, loc_);
-    steps_.insert(steps_.end(), {make_stmt(loc_, Alloc{copy}), make_stmt(loc_, Copy{region, whole(copy)})});
-    return whole(copy);
+    // A region of run-time extents is no larger than its buffer, which may have a run-time size itself.
+    const Exprs& shape = are_literals(region.extents) ? region.extents : source->shape;
+    const Space space = source->space == Space::Local || !are_literals(shape) ? source->space : Space::Fragment;
+    Region copy = whole(make_buffer(source->name + "_before", source->type, space, shape, loc_));
+    copy.extents = region.extents;
+    steps_.insert(steps_.end(), {make_stmt(loc_, Alloc{copy.buffer()}), make_stmt(loc_, Copy{region, copy})});
+    return copy;
   }
 
  private:
@@ -150,8 +154,9 @@ Stmt with_operands_first(const Stmt& s, const Facts& facts) {
       map_own_exprs(s, [&](const Expr& e) { return e->op == Op::Address ? map_args(e, settled) : settled(e); });
   Operation operation = *as<Operation>(named);
   const auto is_overwritten = [&](const Region& region) {
-    return storage_of(region.buffer()) == result && std::all_of(region.extents.begin(), region.extents.end(), as_int) &&
-           (result->space != Space::Global || as_int(product(region.extents)).value_or(0) <= kLargestSnapshot);
+    return storage_of(region.buffer()) == result &&
+           (result->space != Space::Global ||
+            (are_literals(region.extents) && as_int(product(region.extents)).value_or(0) <= kLargestSnapshot));
   };
   if constexpr (std::is_same_v<Operation, Copy>) {
     const Region &from = operation.from, &to = operation.to;

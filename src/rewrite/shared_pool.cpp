@@ -17,9 +17,12 @@ bool has_run_time_shape(const Buffer& buffer) {
   return buffer->space == Space::Shared && !std::all_of(buffer->shape.begin(), buffer->shape.end(), as_int);
 }
 
+/// It saturates far beyond any room, so that no sizes can wrap round to ones that fit.
 Expr rows_of(const Buffer& buffer) {
+  constexpr int64_t kMostBits = int64_t{1} << 30;
   Expr bits = make_int(buffer->type.bits(), kInt64);
-  for (const Expr& extent : buffer->shape) bits = bits * maximum(cast(kInt64, extent), 0);
+  for (const Expr& extent : buffer->shape)
+    bits = minimum(bits * minimum(maximum(cast(kInt64, extent), 0), kMostBits), kMostBits);
   return ceil_div(bits, kRowBits);
 }
 

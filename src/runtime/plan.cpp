@@ -178,7 +178,7 @@ int64_t Plan::shared_bytes(size_t kernel, const Frame& frame) const {
   const std::optional<Formula>& used = launches_[kernel].used_shared_bytes;
   const int64_t bytes = used ? used->value(frame) : most;
   if (bytes <= most) return bytes;
-  throw CallError(format("kernel {} needs {} bytes of shared memory for these sizes, but a block has {}",
+  throw CallError(format("kernel {} needs at least {} bytes of shared memory for these sizes, but a block has {}",
                          function_.kernels[kernel].name, bytes, most));
 }
 

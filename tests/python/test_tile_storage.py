@@ -40,6 +40,48 @@ def test_sizes_that_do_not_fit_are_refused_at_the_call(anywhere):
         anywhere(reversed_rows())(np.zeros((1100, 1100), np.int32))
 
 
+@pytest.mark.parametrize("is_static", [True, False])
+def test_a_copy_of_run_time_extents_may_overlap_itself(anywhere, is_static):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), "int32"), Y: T.Tensor((n,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((256 if is_static else n,), "int32")
+            T.copy(X[0], tile)
+            T.copy(tile[0 : n - 1], tile[1:n])
+            T.copy(tile, Y[0])
+
+    assert anywhere(main)(np.arange(200, dtype=np.int32)).tolist() == [0, *range(199)]
+
+
+def test_a_pointer_into_a_buffer_of_run_time_size(anywhere):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), "int32"), Y: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((n,), "int32")
+            T.copy(X, tile)
+            T.copy(T.make_tensor(T.address_of(tile[3]), (4,), "int32"), Y)
+
+    assert anywhere(main)(np.arange(70, dtype=np.int32)).tolist() == [3, 4, 5, 6]
+
+
+def test_sizes_cannot_wrap_round_to_ones_that_fit(anywhere):
+    @T.prim_func
+    def main(side: T.int32, Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            cube = T.alloc_shared((side, side, side), "int32")
+            cube[0, 0, 0] = 5
+            Y[0] = cube[0, 0, 0]
+
+    kernel = anywhere(main)
+    assert kernel(3)[0] == 5
+    with pytest.raises(RuntimeError, match="bytes"):
+        kernel(2**30)
+
+
 def test_tile_operations_on_slices_of_a_run_time_buffer(anywhere):
     n = T.dynamic("n")
 

@@ -186,7 +186,7 @@ def test_host_loops_and_shared_memory_of_run_time_size(tmp_path):
     # Only the last of these launches would not fit.
     fake_gpu.expect()
     assert "more shared memory" in on_gpu(0, exported, c_void_p(a.address), c_int32(58), c_int32(1024), None)
-    with pytest.raises(RuntimeError, match="needs 233472 bytes of shared memory"):
+    with pytest.raises(RuntimeError, match="needs at least 233472 bytes of shared memory"):
         kernel(a, 58)
     assert not fake_gpu.launches
 
