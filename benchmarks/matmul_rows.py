@@ -11,6 +11,7 @@ from tuned import Tiles, Workload, tuned_case
 
 import tilelang.language as T
 from tilelang.cuda.intrinsics import make_mma_swizzle_layout
+from tilewright.sparse import compress
 
 TOLERANCE = {"float16": 2**-9, "bfloat16": 2**-7}
 
@@ -35,6 +36,7 @@ SKINNY = [
     tiling(16, 32, 256, 4, 128),
 ]
 FP8 = [tiling(128, 256, 128, 3, 256), tiling(256, 128, 128, 3, 256)]
+SPARSE = [tiling(256, 128, 128, 3, 256), tiling(128, 256, 128, 2, 256), tiling(128, 128, 128, 4, 256)]
 W4A16 = [{"block_N": rows, "block_K": depth, "threads": 2 * rows} for rows in (64, 128) for depth in (256, 512)]
 
 
@@ -97,6 +99,41 @@ def w4a16_product(M: int, N: int, K: int) -> Workload:
     return Workload([a, packed, scale], [c], lambda: assert_close(c, expected, 2**-9), peer, 2 * M * N * K)
 
 
+def sparse_product(size: int) -> Workload:
+    a, b, c = (normal(size, size, dtype="float16") for _ in range(3))
+    groups = a.view(size, -1, 4)
+    groups.scatter_(-1, groups.abs().argsort(-1)[..., :2], 0)
+    expected = a.float() @ b.float().T
+    peer = {"cuSPARSELt": functools.partial(torch._cslt_sparse_mm, torch._cslt_compress(a), b.T)}
+    return Workload([*compress(a), b], [c], lambda: assert_close(c, expected, 2**-9), peer, 2 * size**3)
+
+
+def sparse_gemm(size: int, block_M: int, block_N: int, block_K: int, stages: int, threads: int):
+    """A has 2:4 sparsity, and B is stored as (N, K)."""
+
+    @T.prim_func
+    def matmul(
+        A: T.Tensor((size, size // 2), T.float16),
+        E: T.Tensor((size, size // 16), T.int16),
+        B: T.Tensor((size, size), T.float16),
+        C: T.Tensor((size, size), T.float16),
+    ):
+        with T.Kernel(size // block_N, size // block_M, threads=threads) as (bx, by):
+            A_tile = T.alloc_shared((block_M, block_K // 2), T.float16)
+            E_tile = T.alloc_shared((block_M, block_K // 16), T.int16)
+            B_tile = T.alloc_shared((block_N, block_K), T.float16)
+            total = T.alloc_fragment((block_M, block_N), T.float32)
+            T.clear(total)
+            for step in T.Pipelined(size // block_K, num_stages=stages):
+                T.copy(A[by * block_M, step * (block_K // 2)], A_tile)
+                T.copy(E[by * block_M, step * (block_K // 16)], E_tile)
+                T.copy(B[bx * block_N, step * block_K], B_tile)
+                T.gemm_sp(A_tile, E_tile, B_tile, total, transpose_B=True)
+            T.copy(total, C[by * block_M, bx * block_N])
+
+    return matmul
+
+
 def pinned_gemm(size: int):
     """As a tutorial would write it: small tiles, with the layouts and the order of the blocks chosen by hand."""
 
@@ -149,6 +186,9 @@ def cases() -> list[Case]:
             lambda **tiles: gemm(T.dynamic("M"), 4096, 4096, **tiles),
             LARGE,
             lambda: product(*cube),
+        ),
+        tuned_case(
+            "gemm_sparse", "4096x4096x4096", functools.partial(sparse_gemm, 4096), SPARSE, lambda: sparse_product(4096)
         ),
         tuned_case(
             "gemm_tutorial",

@@ -21,6 +21,7 @@ GOALS: dict[str, tuple[float | None, float | None]] = {
     "gemm": (0.99, None),
     "gemm_odd": (0.95, 0.80),
     "gemm_tutorial": (0.78, None),
+    "gemm_sparse": (0.80, None),
     "gemm_fp8": (0.95, None),
     "gemm_fp8_scaled": (0.88, None),
     "w4a16": (2.5, None),

@@ -126,8 +126,8 @@ struct Describer {
                   s.allow_bulk, s.adds, s.multicast, s.block);
   }
   nb::dict operator()(const Gemm& s) const {
-    return fields("gemm", "a b acc transpose_a transpose_b clear policy asynchronous", s.a, s.b, s.acc, s.transpose_a,
-                  s.transpose_b, s.clear, s.policy, s.asynchronous);
+    return fields("gemm", "a b acc transpose_a transpose_b clear policy asynchronous metadata", s.a, s.b, s.acc,
+                  s.transpose_a, s.transpose_b, s.clear, s.policy, s.asynchronous, s.metadata);
   }
   nb::dict operator()(const Reduce& s) const {
     return fields("reduce", "source target axis combiner clear", s.from, s.to, s.axis, s.combiner, s.clear);
@@ -232,6 +232,12 @@ void bind_tile_operations(nb::module_& m) {
   m.def("gemm", [](SourceLoc loc, const Region& a, const Region& b, const Region& acc, bool transpose_a,
                    bool transpose_b, const Expr& clear, Gemm::Policy policy, bool asynchronous) {
     return make_stmt(loc, Gemm{a, b, acc, transpose_a, transpose_b, clear, policy, asynchronous});
+  });
+  m.def("sparse_gemm", [](SourceLoc loc, const Region& a, const Region& b, const Region& acc, bool transpose_a,
+                          bool transpose_b, const Expr& clear, Gemm::Policy policy, const Region& metadata) {
+    Gemm gemm{a, b, acc, transpose_a, transpose_b, clear, policy};
+    gemm.metadata = metadata;
+    return make_stmt(loc, gemm);
   });
   m.def("reduce", [](SourceLoc loc, const Region& from, const Region& to, int axis, Combiner combiner, bool clear) {
     return make_stmt(loc, Reduce{from, to, axis, combiner, clear});
@@ -365,7 +371,6 @@ void bind_ir(nb::module_& core) {
   bind_statements(m);
   bind_tile_operations(m);
   bind_functions(m);
-  m.def("parse_function", &parse_function);
   core.attr("Function") = m.attr("Function");
 }
 

@@ -114,6 +114,7 @@ class Coverage {
     } else if (const Gemm* gemm = as<Gemm>(s)) {
       read(gemm->clear, s, facts);
       read(box_of(gemm->a), s, facts);
+      if (gemm->metadata) read(box_of(*gemm->metadata), s, facts);
       const bool outer = std::exchange(doubtful_, doubtful_ || !facts.proves(negation(gemm->clear)));
       transfer(gemm->b, gemm->acc, facts.proves(gemm->clear), s, facts);
       doubtful_ = outer;

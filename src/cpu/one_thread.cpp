@@ -160,7 +160,15 @@ void refuse(SourceLoc loc, const std::string& what) {
 }
 
 Stmt run_on_one_thread(const Kernel& kernel) {
-  return OneThread(kernel).statement(expand_elementwise(kernel.body), kernel.thread_count());
+  const Stmt body = rewrite_each<Gemm>(expand_elementwise(kernel.body), [](const Stmt& s, Gemm gemm) {
+    if (!gemm.metadata) return s;
+    const Buffer& a = gemm.a.buffer();
+    const Buffer dense =
+        make_buffer(a->name + "_dense", a->type, Space::Fragment, {shape_of(gemm).m, shape_of(gemm).k});
+    const Stmt fill = decompress(s->loc, gemm, dense);
+    return seq({make_stmt(s->loc, Alloc{dense}), fill, make_stmt(s->loc, gemm)});
+  });
+  return OneThread(kernel).statement(body, kernel.thread_count());
 }
 
 }  // namespace tw::cpu

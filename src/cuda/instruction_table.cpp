@@ -54,7 +54,15 @@ Instruction mma(const Expr& call) {
             false};
   }
   const std::string a = factor_type(call->args[1]), b = factor_type(call->args[2]), d = ptx_name(sum);
-  const int depth = instruction_depth(call->args[1]);
+  const int depth = instruction_depth(call);
+  if (is_sparse(call)) {
+    return {
+        format("mma_sp_m16n8k{}_{}_{}", depth, d, a == b ? a : a + "_" + b),
+        format("mma.sp::ordered_metadata.sync.aligned.m16n8k{}.row.col.{}.{}.{}.{} $d, $a, $b, $d, $metadata, 0;",
+               depth, d, a, b, d),
+        {{"d", Updates, sum.bytes(), register_type(sum)}, {"a", Reads, 4}, {"b", Reads, 4}, {"metadata", Register, 1}},
+        false};
+  }
   return {format("mma_m16n8k{}_{}_{}", depth, d, a == b ? a : a + "_" + b),
           format("mma.sync.aligned.m16n8k{}.row.col.{}.{}.{}.{} $d, $a, $b, $d;", depth, d, a, b, d),
           {{"d", Updates, sum.bytes(), register_type(sum)}, {"a", Reads, 4}, {"b", Reads, 2}},
@@ -64,24 +72,26 @@ Instruction mma(const Expr& call) {
 Instruction wgmma(const Expr& call) {
   const Type sum = call->args[0]->buffer->type;
   const bool a_is_shared = call->args[1]->op == Op::Descriptor;
-  const int columns = literal(call, 4), depth = instruction_depth(call->args[2]);
+  const int columns = literal(call, 4), depth = instruction_depth(call);
   const int a_is_mn_major = literal(call, 5), b_is_mn_major = literal(call, 6);
   const std::string a = factor_type(call->args[1]), b = factor_type(call->args[2]), d = ptx_name(sum);
 
   // Floats take the factors' signs, and 16-bit floats in shared memory also which axis is contiguous.
   std::string modes = sum.is_float() ? ", 1, 1" : "";
-  if (depth == 16)
+  if (operand_type(call->args[2]).bits() == 16)
     modes += a_is_shared ? format(", {}, {}", a_is_mn_major, b_is_mn_major) : format(", {}", b_is_mn_major);
-  return {format("wgmma_m64n{}k{}_{}_{}{}{}", columns, depth, d, a == b ? a : a + "_" + b,
+  std::vector<Operand> operands = {{"d", Updates, columns / 2 * sum.bytes() / 4, register_type(sum)},
+                                   a_is_shared ? Operand{"a", Long} : Operand{"a", Reads, 4},
+                                   {"b", Long},
+                                   {"accumulate", Word}};
+  const bool sparse = is_sparse(call);
+  if (sparse) operands.insert(operands.end(), {{}, {}, {}, {"metadata", Register, 1}});
+  return {format("wgmma{}_m64n{}k{}_{}_{}{}{}", sparse ? "_sp" : "", columns, depth, d, a == b ? a : a + "_" + b,
                  a_is_mn_major ? "_a_m_major" : "", b_is_mn_major ? "_b_n_major" : ""),
           format("{ .reg .pred p; setp.ne.b32 p, $accumulate, 0; "
-                 "wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{} $d, $a, $b, p{}; }",
-                 columns, depth, d, a, b, modes),
-          {{"d", Updates, columns / 2 * sum.bytes() / 4, register_type(sum)},
-           a_is_shared ? Operand{"a", Long} : Operand{"a", Reads, 4},
-           {"b", Long},
-           {"accumulate", Word}},
-          false};
+                 "wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}.{}.{} $d, $a, $b, {}p{}; }",
+                 sparse ? ".sp" : "", columns, depth, d, a, b, sparse ? "$metadata, 0, " : "", modes),
+          operands, false};
 }
 
 Instruction tma(const Expr& call) {

@@ -14,6 +14,7 @@ enum class OperandKind : uint8_t {
   Long,      ///< A 64-bit integer.
   Constant,  ///< A template argument.
   Settled,   ///< A literal that the PTX text already reflects.
+  Register,  ///< One register that the instruction reads, named by its address.
   Reads,     ///< Consecutive registers, which the instruction reads,
   Writes,    ///< writes,
   Updates,   ///< or reads and writes.

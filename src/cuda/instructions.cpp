@@ -45,6 +45,7 @@ class Wrapper {
       case Pointer: return pass("const void*", name, print(value), bind("l", name));
       case Word: return pass("int", name, print(value), bind("r", name));
       case Long: return pass("uint64_t", name, print(value), bind("l", name));
+      case Register:
       case Reads:
       case Writes:
       case Updates: return add_registers(operand, value, print(value));
@@ -90,8 +91,8 @@ class Wrapper {
     std::vector<std::string> places;
     places.reserve(operand.registers);
     for (int i = 0; i < operand.registers; ++i) places.push_back(bind(constraint, format("{}[{}]", operand.name, i)));
-    pass(format("{}{}*", operand.kind == Reads ? "const " : "", scalar_name(type.scalar)), operand.name,
-         as_array_of(type, first, pointer), "{" + join(places) + "}");
+    pass(format("{}{}*", role.empty() ? "const " : "", scalar_name(type.scalar)), operand.name,
+         as_array_of(type, first, pointer), operand.kind == Register ? places[0] : "{" + join(places) + "}");
   }
 
   std::string with_places(std::string_view ptx) const {

@@ -308,6 +308,7 @@ std::vector<Exact> Interpreter::matrix(const Region& region, bool transposed) {
 }
 
 void Interpreter::multiply(const Gemm& gemm) {
+  if (gemm.metadata) throw CannotTell(loc_, "which elements a sparse product multiplies depends on data");
   for (const Region* region : {&gemm.a, &gemm.b, &gemm.acc}) {
     const std::vector<int64_t>& shape = view(region->buffer()).shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) {

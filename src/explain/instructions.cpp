@@ -104,11 +104,14 @@ void describe_call(SourceLoc loc, const Expr& e, const Kernel& kernel, Report& r
     case Op::TmaMulticast:
     case Op::TmaStore:
     case Op::TmaAdd: return describe_bulk_copy(loc, e, kernel, report);
-    case Op::Mma: return report.chose(loc, "instruction", format("mma.sync.m16n8k{}", instruction_depth(e->args[1])));
-    case Op::Wgmma:
+    case Op::Mma:
       return report.chose(loc, "instruction",
-                          format("wgmma.m64n{}k{}, with A in {}", e->args[4], instruction_depth(e->args[1]),
-                                 e->args[1]->op == Op::Descriptor ? "shared memory" : "registers"));
+                          format("mma{}.sync.m16n8k{}", is_sparse(e) ? ".sp" : "", instruction_depth(e)));
+    case Op::Wgmma:
+      return report.chose(
+          loc, "instruction",
+          format("wgmma{}.m64n{}k{}, with A in {}", is_sparse(e) ? ".sp" : "", e->args[4], instruction_depth(e),
+                 e->args[1]->op == Op::Descriptor ? "shared memory" : "registers"));
     case Op::ShuffleXor: return report.chose(loc, "instruction", "lanes of a warp trade values by shuffles");
     case Op::SyncBlock: return barrier("a barrier of the whole block");
     case Op::NamedSync:

@@ -40,7 +40,7 @@ class Orienter {
   bool wants_wgmma(Gemm gemm, const Scope& scope) const {
     gemm.transpose_a = false;
     gemm.transpose_b = true;
-    return !gemm.asynchronous && !scope.gapped && scope.team.is_made_of(kWarpGroupSize) &&
+    return !gemm.metadata && !gemm.asynchronous && !scope.gapped && scope.team.is_made_of(kWarpGroupSize) &&
            suits_wgmma(gemm, context_.target);
   }
 

@@ -60,6 +60,7 @@ class ProductChooser {
     const auto [m, n, k] = shape_of(gemm);
     const bool tiles = has_whole_tiles(gemm);
     if (!sum_type || !tiles || !scope.team.is_made_of(kWarpSize)) {
+      if (gemm.metadata) return as_dense(loc, gemm, scope);
       context_.report.refused(
           loc, "product",
           format("plain arithmetic, as no tensor-core instruction covers {}x{}x{} of {} and {} on {} threads", m, n, k,
@@ -84,6 +85,19 @@ class ProductChooser {
   }
 
  private:
+  Stmt as_dense(SourceLoc loc, Gemm gemm, const Scope& scope) {
+    const auto [m, n, k] = shape_of(gemm);
+    const Buffer a = gemm.a.buffer(), dense = shared_scratch(kernel_, a->name + "_dense", a->type, {m, k}, loc);
+    context_.report.refused(
+        loc, "product",
+        format("`{}` is decompressed, as no sparse instruction covers {}x{}x{} of {}", a->name, m, n, k, a->type),
+        "use operands of 8 to 32 bits, and make M a multiple of 16, N of 8, and K of 64 bytes");
+    allocations.push_back(make_stmt(loc, Alloc{dense}));
+    const Stmt fill = decompress(loc, gemm, dense);
+    gemm.asynchronous = false;
+    return seq({fill, choose(loc, gemm, scope)});
+  }
+
   /// A rolled loop over K, of outer products. Registers cannot be picked by its variable, so operands are read from
   /// shared memory.
   Stmt in_plain_arithmetic(SourceLoc loc, Gemm gemm) {
@@ -135,15 +149,16 @@ class ProductChooser {
 
   /// The swizzle with which wgmma can read the operand, `slice` rows or columns of M or N at a time; else 0.
   static int wgmma_swizzle(const Region& region, const Placement& placement, bool mn_major, int64_t slice,
-                           const Facts& facts) {
+                           const Facts& facts, int depth_bits = ProductTiling::kDepthBits) {
     const Buffer& buffer = region.buffer();
     const int bits = buffer->type.bits();
     if (!facts.divides(8, region.start().end()[-2])) return 0;
     const int widest = placement.map ? recognize_swizzle(buffer, placement).value_or(0)
                                      : widest_swizzle(static_shape(buffer), buffer->type);
     for (int width = widest; width >= 32; width = placement.map ? 0 : width / 2) {
-      const int64_t unit = (mn_major ? width * 8 : ProductTiling::kDepthBits) / bits;
-      if (facts.divides(unit, region.start().back()) && (!mn_major || slice % unit == 0)) return width;
+      const int64_t unit = (mn_major ? width * 8 : depth_bits) / bits;
+      if (facts.divides(unit, region.start().back()) && (mn_major ? slice % unit == 0 : width * 8 >= depth_bits))
+        return width;
     }
     return 0;
   }
@@ -159,8 +174,9 @@ class ProductChooser {
       return wgmma_swizzle(plan.a, placement, plan.transpose_a, ProductTiling::kWgmmaRows, scope.facts);
     };
     const auto of_b = [&](const Placement& placement) {
-      const int columns = ProductTiling(plan, scope.team).wgmma_columns();
-      return wgmma_swizzle(plan.b, placement, !plan.transpose_b, columns, scope.facts);
+      const ProductTiling tiling(plan, scope.team);
+      return wgmma_swizzle(plan.b, placement, !plan.transpose_b, tiling.wgmma_columns(), scope.facts,
+                           tiling.step_depth() * plan.b.buffer()->type.bits());
     };
     const Buffer &a = plan.a.buffer(), &b = plan.b.buffer();
     const Swizzles apart{is_shared(plan.a) ? of_a(kernel_.placement(a)) : 0, of_b(kernel_.placement(b))};
@@ -261,8 +277,9 @@ class ProductChooser {
   Table a_table(const Gemm& gemm, const ProductTiling& tiling) {
     Table table = tiling.a_operand(tiling.steps());
     const Buffer& a = storage_of(gemm.a.buffer());
-    if (a->type.bits() != 8 || gemm.transpose_a || kernel_.placement(a).table || escaping_.contains(a) ||
-        !reorderable_operands(kernel_.body).contains(gemm.b.buffer()) || !find_computed(kernel_.body).contains(a))
+    if (a->type.bits() != 8 || gemm.metadata || gemm.transpose_a || kernel_.placement(a).table ||
+        escaping_.contains(a) || !reorderable_operands(kernel_.body).contains(gemm.b.buffer()) ||
+        !find_computed(kernel_.body).contains(a))
       return table;
     reordered.insert(gemm.b.buffer());
     for (int32_t& cell : table.cells) cell = accumulator_order(cell);
@@ -299,6 +316,8 @@ class ProductChooser {
         before.push_back(as_loops(loc, Copy{is_a ? written.a : written.b, operand}));
       }
     }
+    if (gemm.metadata && !claim(*gemm.metadata, gemm.metadata->buffer()->type, tiling.metadata()))
+      before.push_back(as_loops(loc, Copy{written.metadata.value(), *gemm.metadata}));
     gemm.asynchronous &= wgmma && after.empty() && before.empty() && !twins_.contains(storage_of(gemm.a.buffer()));
     return seq({seq(before), make_stmt(loc, gemm), seq(after)});
   }

@@ -537,7 +537,7 @@ class Parser {
       return flag("transpose_a", op.transpose_a) || flag("transpose_b", op.transpose_b) ||
              attribute("clear", [&] { op.clear = exprs_.expr(); }) || choice(syntax::kPolicies, op.policy) ||
              flag("async", op.asynchronous) || choice(syntax::kInstructions, op.instruction) ||
-             attribute("warps", warps);
+             attribute("warps", warps) || attribute("metadata", [&] { op.metadata = exprs_.region(); });
     });
     return op;
   }

@@ -506,6 +506,7 @@ class Printer {
     std::string text = "gemm " + region(op.a);
     text += ", " + regions(op.b, op.acc);
     text += flag(op.transpose_a, "transpose_a") + flag(op.transpose_b, "transpose_b");
+    if (op.metadata) text += " metadata " + region(*op.metadata);
     if (op.clear && !is_int(op.clear, 0)) text += " clear " + expr(op.clear);
     line(loc, text + unless(op.policy == Gemm::Policy::Square, word(syntax::kPolicies, op.policy)) +
                   flag(op.asynchronous, "async") +

@@ -81,6 +81,24 @@ void check_matrix(const Region& region) {
   }
 }
 
+void check_sparse(Gemm& gemm) {
+  Region& metadata = gemm.metadata.value();
+  settle(metadata, Access::Read);
+  check_matrix(metadata);
+  const auto [m, n, k] = shape_of(gemm);
+  const Buffer& a = gemm.a.buffer();
+  const int group = sparse_group(a->type);
+  const int64_t kept = gemm.a.extents.end()[gemm.transpose_a ? -2 : -1]->integer, words = (k / group + 3) / 4;
+  if (kept * 2 != k || k % group != 0) {
+    throw KernelError({}, format("T.gemm_sp's K is {} in `{}`, so it must be a multiple of {}, and `{}` must keep half "
+                                 "of it, not {}",
+                                 k, gemm.b.buffer()->name, group, a->name, kept));
+  }
+  if (metadata.buffer()->type != Type{Scalar::UInt16} || !is_int(metadata.extents.end()[-2], m) ||
+      !is_int(metadata.extents.back(), words))
+    throw KernelError({}, format("the metadata of `{}` must be ({}, {}) uint16", a->name, m, words));
+}
+
 bool has_no_elements(const Region& region) {
   return std::any_of(region.extents.begin(), region.extents.end(),
                      [](const Expr& extent) { return as_int(extent).value_or(1) <= 0; });
@@ -204,7 +222,11 @@ struct Checker {
                         "A is (M, K), or (K, M) with transpose_A=True; B is (K, N), or (N, K) with transpose_B=True")
           .note(y.buffer()->loc, format("`{}` is allocated here", y.buffer()->name));
     };
-    match("K", gemm.a, !gemm.transpose_a, gemm.b, gemm.transpose_b);
+    if (gemm.metadata) {
+      check_sparse(gemm);
+    } else {
+      match("K", gemm.a, !gemm.transpose_a, gemm.b, gemm.transpose_b);
+    }
     match("M", gemm.acc, false, gemm.a, gemm.transpose_a);
     match("N", gemm.acc, true, gemm.b, !gemm.transpose_b);
     return {};
@@ -245,10 +267,7 @@ struct Checker {
     const Buffer& source = transpose.from.buffer();
     if (source->rank() < 2 || transpose.to.buffer()->rank() < 2)
       throw KernelError({}, "T.transpose needs two dimensions on each side");
-    // On the chip, a fragment can hold the old elements meanwhile, if it is known how many they are.
-    const Exprs& extents = transpose.from.extents;
-    const bool may_overlap = source->space != Space::Global && std::all_of(extents.begin(), extents.end(), as_int);
-    if (!may_overlap && storage_of(source) == storage_of(transpose.to.buffer()))
+    if (source->space == Space::Global && storage_of(source) == storage_of(transpose.to.buffer()))
       throw KernelError({}, format("T.transpose cannot work in place on `{}`", source->name), "go through a tile");
     Region swapped = transpose.from;
     std::swap(swapped.extents.end()[-2], swapped.extents.back());

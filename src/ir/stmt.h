@@ -136,6 +136,10 @@ struct Gemm {
   Instruction instruction = Instruction::Undecided;
   int warps_m = 0;
   int warps_n = 0;
+
+  /// If set, `a` holds only half of the elements along K, and these uint16s say which. A row of it has 4 bits for each
+  /// 4 elements of that row of A: the positions of the two that are kept. A 32-bit element counts as two.
+  std::optional<Region> metadata;
 };
 
 enum class Combiner : uint8_t { Sum, Max, Min, AbsSum, AbsMax, BitAnd, BitOr, BitXor, NanMax, NanMin };

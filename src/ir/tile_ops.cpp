@@ -157,7 +157,10 @@ std::vector<const Region*> regions_of(const Stmt& s) {
   std::vector<const Region*> regions;
   std::visit(
       [&](const auto& op) {
-        if constexpr (requires { op.acc; }) regions = {&op.a, &op.b, &op.acc};
+        if constexpr (requires { op.acc; }) {
+          regions = {&op.a, &op.b, &op.acc};
+          if (op.metadata) regions.insert(regions.begin() + 2, &*op.metadata);
+        }
         if constexpr (requires { op.from; }) regions.push_back(&op.from);
         if constexpr (requires { op.source; }) {
           if (op.source) regions.push_back(&*op.source);
@@ -187,7 +190,26 @@ Stmt loop_nest(SourceLoc loc, const Exprs& vars, const Exprs& extents, Stmt body
 
 GemmShape shape_of(const Gemm& gemm) {
   return {gemm.acc.extents.end()[-2]->integer, gemm.acc.extents.back()->integer,
-          gemm.a.extents.end()[gemm.transpose_a ? -2 : -1]->integer};
+          gemm.b.extents.end()[gemm.transpose_b ? -1 : -2]->integer};
+}
+
+Stmt decompress(SourceLoc loc, Gemm& gemm, const Buffer& dense) {
+  const auto [m, n, depth] = shape_of(gemm);
+  const int group = sparse_group(dense->type), kept = group / 2;
+  const Expr i = make_var("i"), k = make_var("k"), number = k / group;
+  const Region metadata = gemm.metadata.value();
+  const Expr word = cast(kInt32, load(metadata.buffer(), matrix_element(metadata, i, number / 4)));
+  Expr value = make_const(0, dense->type);
+  for (int slot = 0; slot < kept; ++slot) {
+    const Expr position = call(Op::BitAnd, {call(Op::Shr, {word, number % 4 * 4 + slot * 2}), 3}) / (4 / group);
+    const Expr column = number * kept + slot;
+    const Exprs at = gemm.transpose_a ? matrix_element(gemm.a, column, i) : matrix_element(gemm.a, i, column);
+    value = select(eq(position, k % group), load(gemm.a.buffer(), at), value);
+  }
+  gemm.a = whole(dense);
+  gemm.transpose_a = false;
+  gemm.metadata.reset();
+  return make_stmt(loc, Parallel{{i, k}, {m, depth}, store(loc, dense, {i, k}, value)});
 }
 
 Type accumulator_type(const Scan& scan) {

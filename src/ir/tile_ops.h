@@ -26,7 +26,13 @@ struct GemmShape {
   int64_t n;
   int64_t k;
 };
+/// The K of a sparse one counts the elements that are left out.
 GemmShape shape_of(const Gemm& gemm);
+
+/// How many neighbours along K share 4 bits of metadata. Half of them are kept.
+inline int sparse_group(Type type) { return type.bits() >= 32 ? 2 : 4; }
+/// The loop that writes all of a sparse gemm's A to `dense`, which is (M, K). `gemm` then reads that.
+Stmt decompress(SourceLoc loc, Gemm& gemm, const Buffer& dense);
 
 /// The type in which the terms meet. Only what is stored is rounded to the result's.
 Type accumulator_type(const Scan& scan);

@@ -39,6 +39,7 @@ void for_parts(Kind& s, const OnExpr& on_expr, const OnBody& on_body) {
   } else if constexpr (std::is_same_v<Plain, Gemm>) {
     on_region(s.a);
     on_region(s.b);
+    if (s.metadata) on_region(*s.metadata);
     on_region(s.acc);
     on_expr(s.clear);
   } else if constexpr (std::is_same_v<Plain, Fill>) {

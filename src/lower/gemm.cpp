@@ -14,18 +14,24 @@ Stmt unrolled(SourceLoc loc, const Expr& var, int extent, const Stmt& body) {
   return loop(loc, var, extent, body, For::Kind::Unrolled);
 }
 
+/// With the word of a sparse A's metadata for `tile`, which counts steps within row tiles.
+Stmt instruction(SourceLoc loc, Op op, Exprs args, const Gemm& gemm, const Expr& tile, Memory& memory) {
+  if (gemm.metadata) args.push_back(address(memory.flat(gemm.metadata->buffer()), {tile * 2}, Access::Read));
+  return eval(loc, op, std::move(args));
+}
+
 /// Each step copies its slice of the shared operands to fragments. That is an ordinary Parallel loop, so it finds
 /// ldmatrix wherever the layout allows it, and works for any other layout.
 Stmt with_mma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, Lowering& lowering) {
   const Expr step = make_var("step"), m = make_var("m"), n = make_var("n"), value = make_var("r");
   Stmts loads;
-  const auto slice = [&](const Region& operand, bool k_is_last, Table table) {
+  const auto slice = [&](const Region& operand, bool k_is_last, int depth, Table table) {
     Region part = operand;
     Exprs start = operand.start();
     const size_t k_axis = start.size() - (k_is_last ? 1 : 2);
-    start[k_axis] = start[k_axis] + step * tiling.step_depth();
+    start[k_axis] = start[k_axis] + step * depth;
     part.origin = address(operand.buffer(), start, Access::Read);
-    part.extents[k_axis] = tiling.step_depth();
+    part.extents[k_axis] = depth;
     const Buffer fragment = make_buffer(operand.buffer()->name + "_regs", operand.buffer()->type, Space::Fragment,
                                         varying_extents(part), loc);
     Parallel copy = *as<Parallel>(as_loops(loc, Copy{part, whole(fragment)}));
@@ -33,15 +39,18 @@ Stmt with_mma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, Lowe
     loads.insert(loads.end(), {make_stmt(loc, Alloc{fragment}), make_stmt(loc, copy)});
     return fragment;
   };
-  const Buffer a = is_shared(gemm.a) ? slice(gemm.a, !gemm.transpose_a, tiling.a_operand(1)) : gemm.a.buffer();
-  const Buffer b = is_shared(gemm.b) ? slice(gemm.b, gemm.transpose_b, tiling.b_operand(1)) : gemm.b.buffer();
+  const Buffer a =
+      is_shared(gemm.a) ? slice(gemm.a, !gemm.transpose_a, tiling.a_depth(), tiling.a_operand(1)) : gemm.a.buffer();
+  const Buffer b =
+      is_shared(gemm.b) ? slice(gemm.b, gemm.transpose_b, tiling.step_depth(), tiling.b_operand(1)) : gemm.b.buffer();
   const Expr a_tile = is_shared(gemm.a) ? m : m * tiling.steps() + step,
              b_tile = is_shared(gemm.b) ? n : step * tiling.column_tiles() + n;
   const Buffer acc = lowering.memory.flat(gemm.acc.buffer());
-  const Stmt multiply = eval(loc, Op::Mma,
-                             {address(acc, {(m * tiling.column_tiles() + n) * 4}, Access::ReadWrite),
-                              address(lowering.memory.flat(a), {a_tile * tiling.a_values()}, Access::Read),
-                              address(lowering.memory.flat(b), {b_tile * tiling.b_values()}, Access::Read)});
+  const Stmt multiply = instruction(loc, Op::Mma,
+                                    {address(acc, {(m * tiling.column_tiles() + n) * 4}, Access::ReadWrite),
+                                     address(lowering.memory.flat(a), {a_tile * tiling.a_values()}, Access::Read),
+                                     address(lowering.memory.flat(b), {b_tile * tiling.b_values()}, Access::Read)},
+                                    gemm, m * tiling.steps() + step, lowering.memory);
   const Stmt clear =
       unrolled(loc, value, static_cast<int>(element_count(acc)), store(loc, acc, {value}, make_const(0, acc->type)));
   const Stmt products = unrolled(loc, m, tiling.row_tiles(), unrolled(loc, n, tiling.column_tiles(), multiply));
@@ -72,19 +81,22 @@ Stmt with_wgmma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, co
             width = tiling.wgmma_columns();
   const Expr group = lowering.warp_group - scope.team.first / kWarpGroupSize;
   const Buffer acc = lowering.memory.flat(gemm.acc.buffer());
-  const Expr a = is_shared(gemm.a) ? descriptor(gemm.a, gemm.transpose_a,
-                                                group % groups_m * (tiling.row_tiles() * kRows), m * kRows, k, lowering)
-                                   : address(lowering.memory.flat(gemm.a.buffer()),
-                                             {(m * tiling.steps() + step) * tiling.a_values()}, Access::Read);
+  const Expr a = is_shared(gemm.a)
+                     ? descriptor(gemm.a, gemm.transpose_a, group % groups_m * (tiling.row_tiles() * kRows), m * kRows,
+                                  step * tiling.a_depth(), lowering)
+                     : address(lowering.memory.flat(gemm.a.buffer()), {(m * tiling.steps() + step) * tiling.a_values()},
+                               Access::Read);
   const Expr b =
       descriptor(gemm.b, !gemm.transpose_b, group / groups_m % gemm.warps_n * columns, n * width, k, lowering);
   const Expr accumulate = make_var("accumulate", kBool);
-  const Stmt multiply =
-      eval(loc, Op::Wgmma,
-           {address(acc, {m * (columns / 2) + n * (width / 2)}, Access::ReadWrite), a, b, lt(0, step) || accumulate,
-            width, is_shared(gemm.a) && gemm.transpose_a ? 1 : 0, gemm.transpose_b ? 0 : 1});
+  const Stmt multiply = instruction(
+      loc, Op::Wgmma,
+      {address(acc, {m * (columns / 2) + n * (width / 2)}, Access::ReadWrite), a, b, lt(0, step) || accumulate, width,
+       is_shared(gemm.a) && gemm.transpose_a ? 1 : 0, gemm.transpose_b ? 0 : 1},
+      gemm, m * tiling.steps() + step, lowering.memory);
   const Stmt pins = seq({pin_registers(loc, acc, lowering.memory),
-                         is_shared(gemm.a) ? nothing() : pin_registers(loc, gemm.a.buffer(), lowering.memory)});
+                         is_shared(gemm.a) ? nothing() : pin_registers(loc, gemm.a.buffer(), lowering.memory),
+                         gemm.metadata ? pin_registers(loc, gemm.metadata->buffer(), lowering.memory) : nothing()});
   return seq({make_stmt(loc, Let{accumulate, negation(gemm.clear)}), pins, eval(loc, Op::WgmmaFence),
               unrolled(loc, step, tiling.steps(),
                        unrolled(loc, m, tiling.row_tiles(), unrolled(loc, n, columns / width, multiply))),

@@ -128,6 +128,8 @@ class Block {
   void gather_shared(Warp& warp, const Instruction& in, int side, int first_line, const Viewpoint& from,
                      Operand& operand);
   void accumulate(Warp& warp, const Instruction& in, const Operand& a, const Operand& b, bool keep);
+  void accumulate_sparse(Warp& warp, const Instruction& in, const Operand& a, const std::array<const Operand*, 2>& b,
+                         bool keep);
   void multiply(Warp& warp, const Instruction& in);
   Lanes join_product(Warp& warp, const Instruction& in);
   void issue_product(int first_warp, const Instruction& in);

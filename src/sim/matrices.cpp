@@ -80,6 +80,21 @@ TW_WIDE void turn(Operand& operand) {
   }
 }
 
+void spread(const Operand& a, const Words& metadata, int part, Operand& dense) {
+  const int depth = a.depth(), group = a.type.bits() == 32 ? 2 : 4, kept = group / 2;
+  std::fill_n(dense.values.begin(), a.count * depth, 0.0F);
+  for (int row = 0; row < a.count; ++row) {
+    dense.mark(row, a.origin(row));
+    const uint32_t word = metadata[metadata_lane(a.type, row, part)] >> (a.type.bits() == 8 ? 0 : row / 8 * 16);
+    for (int index = 0; index < depth / 2; ++index) {
+      const int number = index / kept, k = part * depth / 2 + index;
+      const int position = static_cast<int>(word >> (number * 4 + index % kept * 2) & 3) / (4 / group);
+      dense.values[row * depth + number * group + position] +=
+          a.values[a.k_outermost ? k * a.count + row : row * depth + k];
+    }
+  }
+}
+
 // Each term is exact in float32, so the result does not depend on whether the host fuses. So are sums of integers.
 TW_WIDE void add_product(const Operand& a, const Operand& b, Type type, bool keep, Words* accumulator) {
   if (type == kFloat64) return add_double_product(a, b, keep, accumulator);

@@ -22,6 +22,7 @@ struct Operand {
   Type type;
   int count;
   bool k_outermost;  ///< Of `bytes`, then of `values`.
+  int part = 0;      ///< The B of a sparse instruction is two of these deep.
   bool any_unset = false;
   std::array<OriginId, kMaxColumns> origins;
   alignas(32) std::array<uint8_t, size_t{kMaxColumns} * kDepthBytes> bytes;
@@ -32,6 +33,14 @@ struct Operand {
 void decode(Operand& operand);
 /// Puts K outermost, as the second operand needs.
 void turn(Operand& operand);
+
+/// Gives `dense` the values of one part of the matrix that the sparse `a` stands for. `metadata` is the warp's
+/// register.
+void spread(const Operand& a, const Words& metadata, int part, Operand& dense);
+/// The lane that holds the metadata of `row` for one part.
+inline int metadata_lane(Type type, int row, int part) {
+  return row % 8 * 4 + (type.bits() == 8 ? part * 2 + row / 8 : part);
+}
 
 /// Where a lane's accumulator value `i` lies in the warp's 16 rows.
 inline int accumulator_row(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }

@@ -115,7 +115,8 @@ void Block::describe(Warp& warp, const Instruction& in, Lanes lanes) {
 /// Each register holds 16 bytes of each of 8 lines, four lanes to a line. Lines change before K does.
 void Block::gather_fragment(Warp& warp, const Instruction& in, const Place& place, Operand& operand) {
   const int words = operand.count / 4;
-  const int64_t first = local_address(warp, in, place, 4 * words);
+  const int64_t first =
+      local_address(warp, in, place, 4 * words * (operand.part + 1)) + int64_t{4} * words * operand.part;
   const bool any_unset = warp.unset_in(first, 4 * words) != 0;
   const bool is_double = operand.type == kFloat64;  // Then a pair of registers holds all 32 bytes of a line.
   for (int word = 0; word < words; ++word) {
@@ -152,8 +153,8 @@ void Block::gather_shared(Warp& warp, const Instruction& in, int side, int first
   uint8_t* next = operand.bytes.data();
   for (int row = 0; row < rows; ++row) {
     for (int chunk = 0; chunk < chunks; ++chunk, next += kChunkBytes) {
-      const int address = mn_major ? descriptor.address(true, row, first_line / 8 + chunk)
-                                   : descriptor.address(false, first_line + row, chunk);
+      const int address = mn_major ? descriptor.address(true, operand.part * rows + row, first_line / 8 + chunk)
+                                   : descriptor.address(false, first_line + row, operand.part * chunks + chunk);
       if (address < storage.offset || address + kChunkBytes > storage.offset + storage.bytes) {
         throw faults_.fault("overrun", {&in, warp.thread(0)},
                             format("starts a product that reads byte {} of `{}`, which has {}",
@@ -192,19 +193,43 @@ void Block::accumulate(Warp& warp, const Instruction& in, const Operand& a, cons
   if (!before.empty()) trace_nonfinite(warp, in, a, b, first, before);
 }
 
+/// As two dense instructions, of which each has the zeros of its part of A put back.
+void Block::accumulate_sparse(Warp& warp, const Instruction& in, const Operand& a,
+                              const std::array<const Operand*, 2>& b, bool keep) {
+  if (a.type.bits() < 8 || a.type.bits() > 32)
+    throw faults_.fault("illegal", {&in, warp.thread(0)},
+                        format("multiplies sparse {}, for which there is no instruction", a.type));
+  const Place& place = in.places.at(3);
+  const int64_t first = local_address(warp, in, place, 4);
+  const bool any_unset = warp.unset_in(first, 4) != 0;
+  for (int part = 0; part < 2; ++part) {
+    Operand dense(a.type, a.count, false);
+    spread(a, warp.local[first / 4], part, dense);
+    for (int row = 0; any_unset && row < a.count; ++row)
+      dense.mark(row, local_origin(warp, in, *place.storage, first, 4, metadata_lane(a.type, row, part)));
+    accumulate(warp, in, dense, *b[part], keep || part > 0);
+  }
+}
+
 void Block::multiply(Warp& warp, const Instruction& in) {
   Operand a(operand_type(in.places[1]), kWarpRows, false);
   Operand b(operand_type(in.places[2]), 8, false);
   gather_fragment(warp, in, in.places[1], a);
   gather_fragment(warp, in, in.places[2], b);
   turn(b);
-  const std::array<int, 3> bytes = {4 * in.places[0].buffer->type.element().bytes(), 16, 8};
-  for (size_t i = 0; i < bytes.size() && !warp.product_uses.empty(); ++i) {
+  const bool is_sparse = in.places.size() > 3;
+  const std::array<int, 4> bytes = {4 * in.places[0].buffer->type.element().bytes(), 16, is_sparse ? 16 : 8, 4};
+  for (size_t i = 0; i < in.places.size() && !warp.product_uses.empty(); ++i) {
     const Place& place = in.places[i];
     use_local(warp, in, *place.storage, local_address(warp, in, place, bytes[i]), bytes[i],
               i == 0 ? Access::ReadWrite : Access::Read);
   }
-  accumulate(warp, in, a, b, true);
+  if (!is_sparse) return accumulate(warp, in, a, b, true);
+  Operand deeper(b.type, b.count, false);
+  deeper.part = 1;
+  gather_fragment(warp, in, in.places[2], deeper);
+  turn(deeper);
+  accumulate_sparse(warp, in, a, {&b, &deeper}, true);
 }
 
 /// The warps of a group issue a wgmma together. That orders none of their other accesses.
@@ -248,8 +273,14 @@ void Block::issue_product(int first_warp, const Instruction& in) {
   const auto known_to = [&](int first, int count) {
     return Viewpoint{tracking_ ? order_.common(first, count).get() : nullptr};
   };
-  gather_shared(leader, in, 2, 0, known_to(first_warp, kWarpsPerGroup), b);
-  turn(b);
+  const bool is_sparse = in.places.size() > 3;
+  Operand deeper(b.type, columns, b.k_outermost);
+  deeper.part = 1;
+  for (Operand* part : {&b, &deeper}) {
+    gather_shared(leader, in, 2, 0, known_to(first_warp, kWarpsPerGroup), *part);
+    turn(*part);
+    if (!is_sparse) break;
+  }
   for (int index = first_warp; index < first_warp + kWarpsPerGroup; ++index) {
     Warp& warp = warps_[index];
     Operand a(a_type, kWarpRows, a_mn_major);
@@ -262,7 +293,13 @@ void Block::issue_product(int first_warp, const Instruction& in) {
     claim_registers(warp, in, in.places[0], columns / 2 * operand_type(in.places[0]).bytes(), Access::ReadWrite);
     if (launch_.options.checks && warp.counters.product_fences == warp.counters.fences_at_commit)
       throw faults_.fault("fence", {&in, warp.thread(0)}, "opens a group of products with no wgmma fence");
-    accumulate(warp, in, a, b, warp[in.operands[choice]][0] != 0);
+    const bool keep = warp[in.operands[choice]][0] != 0;
+    if (is_sparse) {
+      claim_registers(warp, in, in.places[3], 4, Access::Read);
+      accumulate_sparse(warp, in, a, {&b, &deeper}, keep);
+    } else {
+      accumulate(warp, in, a, b, keep);
+    }
     warp.waiting.passed = true;
   }
   steps_ += columns;  // Keeps time slices short.

@@ -26,8 +26,10 @@ std::optional<Type> accumulator_type(const Target& target, Type a, Type b, Type 
 
 bool has_whole_tiles(const Gemm& gemm) {
   const auto [m, n, k] = shape_of(gemm);
+  const int bits = gemm.a.buffer()->type.bits();
+  if (gemm.metadata && (bits < 8 || bits > 32)) return false;
   return m % ProductTiling::kRows == 0 && n % ProductTiling::kColumns == 0 &&
-         k * gemm.a.buffer()->type.bits() % ProductTiling::kDepthBits == 0;
+         k * bits % (ProductTiling::kDepthBits << (gemm.metadata ? 1 : 0)) == 0;
 }
 
 bool suits_wgmma(const Gemm& gemm, const Target& target) {
@@ -43,7 +45,9 @@ Type operand_type(const Expr& operand) {
   return (operand->op == Op::Descriptor ? operand->args[0] : operand)->buffer->type;
 }
 
-int instruction_depth(const Expr& operand) { return ProductTiling::kDepthBits / operand_type(operand).bits(); }
+int instruction_depth(const Expr& call) {
+  return ProductTiling::kDepthBits / operand_type(call->args[1]).bits() * (is_sparse(call) ? 2 : 1);
+}
 
 ProductTiling::ProductTiling(const Gemm& gemm, Team team)
     : shape_(shape_of(gemm)),
@@ -53,8 +57,11 @@ ProductTiling::ProductTiling(const Gemm& gemm, Team team)
       operand_bits_(gemm.a.buffer()->type.bits()),
       integers_(gemm.a.buffer()->type.is_integer()),
       wgmma_(gemm.instruction == Gemm::Instruction::Wgmma),
+      sparse_(gemm.metadata),
       transpose_a_(gemm.transpose_a),
-      transpose_b_(gemm.transpose_b) {}
+      transpose_b_(gemm.transpose_b) {
+  TW_CHECK(warps_m_ > 0 && warps_n_ > 0);
+}
 
 int ProductTiling::wgmma_columns() const {
   const int columns = column_tiles() * kColumns;
@@ -87,9 +94,9 @@ Table ProductTiling::a_operand(int steps) const {
   return tabulate(team_, row_tiles() * steps * a_values(), [&](int thread, int value) {
     const int word = value / per_word;
     const int64_t row = first_row(thread, word / words / steps) + quad_of(thread) + word % 2 * 8;
-    const int64_t k = word / words % steps * step_depth() + (word % words / 2 * 4 + place_in_quad(thread)) * per_word +
-                      value % per_word;
-    return transpose_a_ ? k * shape_.m + row : row * steps * step_depth() + k;
+    const int64_t k =
+        word / words % steps * a_depth() + (word % words / 2 * 4 + place_in_quad(thread)) * per_word + value % per_word;
+    return transpose_a_ ? k * shape_.m + row : row * steps * a_depth() + k;
   });
 }
 
@@ -101,6 +108,17 @@ Table ProductTiling::b_operand(int steps) const {
     const int64_t k =
         word / words / across * step_depth() + (word % words * 4 + place_in_quad(thread)) * per_word + value % per_word;
     return transpose_b_ ? column * steps * step_depth() + k : k * shape_.n + column;
+  });
+}
+
+Table ProductTiling::metadata() const {
+  const int across = operand_bits_ == 8 ? 4 : 2, count = steps();
+  return tabulate(team_, row_tiles() * count * 2, [&](int thread, int value) {
+    // A quad has a word for each of its lanes of 8-bit operands. Of wider ones it has two, which the others repeat.
+    const int place = place_in_quad(thread), half = value % 2;
+    const int lower = across == 4 ? place % 2 : half, column = across == 4 ? place / 2 * 2 + half : place % 2;
+    const int64_t row = first_row(thread, value / 2 / count) + quad_of(thread) + int64_t{lower} * 8;
+    return (row * count + value / 2 % count) * across + column;
   });
 }
 

@@ -18,13 +18,15 @@ bool suits_wgmma(const Gemm& gemm, const Target& target);
 
 /// The type of an operand of Op::Mma or Op::Wgmma, which is an Address or a Descriptor.
 Type operand_type(const Expr& operand);
-/// The extent along K of one instruction on that operand.
-int instruction_depth(const Expr& operand);
+/// Does the call of Op::Mma or Op::Wgmma end in metadata?
+inline bool is_sparse(const Expr& call) { return std::ssize(call->args) > info(call->op).operands; }
+/// The extent along K of that call.
+int instruction_depth(const Expr& call);
 
 /// How one product is cut among the warps of a team. Warps beyond the grid repeat its work.
 class ProductTiling {
  public:
-  /// Every instruction works on 16 rows to a warp, 8 columns at a time, and 32 bytes of depth.
+  /// Every instruction works on 16 rows to a warp, 8 columns at a time, and 32 bytes of A.
   static constexpr int kRows = 16, kColumns = 8, kDepthBits = 256;
   static constexpr int kWgmmaRows = kRows * kWarpGroupSize / kWarpSize;
 
@@ -33,10 +35,12 @@ class ProductTiling {
 
   int row_tiles() const { return static_cast<int>(shape_.m / warps_m_ / kRows); }
   int column_tiles() const { return static_cast<int>(shape_.n / warps_n_ / kColumns); }
-  int step_depth() const { return kDepthBits / operand_bits_; }
+  /// The elements along K that a step takes of A as it is stored, and of B.
+  int a_depth() const { return kDepthBits / operand_bits_; }
+  int step_depth() const { return a_depth() * (sparse_ ? 2 : 1); }
   int steps() const { return static_cast<int>(shape_.k / step_depth()); }
   /// The elements of each operand that a lane gives one instruction.
-  int a_values() const { return kRows * step_depth() / kWarpSize; }
+  int a_values() const { return kRows * a_depth() / kWarpSize; }
   int b_values() const { return kColumns * step_depth() / kWarpSize; }
   /// The N of each wgmma.
   int wgmma_columns() const;
@@ -47,6 +51,8 @@ class ProductTiling {
   Table a_operand(int steps) const;
   /// Of `steps` steps. Registers run: step, column tile, the instruction's values.
   Table b_operand(int steps) const;
+  /// Registers run: row tile, step, the two halves of the instruction's word.
+  Table metadata() const;
 
  private:
   int64_t first_row(int thread, int tile) const;
@@ -59,6 +65,7 @@ class ProductTiling {
   int operand_bits_;
   bool integers_;
   bool wgmma_;
+  bool sparse_;
   bool transpose_a_;
   bool transpose_b_;
 };

@@ -32,6 +32,7 @@ EXPECTED = {
     "gemm_odd/16x": ["engine=tma", "tw::mma_m16n8k16"],
     "gemm_odd/": [*STAGED, "in_flight"],
     "gemm_tutorial/": [*STAGED, "rows=128 columns=256", "persistent"],
+    "gemm_sparse/": ["role producer", "tw::tma_load(", "tw::wgmma_sp_m64"],
     "gemm_fp8/": [*STAGED, "wgmma_m64n256k32", "persistent"],
     "gemm_fp8_scaled/": [*STAGED, "A_scale into=shared", "B_scale into=shared", "order="],
     "w4a16/": [*SPECIALIZED, "tw::sub_f16x2"],

@@ -145,6 +145,11 @@ def test_tile_operations_are_calls_with_their_arguments_in_place():
     assert loop.annotations["num_stages"].value == 3 and "T.gemm(" in loop.script()
 
 
+def test_a_view_has_the_data_of_its_buffer():
+    words, other = tirx.decl_buffer((4, 4), "int32"), tirx.decl_buffer((4, 4), "int32")
+    assert T.view(words, (64,), "int8").data.same_as(words.data) and not other.data.same_as(words.data)
+
+
 def test_every_kind_of_operation_has_its_name():
     names = collections.Counter(call.op.name for call in nodes(assorted().body, tirx.Call))
     tile_ops = "im2col reduce cumsum transpose atomicadd atomicmax tma_copy async_copy".split()

@@ -50,13 +50,17 @@ def matrix_of(operand: Any, name: str) -> Region:
     return Region(place.buffer, spans)
 
 
+def as_policy(policy: Any) -> ir.Policy:
+    if policy not in list(GemmWarpPolicy):
+        raise KernelValueError(f"`policy` is one of T.GemmWarpPolicy's Square, FullRow and FullCol, not {policy!r}")
+    return ir.Policy[GemmWarpPolicy(policy).name]
+
+
 def _product(
     operands: tuple[Any, Any, Any], transpose_a: Any, transpose_b: Any, policy: Any, clear: Any, wg_wait: Any
 ) -> Operation:
     a, b, c = (matrix_of(operand, name).node for operand, name in zip(operands, "ABC", strict=True))
-    if policy not in list(GemmWarpPolicy):
-        raise KernelValueError(f"`policy` is one of T.GemmWarpPolicy's Square, FullRow and FullCol, not {policy!r}")
-    split = ir.Policy[GemmWarpPolicy(policy).name]
+    split = as_policy(policy)
     loc, flags = state.here(), (bool(transpose_a), bool(transpose_b), as_condition(clear).node)
     in_flight = require_int(wg_wait, "`wg_wait`")
     try:

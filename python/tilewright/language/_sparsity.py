@@ -6,55 +6,39 @@ from typing import Any
 
 from tilewright._core import ir
 from tilewright.errors import KernelValueError
-from tilewright.language._allocation import allocate
-from tilewright.language._copies import assign_each
 from tilewright.language._options import options_of
-from tilewright.language._products import GemmWarpPolicy, gemm, matrix_of
-from tilewright.language.intrinsics.sparse import BITS_PER_GROUP, get_e_factor, group_of
+from tilewright.language._products import GemmWarpPolicy, as_policy, matrix_of
 from tilewright.tracing import state
-from tilewright.tracing.buffers import Buffer, Element, Region, as_region, provably, show_shape
-from tilewright.tracing.expressions import Expr, Var, convert, select
+from tilewright.tracing.buffers import Buffer, Element, Region, as_region, show_shape
+from tilewright.tracing.expressions import Expr, Var, as_condition, convert, nodes_of, select
 from tilewright.tracing.state import Operation
 
 __all__ = ["gemm_sp", "wgmma_gemm_sp"]
 
-
-def _shape(matrix: Region, is_transposed: bool) -> tuple[Any, ...]:
-    return matrix.shape[-2:][:: -1 if is_transposed else 1]
+_WORD_BITS, _GROUP_BITS = 16, 4
 
 
-def _at(matrix: Region, is_transposed: bool, row: Any, column: Any) -> Element:
-    *leading, first, second = (span.min for span in matrix.region)
-    down, across = (column, row) if is_transposed else (row, column)
-    return Element(matrix.buffer, [*leading, first + down, second + across])
+def _extents(matrix: Region, transposed: Any) -> tuple[int, int]:
+    shape = matrix.shape
+    if len(shape) < 2 or any(extent != 1 for extent in shape[:-2]) or not all(isinstance(e, int) for e in shape):
+        raise KernelValueError(f"T.gemm_sp needs matrices of static extents, but `{matrix}` is {show_shape(shape)}")
+    rows, columns = map(int, shape[-2:])
+    return (columns, rows) if transposed else (rows, columns)
 
 
-def _expanded(values: Region, transpose_values: bool, places: Region, transpose_places: bool) -> Buffer:
-    """The dense matrix, in shared memory."""
-    kept, group = group_of(values.dtype)
-    rows, stored = _shape(values, transpose_values)
-    depth, covered = stored * group // kept, get_e_factor(values.dtype, places.dtype)
-    place_rows, place_columns = _shape(places, transpose_places)
-    if not (provably(place_rows == rows) and provably(place_columns * covered == depth)):
-        raise KernelValueError(
-            f"the metadata of {rows} rows of {depth} has the shape {show_shape((rows, depth // covered))} in "
-            f"{places.dtype}, but `{places}` has {show_shape((place_rows, place_columns))}"
-        )
+def _word(metadata: Region, transposed: Any, row: Expr, number: Expr) -> Expr:
+    """The 16 bits that come `number`th in a row, whatever the width of its elements."""
+    bits, count = metadata.dtype.bits, _extents(metadata, transposed)[1]
 
-    def element(position: list[Var]) -> Expr:
-        row, column = position
-        word = convert(_at(places, transpose_places, row, column // covered), "int32")
-        fields = word >> column % covered // group * BITS_PER_GROUP
-        result = convert(0, values.dtype)
-        for which in range(kept):
-            # A field counts quarters of its group.
-            is_here = (fields >> 2 * which & 3) * group // 4 == column % group
-            result = select(is_here, _at(values, transpose_values, row, column // group * kept + which), result)
-        return result
+    def element(column: Any) -> Element:
+        offsets = [0] * (len(metadata.shape) - 2) + ([column, row] if transposed else [row, column])
+        return Element(metadata.buffer, [s.min + offset for s, offset in zip(metadata.region, offsets, strict=True)])
 
-    dense = allocate(Buffer((rows, depth), values.dtype, ir.Space.Shared, name=f"{values.buffer}_dense"))
-    state.current().emit(assign_each(as_region(dense, ""), element))
-    return dense
+    if bits >= _WORD_BITS:
+        words = bits // _WORD_BITS
+        return convert(element(number // words) >> convert(number % words * _WORD_BITS, metadata.dtype), "uint16")
+    low, high = (convert(convert(element(number * 2 + half), "uint8"), "int32") for half in range(2))
+    return convert(low | (select(number * 2 + 1 < count, high, 0) if count % 2 else high) << 8, "uint16")
 
 
 def gemm_sp(
@@ -70,11 +54,36 @@ def gemm_sp(
     wg_wait: int = 0,
     annotations: Any = None,
 ) -> Operation:
-    """T.gemm, where A holds half of each group along K and E says which half. It runs as a dense product."""
-    dense = _expanded(matrix_of(A_sparse, "A_sparse"), transpose_A, matrix_of(E, "E"), transpose_E)
-    # The next iteration overwrites `dense`, so the product ends here, which satisfies any later wait.
+    """C += A @ B, where `A_sparse` holds half of each row of A, and `E` says which. It is complete when it returns.
+
+    A row of `E` has 4 bits for each 4 elements, lowest first: the positions of the two that are kept, in rising order.
+    Of 32-bit elements one in 2 is kept, and the bits are 0b0100 for the first or 0b1110 for the second.
+    """
+    # The next call overwrites the metadata's registers, so the product ends here, which satisfies any later wait.
     options_of("T.gemm_sp", annotations, wg_wait=wg_wait)
-    return gemm(dense, B, C, False, transpose_B, policy, clear_accum)
+    a, metadata, b, c = (matrix_of(operand, name) for operand, name in zip((A_sparse, E, B, C), "AEBC", strict=True))
+    (rows, kept), _, _ = _extents(a, transpose_A), _extents(b, transpose_B), _extents(c, False)
+    bits = kept * _GROUP_BITS // (1 if a.dtype.bits >= 32 else 2)
+    if not metadata.dtype.is_integer or metadata.dtype.bits < 8 or metadata.dtype.lanes != 1:
+        raise KernelValueError(f"the metadata `{E}` of T.gemm_sp must be of an integer dtype, not {metadata.dtype}")
+    has_rows, has_columns = _extents(metadata, transpose_E)
+    if (has_rows, has_columns * metadata.dtype.bits) != (rows, bits):
+        raise KernelValueError(
+            f"`{A_sparse}` needs {bits} bits of metadata for each of its {rows} rows, "
+            f"but `{E}` is {metadata.dtype} of shape {show_shape(metadata.shape)}",
+            "E is (M, K // get_e_factor(dtype, its dtype)), or the reverse with transpose_E=True",
+        )
+
+    # The instructions take metadata from registers, which an ordinary loop can fill from any layout.
+    loc, position = state.here(), [Var("i"), Var("word")]
+    words = Buffer((rows, -(-bits // _WORD_BITS)), "uint16", ir.Space.Fragment, name=f"{metadata.buffer}_words")
+    store = ir.store(loc, words.node, nodes_of(position), _word(metadata, transpose_E, *position).node)
+    flags = bool(transpose_A), bool(transpose_B), as_condition(clear_accum).node, as_policy(policy)
+    return Operation(
+        ir.alloc(loc, words.node),
+        ir.parallel(loc, nodes_of(position), nodes_of(words.shape), store),
+        ir.sparse_gemm(loc, a.node, b.node, c.node, *flags, as_region(words, "metadata").node),
+    )
 
 
 def wgmma_gemm_sp(

@@ -397,7 +397,12 @@ class Address(Expr):
         return self.element.buffer.name
 
     def same_as(self, other: object) -> bool:
-        return isinstance(other, Address) and self.node.equals(other.node)
+        """A buffer's `data` is that of its views too."""
+        if not isinstance(other, Address):
+            return False
+        here, there = self.element, other.element
+        at_start = all(provably(index == 0) for index in here.indices + there.indices)
+        return self.node.equals(other.node) or (at_start and here.buffer.storage.same_as(there.buffer.storage))
 
     def frozen(self) -> Address:
         return Address(self.element.frozen(), self.access)

@@ -167,7 +167,8 @@ std::string LoopGraph::why_not_in_flight(const BufferSet& carried, const BufferS
       for (int gemm = 0; gemm < size(); ++gemm) {
         disturbs |= is_wgmma(members_[gemm]) &&
                     (conflict(work, effects_[gemm]) ||
-                     (!work.writes.empty() && as<Gemm>(members_[gemm])->a.buffer()->space == Space::Fragment));
+                     (!work.writes.empty() && (as<Gemm>(members_[gemm])->metadata ||
+                                               as<Gemm>(members_[gemm])->a.buffer()->space == Space::Fragment)));
       }
       if (disturbs) return format("line {} must wait for a gemm", members_[b]->loc.line);
       continue;

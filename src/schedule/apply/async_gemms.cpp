@@ -61,6 +61,7 @@ class InFlight {
     for (size_t at = 0; at < count; ++at) {
       name(as<Gemm>(gemms_[at])->a, Access::Read);
       name(as<Gemm>(gemms_[at])->b, Access::Read);
+      if (const auto& metadata = as<Gemm>(gemms_[at])->metadata) name(*metadata, Access::Read);
     }
     gemms_.erase(gemms_.begin(), gemms_.begin() + static_cast<ptrdiff_t>(count));
     return eval(loc, Op::WgmmaWait, std::move(operands));

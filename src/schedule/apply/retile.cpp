@@ -56,6 +56,7 @@ std::vector<Tie> ties_of(const Stmt& s) {
   if (const Gemm* gemm = as<Gemm>(s)) {
     ties = {{side_of(gemm->acc, 0), side_of(gemm->a, gemm->transpose_a ? 1 : 0)},
             {side_of(gemm->acc, 1), side_of(gemm->b, gemm->transpose_b ? 0 : 1)}};
+    if (gemm->metadata) ties[0].push_back(side_of(*gemm->metadata, 0));
   } else if (const Reduce* reduce = as<Reduce>(s)) {
     Tie kept = varying_dimensions(reduce->from);
     std::erase_if(kept, [&](const Dimension& d) { return static_cast<int>(d.index) == reduce->axis; });
@@ -253,16 +254,18 @@ class Retiler {
     const Copy* store = as<Copy>(s);
     if (store != nullptr && blocks_ && !is_tile(store->to.origin)) return retile(as_loops(s->loc, *store), scope);
     StmtOp op = s->op;
-    const bool fits = std::visit(
-        Overloaded{
-            [&](Gemm& gemm) { return resize(gemm.a) && resize(gemm.b) && resize(gemm.acc) && !differs(gemm.clear); },
-            [&](Reduce& reduce) { return resize(reduce.from) && resize(reduce.to); },
-            [&](Copy& copy) {
-              const bool loads = is_tile(copy.to.origin);
-              return resize_box(loads ? copy.from : copy.to, position, scope) && resize(loads ? copy.to : copy.from);
-            },
-            [](auto&) { return false; }},
-        op);
+    const bool fits = std::visit(Overloaded{[&](Gemm& gemm) {
+                                              return resize(gemm.a) && resize(gemm.b) && resize(gemm.acc) &&
+                                                     (!gemm.metadata || resize(*gemm.metadata)) && !differs(gemm.clear);
+                                            },
+                                            [&](Reduce& reduce) { return resize(reduce.from) && resize(reduce.to); },
+                                            [&](Copy& copy) {
+                                              const bool loads = is_tile(copy.to.origin);
+                                              return resize_box(loads ? copy.from : copy.to, position, scope) &&
+                                                     resize(loads ? copy.to : copy.from);
+                                            },
+                                            [](auto&) { return false; }},
+                                 op);
     return fits ? make_stmt(s->loc, std::move(op)) : Stmt();
   }
 

@@ -41,9 +41,11 @@ def as_call(op: SimpleNamespace) -> Call:
 def _parts(op: SimpleNamespace) -> tuple[str, list[Any], dict[str, Any]]:
     if op.node == "gemm":
         rows, columns = views(op.acc.extents[-2:])
-        depth = view(op.a.extents[-2 if op.transpose_a else -1])
+        depth = view(op.b.extents[-1 if op.transpose_b else -2])
         args = [_region(op.a, _READ), _region(op.b, _READ), _region(op.acc, _UPDATE), op.transpose_a, op.transpose_b]
         args += [rows, columns, depth, _POLICIES.index(op.policy), view(op.clear), 0, 0, 0]
+        if op.metadata is not None:
+            return "gemm_sp", [args[0], _region(op.metadata, _READ), *args[1:4], False, *args[4:10]], {}
         return ("wgmma_gemm", args, _set(wg_wait=-1)) if op.asynchronous else ("gemm", args, {})
     target = _region(op.target, _WRITE)
     if op.node == "fill":
@@ -100,6 +102,12 @@ def as_statement(loc: ir.SourceLoc, call: Call) -> ir.Stmt:
             regions = map(_region_node, (a, b, acc))
             flags = bool(number(transpose_a)), bool(number(transpose_b))
             return ir.gemm(loc, *regions, *flags, node_of(clear), _POLICIES[number(policy)], name != "gemm")
+        case "gemm_sp", [a, metadata, b, acc, transpose_a, turned, transpose_b, _, _, _, policy, clear] if not turned:
+            regions = map(_region_node, (a, b, acc))
+            flags = bool(number(transpose_a)), bool(number(transpose_b))
+            return ir.sparse_gemm(
+                loc, *regions, *flags, node_of(clear), _POLICIES[number(policy)], _region_node(metadata)
+            )
         case "fill", [target, value]:
             return ir.fill(loc, _region_node(target), node_of(value))
         case "copy" | "async_copy" | "tma_copy", [source, target]:

@@ -1,1 +1,1 @@
-from tilewright.language.intrinsics.sparse import *
+from tilewright.sparse import GROUP_CONFIG, get_e_factor, get_e_replicate_factor
