@@ -44,6 +44,12 @@ class Orienter {
            suits_wgmma(gemm, context_.target);
   }
 
+  /// Warpgroups that wait for each other may be taking turns, and a barrier of them all would then never be met.
+  bool may_add_barriers(const Scope& scope) const {
+    return context_.options.automatic_barriers &&
+           (scope.team.count == kWarpGroupSize || !contains_op(kernel_.body, {Op::MbarWait, Op::NamedSync}));
+  }
+
   /// Is A a transposed tile of words, which the registers can hold beside the accumulator?
   bool takes_a_from_registers(const Gemm& gemm, const Scope& scope) const {
     constexpr int64_t kMostRegisters = 192;
@@ -113,7 +119,7 @@ class Orienter {
     if (takes_a_from_registers(gemm, scope)) {
       turn(gemm.a, Space::Fragment);
       gemm.transpose_a = false;
-    } else if (operand_bits(gemm) == 8 && context_.options.automatic_barriers && wants_wgmma(gemm, scope)) {
+    } else if (operand_bits(gemm) == 8 && may_add_barriers(scope) && wants_wgmma(gemm, scope)) {
       const auto [m, n, k] = shape_of(gemm);
       const bool turns_a = is_shared(gemm.a) && gemm.transpose_a, turns_b = !gemm.transpose_b;
       const int64_t bytes = ((turns_a ? m : 0) + (turns_b ? n : 0)) * k;

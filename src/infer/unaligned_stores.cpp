@@ -3,6 +3,7 @@
 // speed. The layout must stay, since it orders the sums, so the values cross shared memory and leave coalesced.
 #include <algorithm>
 
+#include "arith/dependents.h"
 #include "infer/exchange.h"
 #include "infer/infer.h"
 #include "infer/shared_layouts.h"
@@ -34,7 +35,6 @@ class Stager {
     loop_ = as<Parallel>(s);
     inner_.clear();
     walk_each<Let>(loop.body, [&](const Stmt&, const Let& let) { inner_.insert(let.var); });
-    inner_.insert(scope.thread);
     later_.clear();
     loop.body = visit(loop.body, scope.inside(s), make_bool(true));
     later_.insert(later_.begin(), make_stmt(s->loc, loop));
@@ -81,7 +81,8 @@ class Stager {
 
   /// Can any thread compute it again after the loop?
   bool is_known_later(const Expr& e) const {
-    return e->purity == Purity::Pure && !uses_any(e, inner_) && !any_node(e, [&](const Expr& node) {
+    return e->purity == Purity::Pure && !uses_any(e, inner_) && !per_thread_.holds(e) &&
+           !any_node(e, [&](const Expr& node) {
              return is_access(node) && (node->buffer->space != Space::Global || may_be_written(node->buffer));
            });
   }
@@ -113,10 +114,11 @@ class Stager {
   Kernel& kernel_;
   const Context& context_;
   int64_t room_ = std::min(kMostStagedBytes, spare_shared_bytes(kernel_, context_));
+  Dependents per_thread_ = thread_dependents(kernel_);
   // Of the loop at hand:
   const Parallel* loop_ = nullptr;
   Effects effects_;
-  VarSet inner_;  ///< What no other loop knows.
+  VarSet inner_;  ///< What it binds.
   Stmts later_;
 };
 

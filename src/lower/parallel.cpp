@@ -116,36 +116,36 @@ Stmt with_loads_batched(SourceLoc loc, const Trips& trips, Lowering& lowering) {
 
   const Expr batch = make_var("batch", trips.var->type), member = make_var(trips.var->text),
              trip = batch * size + member;
-  Stmts steps;
+  Stmts declarations;
   std::map<Buffer, Buffer, ByAge> batched;
   for (const Buffer& carrier : apart.carriers) {
     batched[carrier] = lowering.memory.registers(carrier->name, carrier->type, element_count(carrier) * size);
-    steps.push_back(make_stmt(loc, Alloc{batched[carrier]}));
+    declarations.push_back(make_stmt(loc, Alloc{batched[carrier]}));
   }
   const auto to_batched = [&](const Expr& e) {
     if (!is_access(e) || !batched.contains(e->buffer)) return e;
     return redirect(e, batched.at(e->buffer), {member * element_count(e->buffer) + e->args[0]});
   };
   const Expr exists = uses(trips.exists, trips.var) ? trips.exists : lt(trips.var, trips.count) && trips.exists;
-  for (const Stmt& part : {apart.loads, effects_only_if(trips.is_first, apart.code)}) {
+  const auto in_each_trip = [&](const Stmt& part) {
     const Stmt body = substitute(when(loc, exists, part), {{trips.var, trip}});
-    steps.push_back(with_fresh_vars(loop(loc, member, size, rewrite_exprs(body, to_batched), For::Kind::Unrolled)));
-  }
-  const For::Kind kind = trips.kind == For::Kind::Unrolled ? trips.kind : For::Kind::Rolled;
+    return with_fresh_vars(loop(loc, member, size, rewrite_exprs(body, to_batched), For::Kind::Unrolled));
+  };
   const Expr batches = ceil_div(trips.count, Expr(size));
-  Stmt body = seq(steps);
-  // A guard and an address for each single element cost more than its load, so a batch that passes them all has its own
-  // code.
-  const auto meets = [](const Expr& e) { return info(e->op).purity == Purity::Ordered; };
-  if (trips.lanes.count == 1 && !any_expr(body, meets)) {
-    const Expr guard = guards_of(simplified(when(loc, exists, apart.loads), trips.inner()));
+  Stmt loads = in_each_trip(apart.loads);
+  // A guard for each single element costs more than its load, so a batch that passes them all loads without. The rest
+  // stays after the branch: in one block with the loads, ptxas would move each down to its use.
+  if (trips.lanes.count == 1) {
+    const Expr guard = exists && guards_of(simplified(when(loc, exists, apart.loads), trips.inner()));
     const Scope in_batch = with_counter(trips.outer, batch, batches);
     Expr in_all = make_bool(true);
     for (int64_t index = size - 1; index >= 0; --index)
-      in_all = in_batch.facts.simplify(in_all && substitute(exists && guard, {{trips.var, batch * size + index}}));
-    body = when(loc, in_all, with_fresh_vars(simplified(body, in_batch.given(in_all))), body);
+      in_all = in_batch.facts.simplify(in_all && substitute(guard, {{trips.var, batch * size + index}}));
+    loads = when(loc, in_all, with_fresh_vars(simplified(loads, in_batch.given(in_all))), loads);
   }
-  return loop(loc, batch, batches, body, kind);
+  return loop(loc, batch, batches,
+              seq({seq(declarations), loads, in_each_trip(effects_only_if(trips.is_first, apart.code))}),
+              trips.kind == For::Kind::Unrolled ? trips.kind : For::Kind::Rolled);
 }
 
 bool may_batch_loads(const Trips& trips, const Lowering& lowering) {

@@ -181,3 +181,23 @@ def test_a_caller_who_lends_no_workspace_needs_none(hopper, tmp_path):
     assert any("no workspace" in variant.waived for variant in kernel._build._lowerings)
     header, _ = kernel.export(tmp_path / "linear")
     assert "workspace" not in header.read_text()
+
+
+def test_warpgroups_that_take_turns_get_no_barrier_for_a_transposition(hopper):
+    @T.prim_func
+    def main(A: T.Tensor((128, 64), "int8"), B: T.Tensor((64, 64), "int8"), C: T.Tensor((128, 64), "int32")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, 64), "int8"), T.alloc_shared((64, 64), "int8")
+            total, turn = T.alloc_fragment((128, 64), "int32"), T.alloc_barrier(128)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.sync_threads()
+            if T.get_thread_binding() >= 128:
+                T.barrier_wait(turn, 0)
+            T.gemm(a, b, total, clear_accum=True)
+            if T.get_thread_binding() < 128:
+                T.barrier_arrive(turn)
+            T.copy(total, C)
+
+    a, b = numbers((128, 64), "int8"), numbers((64, 64), "int8", 1)
+    assert (hopper.compile(main, 2)(a, b) == exact(a) @ exact(b)).all()

@@ -281,6 +281,39 @@ def test_a_fragment_leaves_through_shared_memory_only_for_unaligned_rows(hopper)
     assert "Y_staged" in body_of(kernel)
 
 
+def test_a_store_whose_place_depends_on_the_thread_stays_in_it(hopper):
+    @T.prim_func
+    def main(X: T.Tensor((512,), F16), Y: T.Tensor((2, 601), F16), start: T.int32):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_fragment((512,), F16)
+            T.annotate_layout({x: T.Fragment((512,), forward_fn=lambda j: (j // 8, j % 8))})
+            warp = T.get_thread_binding() // 32
+            T.copy(X, x)
+            for j in T.Parallel(512):
+                Y[warp, start + j] = x[j]
+
+    x, y = numbers(512), np.zeros((2, 601), F16)
+    hopper.run(hopper.kernel(main), x, y, 3)
+    assert (y[0, 3:259] == x[:256]).all() and (y[1, 259:515] == x[256:]).all() and not y[1, :259].any()
+
+
+def test_a_light_loop_of_loads_may_use_more_registers_than_full_occupancy_leaves(hopper):
+    def summed(function):
+        @T.prim_func
+        def main(X: T.Tensor((64, 512), F32), Y: T.Tensor((512,), F32)):
+            with T.Kernel(1, threads=128):
+                total = T.alloc_fragment((512,), F32)
+                T.clear(total)
+                for i in T.serial(64):
+                    for j in T.Parallel(512):
+                        total[j] += function(X[i, j])
+                T.copy(total, Y)
+
+        return body_of(hopper.kernel(main))
+
+    assert "__launch_bounds__(128, 1)" in summed(lambda x: x * x) and "__launch_bounds__(128)" in summed(T.exp)
+
+
 def test_small_loops_use_a_thread_for_each_iteration_and_share_one_guard(hopper):
     @T.prim_func
     def main(X: T.Tensor((16, 48), F32), Y: T.Tensor((16, 48), F32)):
