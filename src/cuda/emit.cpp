@@ -150,7 +150,7 @@ class KernelPrinter {
   }
 
   void print(const SourceLoc& loc, const Let& let) {
-    const Code value = exprs_.print(let.value);
+    const Code value = exprs_.print_whole(let.value);
     exprs_.facts.define(let.var, let.value);
     // An address keeps its pointee, for the imported function that it may be passed to.
     const std::string type = let.var->type == kPointer ? "auto* const" : "const " + exprs_.type_name(let.var->type);

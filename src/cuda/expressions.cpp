@@ -28,6 +28,30 @@ bool is_fusable_product(const Expr& e) {
   return e->op == Op::Mul && e->type.is_float() && e->type.element_bits() >= 32;
 }
 
+bool is_negative_zero(const Expr& e) { return e->op == Op::Float && e->real == 0 && !is_zero(e); }
+
+bool is_linear(const Expr& e) {
+  return e->op == Op::Add || e->op == Op::Sub || e->op == Op::Neg || (e->op == Op::Mul && as_int(e->args[1]));
+}
+
+bool has_large_constant(const Expr& sum) {
+  constexpr int64_t kLarge = 1 << 24;
+  if (sum->op == Op::Int) return sum->integer >= kLarge || sum->integer <= -kLarge;
+  return is_linear(sum) && sum->op != Op::Mul && std::any_of(sum->args.begin(), sum->args.end(), has_large_constant);
+}
+
+/// The simplifier gathers constants, so a step before a large one may overflow though the total does not. The device
+/// compiler would draw conclusions from that.
+bool may_overflow_on_the_way(const Expr& e) {
+  return (e->type == kInt32 || e->type == kInt64) && has_large_constant(e) &&
+         std::any_of(e->args.begin(), e->args.end(), is_linear);
+}
+
+Expr in_unsigned(const Expr& sum) {
+  if (!is_linear(sum)) return cast(word_of(sum->type.bits()), sum);
+  return map_args(sum, [](const Expr& part) { return in_unsigned(part); });
+}
+
 /// Is `value` the stored element combined with something, as `+=` and its kin would do it?
 bool is_update(const Store& store) {
   const Expr& value = store.value;
@@ -125,7 +149,11 @@ std::string ExprPrinter::print(const Store& store) {
 
 // Values.
 
-Code ExprPrinter::operand(const Expr& e) { return is_fusable_product(e) ? arithmetic(e) : print(e); }
+Code ExprPrinter::print_whole(const Expr& e) {
+  return may_overflow_on_the_way(e) ? convert(e->type, print(in_unsigned(e))) : print(e);
+}
+
+Code ExprPrinter::operand(const Expr& e) { return is_fusable_product(e) ? arithmetic(e) : print_whole(e); }
 
 Code ExprPrinter::arithmetic(const Expr& e) {
   const Type type = e->type;
@@ -155,8 +183,16 @@ Code ExprPrinter::arithmetic(const Expr& e) {
   // Through these, a product could still reach a sum.
   const bool is_transparent = e->op == Op::Select || e->op == Op::Neg || e->op == Op::Cast;
   Codes operands;
-  for (const Expr& arg : e->args)
-    operands.push_back(is_transparent && type.element_bits() >= 32 ? print(arg) : operand(arg));
+  for (const Expr& arg : e->args) {
+    const bool is_part = arg->type.is_float() ? is_transparent && type.element_bits() >= 32 : is_linear(e);
+    operands.push_back(is_part ? print(arg) : operand(arg));
+  }
+  if (e->op == Op::Select && type == kFloat32 && std::any_of(e->args.begin(), e->args.end(), is_negative_zero)) {
+    const auto negated = [&](size_t arm) {
+      return is_negative_zero(e->args[arm]) ? float_literal(0, type) : invoke(type, "tw::flip_sign", {operands[arm]});
+    };
+    return invoke(type, "tw::flip_sign", {choose(operands[0], negated(1), negated(2))});
+  }
   if (e->op == Op::Select && type == kPointer) {
     for (size_t arm = 1; arm < operands.size(); ++arm) operands[arm] = pointer_to("void", operands[arm]);
   }

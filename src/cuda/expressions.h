@@ -31,6 +31,8 @@ class ExprPrinter {
   std::string type_name(Type type) { return numbers_.type_name(type); }
 
   Code print(const Expr& e);
+  /// For a value that is named or looked at, rather than added to: no step of it overflows.
+  Code print_whole(const Expr& e);
   /// `e`, evaluated only for its effects.
   std::string print_effect(const Expr& e);
   std::string print(const Store& store);
@@ -46,7 +48,7 @@ class ExprPrinter {
   Code place(const Expr& access, Type type, std::string_view seen_as = {});
   Code read(const Expr& load);
 
-  /// Of an operation that cannot be fused with it, so that a product needs no protection.
+  /// Of an operation that takes its finished value: a product cannot fuse with that, and a sum must not overflow.
   Code operand(const Expr& e);
   Code arithmetic(const Expr& e);
   Code conversion(const Expr& e);

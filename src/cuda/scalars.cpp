@@ -96,7 +96,8 @@ Code in_float32(Op op, Type result, Codes operands, std::string_view function) {
 }  // namespace
 
 Code wrap(Type type, const Code& value) {
-  return is_nibble(type) ? invoke(type, "tw::wrap_" + to_string(type), {value}) : as_type(type, value);
+  return is_nibble(type) || type.scalar == Scalar::Int16 ? invoke(type, "tw::wrap_" + to_string(type), {value})
+                                                         : as_type(type, value);
 }
 
 Code convert(Type type, const Code& value) {

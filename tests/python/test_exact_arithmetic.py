@@ -193,7 +193,7 @@ def test_copysign_keeps_the_payload_of_a_nan(mapped, dtype, nan):
     word = f"uint{bits}"
 
     def negative(x):
-        return T.reinterpret(T.copysign(T.reinterpret(x, dtype), -1), word)
+        return T.reinterpret(T.copysign(T.reinterpret(x, dtype), T.reinterpret(-T.uint64(x), "float64")), word)
 
     assert mapped(negative, word, word, [nan]) == [nan | 1 << bits - 1]
 

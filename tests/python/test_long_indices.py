@@ -127,6 +127,7 @@ def test_an_index_does_not_wrap_back_into_a_short_tensor(run):
         lambda a, b: (a - b) * 1000 // 7,
         lambda a, b: (a - b) * 65536 * 512 // 3,
         lambda a, b: a - b + a > b,
+        lambda a, b: T.max(a + (b - 1_600_000_000) // 4 - a % 2, 0),
         lambda a, b: (b + (a - b) // 2) % 10,
     ],
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.errors import KernelTypeError, KernelValueError
 from tilewright.language._arithmetic import binary, in_dtype, unary
+from tilewright.language._rounding import copysign as with_sign
 from tilewright.language._rounding import stepped
 from tilewright.tracing.dtypes import FLOAT32, FLOAT64
 from tilewright.tracing.expressions import Expr, apply, as_expr, call, convert, select
@@ -152,7 +153,8 @@ def fmul(x: Any, y: Any) -> Expr:
 _FUNCTIONS = {
     **{name: unary(partial(apply, name)) for name in _EXACT},
     **{f"__{name}": unary(partial(apply, f"fast_{name}")) for name in _APPROXIMATE},
-    **{name: _of_pair(partial(apply, name)) for name in ("copysign", "atan2", "hypot")},
+    **{name: _of_pair(partial(apply, name)) for name in ("atan2", "hypot")},
+    "copysign": _of_pair(with_sign),
     "fmod": binary(partial(apply, "fmod")),
     "ldexp": _of_pair(_ldexp),
     "nextafter": _of_pair(_nextafter),

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright._core import ir
 from tilewright.errors import UnsupportedError
 from tilewright.tracing.dtypes import FLOAT32, FLOAT64, dtype
-from tilewright.tracing.expressions import Expr, apply, call, convert, exact, select, wrap
+from tilewright.tracing.expressions import Expr, apply, as_expr, call, convert, exact, select, wrap
 from tilewright.tracing.state import once
 
 #: PTX's name of each mode, and the function that rounds so to a whole number.
@@ -59,3 +59,15 @@ def rounded(value: Any, target: dtype, mode: str, saturates: bool) -> Expr:
     is_stuck = call("==", near, ir.largest_finite(target.type)) if target.bits <= 8 else False
     falls_short = call("and", near < far, call("not", is_stuck))
     return select(select(outwards, falls_short, far < near), stepped(nearest, outwards), nearest)
+
+
+def copysign(magnitude: Any, sign: Any) -> Expr:
+    """A float keeps its dtype. The sign is moved as a bit, since a conversion could lose that of a NaN."""
+    x, y = as_expr(magnitude), as_expr(sign)
+    kind = x.dtype
+    if not kind.is_float or x.digits or kind.lanes * y.dtype.lanes > 1 or "float8_e8m0fnu" in (kind, y.dtype):
+        return apply("copysign", magnitude, sign)
+    if y.dtype != kind:
+        is_negative = _bits(y) >> (y.dtype.bits - 1) if y.dtype.is_float else call("<", y, 0)
+        y = _from_bits(convert(is_negative, f"uint{kind.bits}") << (kind.bits - 1), kind)
+    return apply("copysign", x, y)

@@ -391,16 +391,17 @@ def call(op: str, *values: Any) -> Expr:
 
 def bitwise(op: str, a: Any, b: Any) -> Expr:
     """`&`, `|`, `^` or a shift. Here alone, a Python int takes the other operand's dtype, if it fits."""
-    return call(op, _like(a, b), _like(b, a))
+    return call(op, _like(a, b, op), _like(b, a, op))
 
 
-def _like(value: Any, other: Any) -> Any:
+def _like(value: Any, other: Any, op: str) -> Any:
     if not (is_plain_int(value) and isinstance(other, Expr) and other.dtype.is_integer):
         return value
     kind, number = other.dtype, int(value)
     if not -(2 ** (kind.bits - 1)) <= number < 2 ** (kind.bits - (not kind.is_unsigned)):
         return value
-    if number < 0 and kind.is_unsigned and kind.bits < 32:
+    # A mask such as ~3 must not clear the high bits of a shifted byte.
+    if number < 0 and kind.is_unsigned and kind.bits < 32 and op not in ("|", "^"):
         return Unwrapped(node_of(number), kind.with_lanes(1))
     return convert(number, kind.with_lanes(1))
 

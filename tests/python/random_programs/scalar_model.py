@@ -238,19 +238,20 @@ def division(function):
     return checked
 
 
-def like(constant, other):
+def like(constant, other, keeps_sign):
     """In bit operations, a Python int takes the other operand's dtype if its bits fit."""
     if isinstance(constant, Value | bool | float | np.floating | np.bool_) or lifted(other).dtype not in INTEGERS:
         return constant
     dtype, number = lifted(other).dtype, int(constant)
     if not holds(dtype, number) and not holds(dtype.lstrip("u"), number):
         return constant
-    return Value(dtype, [number if is_narrow(dtype) else wrapped(number, dtype)])
+    return Value(dtype, [number if keeps_sign and is_narrow(dtype) else wrapped(number, dtype)])
 
 
 def bitwise(function, shifts=False):
     def checked(a, b):
-        a, b = like(a, b), like(b, a)
+        keeps_sign = function not in (operator.or_, operator.xor)
+        a, b = like(a, b, keeps_sign), like(b, a, keeps_sign)
         width = max(32, INTEGERS.get(operands((a, b), False)[1], 0))
         return operate(
             lambda x, y: function(x, y) if not shifts or 0 <= y < width else None, a, b, wraps=True, counts=shifts
@@ -348,6 +349,16 @@ def fma(*given):
     return operate(None, *given, of_floats=lambda *xs: Value(xs[0].dtype, each(lambda *x: fused(*x, xs[0].dtype), *xs)))
 
 
+def copysign(magnitude, sign):
+    def function(x, y):
+        return None if y != y else math.copysign(x, y)
+
+    x = lifted(magnitude)
+    if x.dtype in FLOATS and not x.double:
+        return Value(x.dtype, each(function, x, lifted(sign)))
+    return of_floats(function)(magnitude, sign)
+
+
 def bit_count(function):
     def checked(value):
         if value.dtype not in INTEGERS:
@@ -378,7 +389,7 @@ T = types.SimpleNamespace(
     ceil=whole(math.ceil),
     trunc=whole(math.trunc),
     round=whole(round),
-    copysign=of_floats(lambda x, y: None if y != y else math.copysign(x, y)),
+    copysign=copysign,
     isnan=lambda x: operate(lambda x: x != x, x, compares=True),
     popcount=bit_count(lambda x, bits: x.bit_count()),
     clz=lambda x: cast(bit_count(lambda x, bits: bits - x.bit_length())(x), "int32"),

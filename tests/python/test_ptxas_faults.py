@@ -1,4 +1,4 @@
-"""Comparisons that ptxas gets wrong: of a clamp at zero, for sm_90, and of a NaN that it takes for a bounded number."""
+"""What ptxas gets wrong unless the emitter steers around it. Only a GPU shows the wrong values."""
 
 import numpy as np
 import pytest
@@ -111,3 +111,22 @@ def test_what_holds_for_every_number_fails_for_nan(device, always):
     kernel = device.kernel(main, out_idx=1)
     assert "is_number" in kernel.get_kernel_source()
     assert device.run(kernel, np.array([-3, np.nan, np.inf], np.float32)).tolist() == [[1, 0, 1], [7, 5, 7]]
+
+
+def test_the_least_int16_is_its_own_negative(device):
+    @T.prim_func
+    def main(X: T.Tensor((2,), "int16"), Y: T.Tensor((2, 2), "int64")):
+        with T.Kernel(2, threads=1) as b:
+            negative, magnitude = -X[b], T.abs(X[b])
+            Y[0, b], Y[1, b] = negative, magnitude
+
+    assert device.compile(main, out_idx=1)(np.array([-32768, -5], np.int16)).tolist() == [[-32768, 5]] * 2
+
+
+def test_a_chosen_zero_keeps_its_sign(device):
+    @T.prim_func
+    def main(X: T.Tensor((2,), "float32"), Y: T.Tensor((2,), "float32")):
+        with T.Kernel(2, threads=1) as b:
+            Y[b] = T.if_then_else(X[b] > 0, 1.0, -0.0)
+
+    assert str(device.compile(main, out_idx=1)(np.array([3, -3], np.float32)).tolist()) == "[1.0, -0.0]"
