@@ -49,7 +49,7 @@ def test_examples_run(page, tmp_path, capsys):
 
 
 def test_the_sample_explanation_is_real(capsys):
-    cli.main(["explain", str(ROOT / "examples/gemm.py"), "--arch", "sm_90a", "--kernel", "gemm(4096, 4096, 4095)"])
+    cli.main(["explain", str(ROOT / "examples/gemm.py"), "--arch", "sm_90a", "--kernel", "gemm(128, 256, 4095)"])
     printed = words(capsys.readouterr().out)
     (sample,) = blocks("docs/explain.md", "text")
     remarks = re.findall(r"^ +\| +(.*)", sample, re.MULTILINE)
