@@ -151,8 +151,13 @@ void Hazards::find_horizons() {
     }
   }
   for (const MemoryAccess& access : accesses_) {
-    const Lasts& rivals = buffers[numbers.at(access.storage())].rivals;
+    const Bytes& bytes = buffers[numbers.at(access.storage())];
+    const Lasts& rivals = bytes.rivals;
     horizons_.push_back(access.kind == MemoryAccess::Kind::Read ? rivals.write : rivals.access);
+    // The scheduler reads every stage that it loads, so those copies have landed by the last read.
+    const bool is_read = access.engine == Engine::CpAsync &&
+                         kernel_.placement(access.storage()).ordering == Placement::Ordering::Scheduled;
+    landings_.push_back(is_read ? std::min(horizons_.back(), bytes.own.access) : horizons_.back());
   }
 }
 
@@ -294,7 +299,8 @@ Pending Hazards::run_loop(const Step& loop, Pending& pending, const Pending& car
 void Hazards::make_accesses(const Step& step, Pending& pending) {
   const auto is_past = [&](const MemoryAccess* access) { return horizons_[access - accesses_.data()] < step.index; };
   std::erase_if(pending.accesses, [&](const auto& entry) { return is_past(entry.first); });
-  std::erase_if(pending.in_flight, is_past);
+  std::erase_if(pending.in_flight,
+                [&](const MemoryAccess* access) { return landings_[access - accesses_.data()] < step.index; });
   check(step.index, step.index, pending);
   for (const MemoryAccess& access : accesses_of(step.index, step.index)) {
     if (access.engine == Engine::BulkLoad) continue;  // Its mbarrier orders what follows.

@@ -81,6 +81,7 @@ class Hazards {
   bool automatic_;
   std::vector<MemoryAccess> accesses_;
   std::vector<int> horizons_;              ///< Of each access: past this step, nothing can collide with it.
+  std::vector<int> landings_;              ///< Likewise: past this step, it no longer counts as in flight.
   std::set<const MemoryAccess*> by_hand_;  ///< Those to global memory that the author gives to threads.
   Collisions collisions_;
   std::vector<Hazard> found_;
