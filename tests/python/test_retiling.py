@@ -305,3 +305,71 @@ def test_a_tile_is_not_cut_where_trips_of_a_loop_overlap(step, may_be_cut):
     out = np.zeros((2, 256, 8), np.float32)
     HOPPER.compile(main, schedule="tiling rows=32")(np.ones((2, 64, 8), np.float32), out)
     assert (out[:, :192] == 1).all() and not out[:, 192:].any()
+
+
+def test_an_operand_that_two_blocks_share_is_not_taken_for_neighbouring_tiles():
+    @T.prim_func
+    def main(A: T.Tensor((128, 16), T.float16), B: T.Tensor((2, 16, 64), T.float16), C: T.Tensor((128, 64), T.float32)):
+        with T.Kernel(2) as bx:
+            a, b = T.alloc_shared((64, 16), T.float16), T.alloc_shared((16, 64), T.float16)
+            total = T.alloc_fragment((64, 64), T.float32)
+            T.copy(A[0:64, :], a)
+            T.copy(B[0, :, :], b)
+            T.gemm(a, b, total, clear_accum=True)
+            T.copy(total, C[bx * 64, 0])
+
+    with pytest.raises(tilewright.KernelError, match="neighbouring blocks differ"):
+        HOPPER.kernel(main, schedule="tiling rows=128")
+
+
+@pytest.mark.parametrize("blocks", [20000, T.dynamic("blocks")], ids=["static", "dynamic"])
+def test_cutting_tiles_keeps_the_grid_launchable(blocks):
+    @T.prim_func
+    def main(X: T.Tensor((blocks * 64, 16), T.float32), Out: T.Tensor((blocks * 64, 16), T.float32)):
+        with T.Kernel(1, blocks) as (_, by):
+            x = T.alloc_fragment((64, 16), T.float32)
+            T.copy(X[by * 64, 0], x)
+            T.copy(x, Out[by * 64, 0])
+
+    source = HOPPER.kernel(main, schedule="tiling rows=8").get_kernel_source()
+    assert "by = blockIdx.x" in source
+
+
+def test_blocks_whose_views_differ_in_shape_stay_apart():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(pointer: T.ptr, Lengths: T.Tensor((n,), T.int32), Out: T.Tensor((n, 32), T.float32)):
+        with T.Kernel(n, threads=32) as bx:
+            length = Lengths[bx]
+            X = T.make_tensor(pointer, (length,), T.float32)
+            for i in T.Parallel(32):
+                Out[bx, i] = X[i]
+
+    x, lengths = np.arange(64, dtype=np.float32), np.arange(1, 38, dtype=np.int32)
+    found = HOPPER.compile(main, out_idx=-1)(x, lengths)
+    np.testing.assert_array_equal(found, x[:32] * (np.arange(32) < lengths[:, None]))
+
+
+def test_a_last_tile_reads_no_shared_entry_past_the_authors_blocks():
+    @T.macro
+    def epilogue(total, Extra, Out, bx, by):
+        each = T.alloc_shared((5,), T.float32)
+        T.copy(Extra[0], each)
+        for i, j in T.Parallel(64, 64):
+            total[i, j] += each[by]
+
+    _, expected, c, _ = run(epilogue, tile=(128, 64))
+    np.testing.assert_array_equal(c, expected + np.arange(M)[:, None] // 64)
+
+
+def test_tiles_whose_views_differ_in_shape_are_not_cut():
+    @T.prim_func
+    def main(X: T.Tensor((128, 32), T.float32), Out: T.Tensor((128, 32), T.float32)):
+        with T.Kernel(2) as bx:
+            x, valid = T.alloc_fragment((64, 32), T.float32), T.Tensor((bx * 64 + 40, 32), T.float32, X.data)
+            T.copy(valid[bx * 64, 0], x)
+            T.copy(x, Out[bx * 64, 0])
+
+    with pytest.raises(tilewright.KernelError, match="schedule's `rows` is illegal"):
+        HOPPER.kernel(main, schedule="tiling rows=32")

@@ -10,6 +10,7 @@
 #include "schedule/analysis/thread_count.h"
 #include "schedule/apply/declarations.h"
 #include "schedule/apply/passes.h"
+#include "schedule/apply/retile.h"
 
 namespace tw {
 namespace {
@@ -172,6 +173,7 @@ class Merger {
 std::string why_not_tried(const Kernel& kernel, const Context& context) {
   if (has_gemm(kernel.body)) return "a kernel with a gemm changes its `rows` and `columns` instead";
   if (contains_op(kernel.body, {Op::GridSize})) return "it uses the size of the grid";
+  if (shapes_follow(kernel, 0)) return "the shape of a view depends on the block";
   bool declares = false;
   walk_each<Parallel>(kernel.body, [&](const Stmt& s, const Parallel&) {
     walk_each<Alloc>(s, [&](const Stmt&, const Alloc& alloc) { declares |= alloc.buffer->space != Space::Local; });

@@ -19,6 +19,7 @@
 #include "schedule/analysis/slice.h"
 #include "schedule/analysis/thread_count.h"
 #include "schedule/apply/passes.h"
+#include "target/grid.h"
 #include "target/products.h"
 
 namespace tw {
@@ -173,13 +174,22 @@ class Retiler {
   /// `dimensions` go from the extent `from` to `to`.
   Retiler(const Kernel& kernel, const Context& context, int axis, const Dimensions& dimensions, int64_t from,
           int64_t to)
-      : kernel_(kernel), context_(context), dimensions_(dimensions), block_(kernel.block[axis]), from_(from), to_(to) {
+      : kernel_(kernel),
+        context_(context),
+        dimensions_(dimensions),
+        scope_(context.scope(kernel)),
+        block_(kernel.block[axis]),
+        tile_(make_var(block_->text, block_->type)),
+        from_(from),
+        to_(to) {
     kernel_.body = inline_functions_of(block_, kernel.body);
-    const Facts facts = context.scope(kernel).facts;
+    Facts& facts = scope_.facts;
     const int64_t unit = std::gcd(from, to);
     const Expr units = kernel.grid[axis] * (from / unit);
     kernel_.grid[axis] = facts.simplify(ceil_div(units, Expr(to / unit)));
     if (!facts.divides(to / unit, units)) blocks_ = kernel.grid[axis];
+    kernel_.block[axis] = tile_;
+    facts.bind_range(tile_, 0, kernel_.grid[axis]);
   }
 
   /// Where the blocks differ in more than their parts of the tile; else null, and `kernel` is the result.
@@ -188,7 +198,7 @@ class Retiler {
       if (!resize(buffer, index)) return make_stmt(buffer->loc, Comment{buffer->name});
     }
     Stmt obstacle;
-    kernel_.body = rewrite(kernel_.body, context_.scope(kernel_), [&](const Stmt& s, const Scope& scope) -> Stmt {
+    kernel_.body = rewrite(kernel_.body, scope_, [&](const Stmt& s, const Scope& scope) -> Stmt {
       if (obstacle) return s;
       if (!is_collective(s) && as<Alloc>(s) == nullptr) {
         for_own_exprs(s, [&](const Expr& own) { obstacle = differs(own) || writes_global(own) ? s : obstacle; });
@@ -293,7 +303,7 @@ class Retiler {
     box.origin = redirect(box.origin, box.buffer(), start);
     if (!resize(box)) return false;
     box.extents[index] = to_;
-    start[index] = start[index] + block * to_;
+    start[index] = start[index] + cast(block->type, tile_) * to_;
     box.origin = redirect(box.origin, box.buffer(), start);
     return true;
   }
@@ -315,11 +325,11 @@ class Retiler {
     });
     // Past the author's last block, nothing is written, and nothing is done that could fault.
     const bool may_fault =
-        !context_.options.bounds_checks || may_divide_by_zero(s, scope.facts) || any_expr(s, [](const Expr& e) {
-          return is_tile(e) && !std::all_of(e->args.begin(), e->args.end(), is_timeless);
+        !context_.options.bounds_checks || may_divide_by_zero(s, Facts()) || any_expr(s, [&](const Expr& e) {
+          return is_tile(e) && (uses(e, block_) || !std::all_of(e->args.begin(), e->args.end(), is_timeless));
         });
     if (blocks_ && (may_fault || any_expr(s, &writes_global))) loop.body = when(s->loc, lt(block_, blocks_), loop.body);
-    const Expr along = block_ * to_ + var;
+    const Expr along = tile_ * to_ + var;
     loop.body = substitute(loop.body, {{own, along % from_}, {block_, along / from_}});
     return rewrite_own_exprs(make_stmt(s->loc, std::move(loop)), scope,
                              [](const Expr& e, const Scope& inner) { return inner.facts.simplify(e); });
@@ -328,14 +338,40 @@ class Retiler {
   Kernel kernel_;
   const Context& context_;
   const Dimensions& dimensions_;
-  Expr block_;
+  Scope scope_;
+  Expr block_;   ///< The author's index, which keeps its range,
+  Expr tile_;    ///< and the new one.
   Expr blocks_;  ///< How many the author has along the axis, if the last tile may reach past them.
   int64_t from_;
   int64_t to_;
   std::map<Buffer, Buffer, ByAge> resized_;
 };
 
+/// Only the first axis may be very long, so one that has grown changes places with it, if it must and can.
+bool make_launchable(Kernel& kernel, int axis, const Context& context) {
+  const Facts facts = context.scope(kernel).facts;
+  const auto fits_there = [&](const Expr& extent) { return axis == 0 || facts.range(extent).max <= kMaxGrid[axis]; };
+  if (fits_there(kernel.grid[axis])) return true;
+  std::swap(kernel.grid[0], kernel.grid[axis]);
+  std::swap(kernel.block[0], kernel.block[axis]);
+  if (axis == 1) kernel.block_panel = -kernel.block_panel;
+  return fits_there(kernel.grid[axis]);
+}
+
 }  // namespace
+
+bool shapes_follow(const Kernel& kernel, int axis) {
+  std::optional<Dependence> on_index;
+  return any_expr(kernel.body, [&](const Expr& e) {
+    const auto follows = [&](const Expr& part) {
+      if (as_int(part)) return false;
+      if (!on_index) on_index.emplace(kernel.body, VarSet{kernel.block[axis]}, BufferSet{});
+      return on_index->reaches(part);
+    };
+    return is_access(e) && (std::any_of(e->buffer->shape.begin(), e->buffer->shape.end(), follows) ||
+                            std::any_of(e->buffer->strides.begin(), e->buffer->strides.end(), follows));
+  });
+}
 
 Stmt inline_functions_of(const Expr& index, const Stmt& body) {
   Bindings values;
@@ -392,12 +428,18 @@ Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t
   int furthest = 0;
   for (int axis = 0; axis < 3; ++axis) {
     if (!used.contains(kernel.block[axis])) continue;
+    if (shapes_follow(kernel, axis)) {
+      furthest = std::max(furthest, kernel.loc.line);
+      continue;
+    }
     Retiler retiler(kernel, context, axis, dimensions, written, extent);
     if (const Stmt obstacle = retiler.run()) {
       furthest = std::max(furthest, obstacle->loc.line);
       continue;
     }
     Retiled result{.kernel = retiler.kernel(), .grid_axis = axis};
+    if (extent < written && !make_launchable(result.kernel, axis, context))
+      return {"the grid might grow past what a launch allows"};
     for (const auto& entry : dimensions) result.resized.insert(entry.first);
     return result;
   }

@@ -23,6 +23,9 @@ Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t
 
 std::vector<Gemm> gemms_in(const Stmt& body);
 
+/// Does the shape of some view depend on the block's index along `axis`? No rewrite reaches into shapes.
+bool shapes_follow(const Kernel& kernel, int axis);
+
 /// `body` without the bindings, outside its Parallel loops, that are mere functions of `index`.
 Stmt inline_functions_of(const Expr& index, const Stmt& body);
 

@@ -154,7 +154,7 @@ void unflatten_grid(Kernel& kernel, const Context& context) {
       !any_expr(kernel.body, divides_index) || !has_spare_axis() || contains_op(kernel.body, {Op::GridSize}) ||
       !why_threads_show(kernel, context).empty() || !why_blocks_keep_order(KernelFacts::of(kernel, context)).empty())
     return;
-  for (int axis = 0; axis < 2 && has_spare_axis(); ++axis) {
+  for (int axis = 0; axis < 2 && has_spare_axis() && !shapes_follow(kernel, axis); ++axis) {
     const Expr flat = kernel.block[axis];
     std::optional<Kernel> split = Unflattener(kernel, context, axis).run();
     if (!split) return;
