@@ -1,4 +1,6 @@
 // Probed programs and the mirror of what they record, and the comparison of two programs.
+#include <algorithm>
+
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>

@@ -1,4 +1,6 @@
 // `_core.ir`, from which the tracer builds programs: errors, layouts, statements and functions.
+#include <algorithm>
+
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>

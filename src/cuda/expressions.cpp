@@ -322,7 +322,9 @@ Code ExprPrinter::print(const Expr& e) {
       return invoke(type, format("tw::descriptor<{}, {}, {}>", args[2]->integer, args[3]->integer, args[4]->integer),
                     {print(args[0]), print(args[1])});
     case Op::PinRegisters:
-      return invoke(type, format("tw::pin_registers<{}>", args[1]->integer * args[0]->buffer->type.bits() / 32),
+      return invoke(type,
+                    format("tw::{}_registers<{}>", args.size() > 2 ? "renew" : "pin",
+                           args[1]->integer * args[0]->buffer->type.bits() / 32),
                     {as_registers(args[0], print(args[0]))});
     case Op::Print: return call_printf(e);
     default: break;

@@ -1,7 +1,7 @@
 #include "cuda/instruction_table.h"
 
 #include "cuda/scalars.h"
-#include "target/products.h"
+#include "target/mma.h"
 
 namespace tw::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include "explain/traffic.h"
 #include "ir/number.h"
 #include "ir/visit.h"
-#include "target/products.h"
+#include "target/mma.h"
 #include "target/target.h"
 
 namespace tw {

@@ -1,8 +1,8 @@
 // Anchor, spread, seed, check: see docs/architecture.md.
 #include <algorithm>
 
-#include "infer/exchange.h"
 #include "infer/infer.h"
+#include "infer/layout_conversion.h"
 #include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "arith/dependents.h"
-#include "infer/exchange.h"
 #include "infer/infer.h"
+#include "infer/layout_conversion.h"
 #include "infer/shared_layouts.h"
 #include "ir/effects.h"
 #include "layout/indices.h"

@@ -3,7 +3,7 @@
 #include "layout/swizzle.h"
 #include "layout/tables.h"
 #include "lower/operations.h"
-#include "target/products.h"
+#include "target/mma.h"
 
 namespace tw {
 namespace {
@@ -22,7 +22,7 @@ Stmt instruction(SourceLoc loc, Op op, Exprs args, const Gemm& gemm, const Expr&
 
 /// Each step copies its slice of the shared operands to fragments. That is an ordinary Parallel loop, so it finds
 /// ldmatrix wherever the layout allows it, and works for any other layout.
-Stmt with_mma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, Lowering& lowering) {
+Stmt with_mma(SourceLoc loc, const Gemm& gemm, const MmaTiling& tiling, Lowering& lowering) {
   const Expr step = make_var("step"), m = make_var("m"), n = make_var("n"), value = make_var("r");
   Stmts loads;
   const auto slice = [&](const Region& operand, bool k_is_last, int depth, Table table) {
@@ -74,10 +74,10 @@ Expr descriptor(const Region& operand, bool mn_major, const Expr& own, const Exp
               {address(lowering.memory.flat(buffer), {base}, Access::Read), bytes, leading, 8 * width, width});
 }
 
-Stmt with_wgmma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, const Scope& scope, Lowering& lowering) {
-  constexpr int kRows = ProductTiling::kWgmmaRows;
+Stmt with_wgmma(SourceLoc loc, const Gemm& gemm, const MmaTiling& tiling, const Scope& scope, Lowering& lowering) {
+  constexpr int kRows = MmaTiling::kWgmmaRows;
   const Expr step = make_var("step"), m = make_var("m"), n = make_var("n"), k = step * tiling.step_depth();
-  const int groups_m = gemm.warps_m / 4, columns = tiling.column_tiles() * ProductTiling::kColumns,
+  const int groups_m = gemm.warps_m / 4, columns = tiling.column_tiles() * MmaTiling::kColumns,
             width = tiling.wgmma_columns();
   const Expr group = lowering.warp_group - scope.team.first / kWarpGroupSize;
   const Buffer acc = lowering.memory.flat(gemm.acc.buffer());
@@ -97,7 +97,12 @@ Stmt with_wgmma(SourceLoc loc, const Gemm& gemm, const ProductTiling& tiling, co
   const Stmt pins = seq({pin_registers(loc, acc, lowering.memory),
                          is_shared(gemm.a) ? nothing() : pin_registers(loc, gemm.a.buffer(), lowering.memory),
                          gemm.metadata ? pin_registers(loc, gemm.metadata->buffer(), lowering.memory) : nothing()});
-  return seq({make_stmt(loc, Let{accumulate, negation(gemm.clear)}), pins, eval(loc, Op::WgmmaFence),
+  Stmt renewal = nothing();
+  if (lowering.carried_operands.contains(storage_of(gemm.a.buffer()))) {
+    const Exprs registers = as_call(pin_registers(loc, gemm.a.buffer(), lowering.memory), Op::PinRegisters)->args;
+    renewal = eval(loc, Op::PinRegisters, {registers[0], registers[1], 1});
+  }
+  return seq({make_stmt(loc, Let{accumulate, negation(gemm.clear)}), renewal, pins, eval(loc, Op::WgmmaFence),
               unrolled(loc, step, tiling.steps(),
                        unrolled(loc, m, tiling.row_tiles(), unrolled(loc, n, columns / width, multiply))),
               eval(loc, Op::WgmmaCommit), gemm.asynchronous ? nothing() : seq({eval(loc, Op::WgmmaWait, {0}), pins})});
@@ -112,7 +117,7 @@ Stmt pin_registers(SourceLoc loc, const Buffer& buffer, Memory& memory) {
 }
 
 Stmt lower_gemm(SourceLoc loc, const Gemm& gemm, const Scope& scope, Lowering& lowering) {
-  const ProductTiling tiling(gemm, scope.team);
+  const MmaTiling tiling(gemm, scope.team);
   return gemm.instruction == Gemm::Instruction::Wgmma ? with_wgmma(loc, gemm, tiling, scope, lowering)
                                                       : with_mma(loc, gemm, tiling, lowering);
 }

@@ -11,6 +11,7 @@ struct Lowering {
   Memory memory;
   Expr warp_group = make_var("warp_group");  ///< The thread's, in a form that the device compiler knows is uniform.
   int spare_registers = 0;                   ///< How many of a thread's may hold loads that are made early.
+  BufferSet carried_operands;  ///< Fragments that a loop multiplies in each trip, beside others, and does not write.
 };
 
 Stmt lower_parallel(SourceLoc loc, const Parallel& loop, const Scope& scope, Lowering& lowering);

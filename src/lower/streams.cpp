@@ -132,15 +132,23 @@ std::vector<Stream> find_streams(const Stmts& body, const Lanes& lanes, const Sc
   const Facts facts = with_lanes(scope, lanes).facts;
   std::vector<Use> uses = Collector(body).uses;
   const auto is_sum = [&](const Use& use) { return sums.contains(storage_of(use.element->buffer)); };
+  // Nothing vouches for the shape of a view, or of a tensor made from a pointer.
+  const auto is_checked = [&](const Buffer& tensor) {
+    const std::vector<Param>& params = memory.context().function.params;
+    return memory.context().options.bounds_checks && std::any_of(params.begin(), params.end(), [&](const Param& param) {
+             return param.tensor == tensor && !param.is_pointer;
+           });
+  };
   for (Use& use : uses) {
     const Exprs& indices = use.element->args;
     const bool is_global = use.element->buffer->space == Space::Global;
     const bool is_stored = use.is_written && always_stores(seq(body), use.element);
     use.is_settled = std::all_of(indices.begin(), indices.end(), [&](const Expr& e) { return known.is_settled(e); });
     use.is_certain |= is_stored;
-    // A global load may be made early, as its own guard keeps it harmless; nothing else may leave its condition.
+    // A load that its own guard keeps harmless may be made early. Nothing else may leave its condition.
     use.is_movable = known.is_unordered() && use.is_plain && use.is_settled && use.element->type.lanes == 1 &&
-                     (use.is_written ? is_stored : use.is_certain || is_global) && (!is_sum(use) || use.stores == 1);
+                     (use.is_written ? is_stored : use.is_certain || is_checked(use.element->buffer)) &&
+                     (!is_sum(use) || use.stores == 1);
     // A store outside a tensor is dropped, so its value must not come back out of a register.
     if (use.is_movable && is_global && use.last_read >= use.first_write) {
       Facts if_valid = facts;

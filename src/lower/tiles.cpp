@@ -31,10 +31,40 @@ int spare_registers(const Kernel& kernel) {
   return static_cast<int>(std::clamp(left, kMostSpare / 4, kMostSpare));
 }
 
+/// Does `s` write `operand` in the trips that multiply it?
+bool rewrites(const Stmt& s, const Buffer& operand) {
+  const auto multiplies = [&](const Stmt& one) {
+    return as<Gemm>(one) && storage_of(as<Gemm>(one)->a.buffer()) == operand;
+  };
+  if (as_call(s, Op::PinRegisters) || as_call(s, Op::WgmmaWait) || (as<If>(s) != nullptr && !any_stmt(s, multiplies)))
+    return false;
+  if (as<Seq>(s) == nullptr && !any_stmt(s, multiplies)) return effects_of(s).writes.contains(operand);
+  bool found = false;
+  for_bodies(s, [&](const Stmt& body) { found = found || rewrites(body, operand); });
+  return found;
+}
+
+BufferSet carried_operands(const Stmt& body) {
+  BufferSet carried;
+  walk(body, [&](const Stmt& loop) {
+    if (as<For>(loop) == nullptr && as<While>(loop) == nullptr) return;
+    BufferSet operands;
+    walk_each<Gemm>(loop, [&](const Stmt&, const Gemm& gemm) {
+      if (gemm.instruction == Gemm::Instruction::Wgmma && gemm.a.buffer()->space == Space::Fragment)
+        operands.insert(storage_of(gemm.a.buffer()));
+    });
+    if (operands.size() < 2) return;
+    std::erase_if(operands, [&](const Buffer& operand) { return rewrites(loop, operand); });
+    carried.merge(operands);
+  });
+  return carried;
+}
+
 class TileLowering {
  public:
   TileLowering(Kernel& kernel, const Context& context) : lowering_{kernel, context, {kernel, context}} {
     lowering_.spare_registers = spare_registers(kernel);
+    lowering_.carried_operands = carried_operands(kernel.body);
     walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) {
       if (gemm.asynchronous) accumulators_.insert(gemm.acc.buffer());
     });
@@ -67,7 +97,7 @@ class TileLowering {
       return copy->block ? with_remote_stores(code, copy->block) : code;
     }
     if (const Expr wait = as_call(s, Op::WgmmaWait)) return await_products(s->loc, wait, scope.team);
-    if (const Expr pin = as_call(s, Op::PinRegisters))
+    if (const Expr pin = as_call(s, Op::PinRegisters); pin && pin->args.size() == 2)
       return pin_registers(s->loc, pin->args[0]->buffer, lowering_.memory);
     if (as<Seq>(s)) return {};
     Stmt inside = thread_level(

@@ -1,4 +1,6 @@
 // Accesses that reach past the edge of a buffer touch only the elements that exist.
+#include <algorithm>
+
 #include "layout/indices.h"
 #include "rewrite/rewrite.h"
 

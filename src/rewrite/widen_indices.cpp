@@ -25,6 +25,7 @@ struct Reach {
   bool may_overflow = false;
   bool far_beyond = false;
   bool divides_far = false;       ///< A value that may be far beyond is taken apart.
+  bool shifts_out = false;        ///< A left shift may lose bits.
   bool overflows = false;         ///< In a call that the author must have meant to allow.
   bool always_overflows = false;  ///< Whatever the arguments.
 
@@ -34,6 +35,7 @@ struct Reach {
     may_overflow |= operand.may_overflow;
     far_beyond |= operand.far_beyond;
     divides_far |= operand.divides_far;
+    shifts_out |= operand.shifts_out;
     overflows |= operand.overflows;
     always_overflows |= operand.always_overflows;
   }
@@ -133,13 +135,20 @@ class Widening {
     if (e->op == Op::Int) return {static_cast<double>(e->integer), static_cast<double>(e->integer)};
     if (const auto found = known_.find(e.get()); found != known_.end()) return found->second.second;
     if (!is_step(e)) return any_value(e->op == Op::Cast && fits(e->args[0]->type) ? e->args[0]->type : e->type);
-    const Reach a = reach(e->args[e->op == Op::Select ? 1 : 0]), b = reach(e->args.back());
+    // A hash, or a field's sign: what takes a shifted value apart means the 32 bits that are left of it.
+    const bool takes_apart = is_division(e->op) || (is_bitwise(e->op) && e->op != Op::Shl && e->op != Op::BitOr);
+    const auto operand = [&](const Expr& arg) {
+      const Reach whole = reach(arg);
+      return takes_apart && whole.shifts_out ? any_value(kInt32) : whole;
+    };
+    const Reach a = operand(e->args[e->op == Op::Select ? 1 : 0]), b = operand(e->args.back());
     Reach result = a;
     result.inherit(b);
     std::tie(result.low, result.high) = bounds_of(e->op, a, b);
     result.low = std::max(result.low, -0x1p63), result.high = std::min(result.high, 0x1p63);
     if (result.low < -kLimit || result.high >= kLimit) {
       result.may_overflow = true;
+      result.shifts_out |= e->op == Op::Shl;
       result.far_beyond |= result.magnitude() > kFarBeyond;
       result.always_overflows |= result.basis == Reach::Basis::Literals;
       result.overflows |= result.basis != Reach::Basis::Unknowns || is_long_extent(e);

@@ -1,4 +1,5 @@
 // Launching on a GPU. Nothing here allocates on the device or synchronises, so a call can be captured in a graph.
+#include <algorithm>
 #include <array>
 #include <mutex>
 

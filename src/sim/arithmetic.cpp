@@ -1,6 +1,7 @@
 #include "sim/arithmetic.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>

@@ -1,5 +1,6 @@
 // Atomic operations, and the order that they carry.
 #include <cmath>
+#include <cstring>
 
 #include "ir/number.h"
 #include "sim/arithmetic.h"

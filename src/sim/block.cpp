@@ -2,6 +2,7 @@
 #include "sim/block.h"
 
 #include <algorithm>
+#include <bit>
 #include <climits>
 
 #include "ir/number.h"

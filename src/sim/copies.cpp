@@ -1,5 +1,6 @@
 // cp.async and TMA. Bytes arrive at once, but count as in flight until a wait says otherwise.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "sim/arithmetic.h"

@@ -1,5 +1,6 @@
 // Thread IR to instructions. Vectors become scalars, and narrow floats are computed in wider ones.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 

@@ -2,6 +2,8 @@
 #include "sim/global_port.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 
 namespace tw::sim {
 namespace {

@@ -1,5 +1,6 @@
 // Loads, stores and atomics, in global, shared and local memory.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "sim/arithmetic.h"

@@ -1,6 +1,7 @@
 #include "sim/shadow.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace tw::sim {
 namespace {

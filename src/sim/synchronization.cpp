@@ -1,5 +1,6 @@
 // Operations in which threads meet: within a warp, at the block's barriers, at mbarriers and across the grid.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "sim/arithmetic.h"

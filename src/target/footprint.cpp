@@ -6,7 +6,7 @@
 #include "ir/buffer_uses.h"
 #include "ir/effects.h"
 #include "ir/number.h"
-#include "target/products.h"
+#include "target/mma.h"
 #include "target/tma.h"
 
 namespace tw {
@@ -86,7 +86,7 @@ int widest_accumulator(const Kernel& kernel) {
   int widest = 0;
   walk_each<Gemm>(kernel.body, [&](const Stmt&, const Gemm& gemm) {
     if (gemm.instruction != Gemm::Instruction::Wgmma) return;
-    const int columns = ProductTiling(gemm, {0, kernel.thread_count()}).wgmma_columns();
+    const int columns = MmaTiling(gemm, {0, kernel.thread_count()}).wgmma_columns();
     widest = std::max(widest, columns / 2 * gemm.acc.buffer()->type.bits() / 32);
   });
   return widest;

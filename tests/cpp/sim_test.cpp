@@ -1,5 +1,8 @@
 // What the simulator computes.
+#include <algorithm>
+#include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "sim/formats.h"
 #include "simulation.h"

@@ -13,6 +13,12 @@ def gpu_arch():
     return target.gpu_arch()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--refresh-snapshots", action="store_true", help="rewrite the pinned CUDA in place of comparing it"
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_arch() is None:
         pytest.skip("needs an NVIDIA GPU")

@@ -50,13 +50,24 @@ def distinct_rows():
     return {(re.sub(r"\d+(x\d+)+", "", case.key), str(WINNERS.get(case.key))): case for case in reversed(rows)}.values()
 
 
+def assert_pinned(name, kernel, request):
+    """A change to the compiler that alters this code must show in a diff. The helpers are left out."""
+    source = kernel.get_kernel_source()
+    text = "".join(f"// {line}\n" for line in kernel.schedule.splitlines()) + source[source.index('extern "C"') :]
+    path = Path(__file__).parent / "snapshots" / (re.sub(r"\W+", "_", name) + ".txt")
+    if request.config.getoption("--refresh-snapshots"):
+        path.write_text(text, encoding="utf-8")
+    assert text == path.read_text(encoding="utf-8"), "if the change is meant, run pytest --refresh-snapshots"
+
+
 @pytest.mark.parametrize("case", distinct_rows(), ids=lambda case: case.key)
-def test_a_row_keeps_its_instructions_and_its_registers(case):
+def test_a_row_keeps_its_instructions_and_its_registers(case, request):
     with tilewright.Target(HOPPER):
         kernel = case.builds(Settings(WINNERS))[0]()
     source = kernel.schedule + kernel.get_kernel_source()
     expected = next(wanted for start, wanted in EXPECTED.items() if case.key.startswith(start))
     assert [text for text in expected if not re.search(text if "\\" in text else re.escape(text), source)] == []
+    assert_pinned(case.key, kernel, request)
     assert "(C75" not in kernel.compile_log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.compile_log)) == {"0"}
 

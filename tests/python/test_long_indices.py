@@ -140,3 +140,25 @@ def test_no_step_overflows_that_the_author_did_not_write(anywhere, function):
 
     a, b = [1_700_000_000, 2_000_000_000], [1_700_000_050, 1_999_999_990]
     assert anywhere(main)(np.array([a, b], np.int32)).tolist() == list(map(function, a, b))
+
+
+def xorshift(i):
+    mixed = i ^ (i << 13)
+    return ((mixed ^ (mixed << 15)) >> 24) & 15
+
+
+def signed_field(i):
+    return ((i << 28) >> 28) + 8
+
+
+@pytest.mark.parametrize("slot_of", [xorshift, signed_field])
+@pytest.mark.parametrize("length", [16, T.dynamic("length", "int64")], ids=["static", "dynamic"])
+def test_a_shift_wraps_in_an_index_too(device, length, slot_of):
+    @T.prim_func
+    def main(X: T.Tensor((length,), "int32"), Y: T.Tensor((4096,), "int32")):
+        with T.Kernel(32, threads=128) as b:
+            for t in T.Parallel(128):
+                Y[b * 128 + t] = X[slot_of(b * 128 + t)]
+
+    found = device.compile(main, out_idx=-1)(np.arange(16, dtype=np.int32))
+    np.testing.assert_array_equal(found, slot_of(np.arange(4096, dtype=np.int32)))

@@ -128,3 +128,28 @@ def test_a_loop_that_ends_by_itself_keeps_its_plain_loads():
             Y[0] = i
 
     assert not re.search("acquire|volatile", tilelang.lower(main, target="cuda -arch=sm_90a").kernel_source)
+
+
+def test_a_masked_load_stays_under_its_mask(device):
+    @T.prim_func
+    def main(Addresses: T.Tensor((2,), T.int64), Lengths: T.Tensor((2,), T.int32), Y: T.Tensor((2, 4096), T.float32)):
+        with T.Kernel(2, threads=128) as b:
+            X = T.make_tensor(T.reinterpret(Addresses[b], "handle"), (4096,), T.float32)
+            for i in T.Parallel(4096):
+                Y[b, i] = T.if_then_else(i < Lengths[b], X[i], 3)
+
+    assert (device.compile(main, out_idx=-1)(np.zeros(2, np.int64), np.zeros(2, np.int32)) == 3).all()
+
+
+def test_no_hint_precedes_the_tensor_that_it_names(device):
+    @T.prim_func
+    def main(pointer: T.ptr, Y: T.Tensor((4,), T.float32)):
+        with T.Kernel(1, threads=128):
+            x, total = T.alloc_fragment((1024,), T.float32), T.alloc_fragment((1,), T.float32)
+            for step in T.serial(4):
+                X = T.make_tensor(T.reinterpret(T.reinterpret(pointer, T.int64) + 64, "handle"), (4096,), T.float32)
+                T.copy(X[step * 1024], x)
+                T.reduce_sum(x, total, dim=0)
+                Y[step] = total[0]
+
+    assert (device.compile(main, out_idx=-1)(np.ones(4112, np.float32)) == 1024).all()

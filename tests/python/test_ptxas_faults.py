@@ -130,3 +130,35 @@ def test_a_chosen_zero_keeps_its_sign(device):
             Y[b] = T.if_then_else(X[b] > 0, 1.0, -0.0)
 
     assert str(device.compile(main, out_idx=1)(np.array([3, -3], np.float32)).tolist()) == "[1.0, -0.0]"
+
+
+def two_operands_in_registers():
+    Tile, Tiles = T.Tensor((64, 64), "float16"), T.Tensor((3, 64, 64), "float16")
+
+    @T.prim_func
+    def main(Q: Tile, K: Tiles, Out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            q, p = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float16")
+            s, total = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            k = T.alloc_shared((64, 64), "float16")
+            T.copy(Q, q)
+            T.clear(total)
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(K[step, :, :], k)
+                T.gemm(q, k, s, transpose_B=True, clear_accum=True)
+                T.copy(s, p)
+                T.gemm(p, k, total)
+            T.copy(total, Out)
+
+    return main
+
+
+def test_an_operand_that_a_loop_never_writes_is_renewed():
+    source = HOPPER.kernel(two_operands_in_registers()).get_kernel_source()
+    assert "renew_registers<16>((uint32_t*)q)" in source and "renew_registers<16>((uint32_t*)p)" not in source
+
+
+def test_an_operand_in_registers_outlasts_the_other_gemm(device):
+    q, *keys = np.random.default_rng(0).integers(-2, 3, (4, 64, 64)).astype(np.float32)
+    found = device.compile(two_operands_in_registers(), out_idx=-1)(q.astype(np.float16), np.float16(keys))
+    np.testing.assert_array_equal(found, sum(q @ k.T @ k for k in keys))

@@ -362,3 +362,24 @@ def test_rows_are_gathered_and_scattered_by_a_table(device, allocate, accumulate
     np.testing.assert_array_equal(c, expected)
     assert "epilogue C path=shared" in kernel.schedule
     assert ("gathered[" in kernel.get_kernel_source()) == ("role producer" in kernel.schedule)
+
+
+def test_a_mask_that_the_kernel_rewrites_is_read_by_its_own_threads(device):
+    Tile = T.Tensor((64, 64), F16)
+
+    @T.prim_func
+    def main(A: Tile, B: Tile, Mask: T.Tensor((64, 64), T.int32), C: Tile):
+        with T.Kernel(1, threads=128):
+            a, b, total = T.alloc_shared((64, 64), F16), T.alloc_shared((64, 64), F16), T.alloc_fragment((64, 64), F32)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, total, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                if Mask[i, j] > 0:
+                    C[i, j] = total[i, j]
+            for i, j in T.Parallel(64, 64):
+                Mask[i, j] = total[i, j] > 0
+
+    a, c = integers(64, 64), np.zeros((64, 64), np.float16)
+    device.compile(main)(a, a, a.astype(np.int32), c)
+    np.testing.assert_array_equal(c, np.where(a > 0, product(a, a), 0))

@@ -67,7 +67,7 @@ std::optional<Output> match_output(const Stmt& s, const Scope& scope) {
 }
 
 /// A loop that stores whole rows where, or if, a table says. Any thread must be able to work out where.
-std::optional<Output> match_scatter(const Stmt& s, const Scope& scope, const Context& context) {
+std::optional<Output> match_scatter(const Stmt& s, const Scope& scope, Callback<bool(const Buffer&)> is_constant) {
   Parallel loop = *as<Parallel>(s);
   if (loop.vars.size() != 2 || !loop.table) return std::nullopt;
   Bindings names;
@@ -94,8 +94,7 @@ std::optional<Output> match_scatter(const Stmt& s, const Scope& scope, const Con
   const Output::Scatter scatter{guard, {target->args.begin(), target->args.end() - 1}};
   const auto is_private = [&](const Expr& e) {
     if (!is_access(e)) return e == scope.thread || e->purity != Purity::Pure;
-    return e->buffer->space == Space::Global ? context.may_overlap(e->buffer, target->buffer)
-                                             : e->buffer->space != Space::Shared;
+    return e->buffer->space == Space::Global ? !is_constant(e->buffer) : e->buffer->space != Space::Shared;
   };
   bool by_table = !is_timeless(guard);
   for (const Expr& index : scatter.leading) {
@@ -150,7 +149,7 @@ class OutputFinder {
   Stmt visit(const Stmt& s, const Scope& scope, Stmts loops, const Stmt& other_arm) {
     if (as<Parallel>(s) != nullptr) {
       std::optional<Output> output = match_output(s, scope);
-      if (!output) output = match_scatter(s, scope, context_);
+      if (!output) output = match_scatter(s, scope, [&](const Buffer& table) { return is_constant(table); });
       if (!output || varies_by_thread(*output)) return s;
       output->in_loop = !loops.empty();
       output->has_twin = mentions(other_arm, storage_of(output->tensor()));
@@ -169,6 +168,12 @@ class OutputFinder {
   }
 
  private:
+  bool is_constant(const Buffer& table) const {
+    const BufferSet written = effects_of(kernel_.body).writes;
+    return std::none_of(written.begin(), written.end(),
+                        [&](const Buffer& one) { return context_.may_overlap(table, one); });
+  }
+
   bool varies_by_thread(const Output& output) {
     if (!on_thread_) on_thread_.emplace(kernel_.body, VarSet{kernel_.thread}, BufferSet{});
     const Exprs& own = output.parallel().vars;

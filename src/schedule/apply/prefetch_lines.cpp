@@ -49,6 +49,8 @@ class LinePrefetcher {
   Stmt hints_for(const Stmt& code, const Scope& scope, const Expr& trip) {
     VarSet unknown = bound_in(code);
     unknown.insert(kernel_.thread);
+    BufferSet declared;
+    walk_each<Alloc>(code, [&](const Stmt&, const Alloc& alloc) { declared.insert(alloc.buffer); });
     Stmts hints;
     Exprs hinted;
     walk(code, scope, [&](const Stmt& s, const Scope& outside) {
@@ -58,7 +60,10 @@ class LinePrefetcher {
         walk(own, [&](const Expr& e) {
           if (e->op != Op::Load || e->buffer->space != Space::Global || e->buffer->base || !wanted_(e->buffer)) return;
           const Expr element = map_args(e, [&](const Expr& index) { return inner.facts.expand(index); });
-          if (uses_any(element, unknown) || !uses(element, trip)) return;
+          const auto is_declared = [&](const Expr& part) {
+            return is_access(part) && declared.contains(storage_of(part->buffer));
+          };
+          if (uses_any(element, unknown) || any_node(element, is_declared) || !uses(element, trip)) return;
           const auto [hint, first] = hint_for(reader, element, inner.facts);
           if (!hint ||
               std::any_of(hinted.begin(), hinted.end(), [&, &first = first](const Expr& x) { return equal(x, first); }))

@@ -9,7 +9,7 @@
 #include "layout/indices.h"
 #include "layout/tables.h"
 #include "schedule/apply/prefetch.h"
-#include "target/products.h"
+#include "target/mma.h"
 
 namespace tw {
 namespace {
@@ -126,7 +126,7 @@ std::vector<Prefetched> prefetch_operands(Kernel& kernel, const Context& context
           !wanted(tile))
         continue;
       const Buffer fragment = make_buffer(tile->name + "_held", tile->type, Space::Fragment, tile->shape, member->loc);
-      const ProductTiling tiling(gemm, scope.team);
+      const MmaTiling tiling(gemm, scope.team);
       Parallel copy = *as<Parallel>(as_loops(member->loc, Copy{gemm.a, whole(fragment)}));
       copy.table = kernel.placements[fragment].table = share(tiling.a_operand(tiling.steps()));
       copies.push_back(make_stmt(member->loc, std::move(copy)));

@@ -20,7 +20,7 @@
 #include "schedule/analysis/thread_count.h"
 #include "schedule/apply/passes.h"
 #include "target/grid.h"
-#include "target/products.h"
+#include "target/mma.h"
 
 namespace tw {
 namespace {
@@ -415,9 +415,7 @@ Retiled retiled(const Kernel& kernel, const Context& context, Side side, int64_t
   if (!tile) return {"the kernel has no gemm, and no fragment of two dimensions"};
   const Dimension seed = side_of(whole(tile), static_cast<size_t>(side));
   const int64_t written = extent_of(tile, side);
-  const int step = gemms_in(kernel.body).empty() ? 1
-                   : side == Side::Rows          ? ProductTiling::kRows
-                                                 : ProductTiling::kColumns;
+  const int step = gemms_in(kernel.body).empty() ? 1 : side == Side::Rows ? MmaTiling::kRows : MmaTiling::kColumns;
   if (extent % step != 0 || extent > kLongestSide || extent == 1 || written == 1)
     return {format("it must be a multiple of {}, from 2 to {}, as the author's must", step, kLongestSide)};
   if (extent % written != 0 && !may_be_divided(kernel, context))

@@ -12,7 +12,7 @@
 #include "schedule/propose/parts.h"
 #include "schedule/propose/propose.h"
 #include "target/footprint.h"
-#include "target/products.h"
+#include "target/mma.h"
 
 namespace tw {
 namespace {

@@ -8,7 +8,7 @@
 #include "schedule/analysis/kernel_facts.h"
 #include "schedule/propose/sizes.h"
 #include "target/footprint.h"
-#include "target/products.h"
+#include "target/mma.h"
 
 namespace tw {
 namespace {
@@ -79,7 +79,7 @@ void TileCost::add(const Stmt& s, const Scope& scope, double trips, bool in_main
     // Each warpgroup reads its own rows of A, and all of B.
     if (gemm->a.buffer()->space == Space::Shared)
       shared_bytes_.push_back(growing_with({gemm->a.buffer()}, trips * bytes_of(gemm->a)));
-    const double readers = std::max(static_cast<double>(m) / ProductTiling::kWgmmaRows, 1.0);
+    const double readers = std::max(static_cast<double>(m) / MmaTiling::kWgmmaRows, 1.0);
     shared_bytes_.push_back({trips * bytes_of(gemm->b) * readers, result.with_rows, result.with_columns});
   } else if (const Copy* copy = as<Copy>(s)) {
     (in_main_loop ? loaded_bytes_ : epilogue_bytes_).push_back(growing_with(mentioned, trips * bytes_of(copy->from)));

@@ -11,12 +11,12 @@
 #include "schedule/propose/sizes.h"
 #include "schedule/propose/tile_cost.h"
 #include "target/footprint.h"
-#include "target/products.h"
+#include "target/mma.h"
 
 namespace tw {
 namespace {
 
-constexpr int kWgmmaRows = ProductTiling::kWgmmaRows;
+constexpr int kWgmmaRows = MmaTiling::kWgmmaRows;
 /// The most columns of one wgmma, and the fewest whose rows of 16-bit results make a box for TMA.
 constexpr int kWidest = 256, kNarrowest = 32;
 /// The cost is an estimate, so the author's tiles stay unless others promise to save more than this share.
@@ -214,7 +214,7 @@ std::vector<Tiling> propose_smaller_tilings(const Kernel& kernel, const Context&
     const Tiling narrower{tiling.rows, tiling.columns / 2}, shorter{tiling.rows / 2, tiling.columns};
     const auto choices = tiling.columns >= tiling.rows ? std::array{narrower, shorter} : std::array{shorter, narrower};
     const auto legal = std::find_if(choices.begin(), choices.end(), [&](const Tiling& one) {
-      return one.rows >= ProductTiling::kRows && one.columns >= kNarrowest && tried(kernel, context, one);
+      return one.rows >= MmaTiling::kRows && one.columns >= kNarrowest && tried(kernel, context, one);
     });
     if (legal == choices.end()) return tilings;
     tilings.push_back(tiling = *legal);

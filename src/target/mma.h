@@ -24,14 +24,14 @@ inline bool is_sparse(const Expr& call) { return std::ssize(call->args) > info(c
 int instruction_depth(const Expr& call);
 
 /// How one product is cut among the warps of a team. Warps beyond the grid repeat its work.
-class ProductTiling {
+class MmaTiling {
  public:
   /// Every instruction works on 16 rows to a warp, 8 columns at a time, and 32 bytes of A.
   static constexpr int kRows = 16, kColumns = 8, kDepthBits = 256;
   static constexpr int kWgmmaRows = kRows * kWarpGroupSize / kWarpSize;
 
   /// `gemm` has its instruction and warp grid.
-  ProductTiling(const Gemm& gemm, Team team);
+  MmaTiling(const Gemm& gemm, Team team);
 
   int row_tiles() const { return static_cast<int>(shape_.m / warps_m_ / kRows); }
   int column_tiles() const { return static_cast<int>(shape_.n / warps_n_ / kColumns); }

@@ -1,4 +1,4 @@
-#include "infer/exchange.h"
+#include "infer/layout_conversion.h"
 
 #include <algorithm>
 

@@ -1,5 +1,6 @@
 // ldmatrix, stmatrix, mma.sync and wgmma. Fragments and descriptors are decoded here, from the hardware's rules alone.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "sim/block.h"

@@ -1,10 +1,10 @@
-#include "target/products.h"
+#include "target/mma.h"
 
 #include <algorithm>
 
 #include "infer/byte_transposes.h"
-#include "infer/exchange.h"
 #include "infer/infer.h"
+#include "infer/layout_conversion.h"
 #include "infer/shared_layouts.h"
 #include "ir/effects.h"
 #include "layout/indices.h"
@@ -67,15 +67,15 @@ class ProductChooser {
                  a, b, scope.team.count),
           !sum_type ? "give both operands one of float16, bfloat16, float32 or int8, and sum in float32 or int32"
           : tiles   ? "use a multiple of 32 threads"
-                    : format("make M a multiple of {}, N of {} and K of {}", ProductTiling::kRows,
-                             ProductTiling::kColumns, ProductTiling::kDepthBits / a.bits()));
+                    : format("make M a multiple of {}, N of {} and K of {}", MmaTiling::kRows, MmaTiling::kColumns,
+                             MmaTiling::kDepthBits / a.bits()));
       return in_plain_arithmetic(loc, gemm);
     }
     const std::vector<Gemm> plans = candidates(loc, gemm, scope);
     // A plan that finds its fragments where they already are saves an exchange.
     const auto agrees = std::find_if(plans.begin(), plans.end(), [&](const Gemm& plan) {
       const TableRef& fixed = kernel_.placement(plan.acc.buffer()).table;
-      return !fixed || *fixed == ProductTiling(plan, scope.team).accumulator();
+      return !fixed || *fixed == MmaTiling(plan, scope.team).accumulator();
     });
     gemm = agrees != plans.end() ? *agrees : plans.front();
     const bool wgmma = gemm.instruction == Gemm::Instruction::Wgmma;
@@ -149,7 +149,7 @@ class ProductChooser {
 
   /// The swizzle with which wgmma can read the operand, `slice` rows or columns of M or N at a time; else 0.
   static int wgmma_swizzle(const Region& region, const Placement& placement, bool mn_major, int64_t slice,
-                           const Facts& facts, int depth_bits = ProductTiling::kDepthBits) {
+                           const Facts& facts, int depth_bits = MmaTiling::kDepthBits) {
     const Buffer& buffer = region.buffer();
     const int bits = buffer->type.bits();
     if (!facts.divides(8, region.start().end()[-2])) return 0;
@@ -171,10 +171,10 @@ class ProductChooser {
   /// Those with which wgmma can read the operands that are in shared memory, if there are any.
   std::optional<Swizzles> wgmma_swizzles(const Gemm& plan, const Scope& scope) const {
     const auto of_a = [&](const Placement& placement) {
-      return wgmma_swizzle(plan.a, placement, plan.transpose_a, ProductTiling::kWgmmaRows, scope.facts);
+      return wgmma_swizzle(plan.a, placement, plan.transpose_a, MmaTiling::kWgmmaRows, scope.facts);
     };
     const auto of_b = [&](const Placement& placement) {
-      const ProductTiling tiling(plan, scope.team);
+      const MmaTiling tiling(plan, scope.team);
       return wgmma_swizzle(plan.b, placement, !plan.transpose_b, tiling.wgmma_columns(), scope.facts,
                            tiling.step_depth() * plan.b.buffer()->type.bits());
     };
@@ -194,7 +194,7 @@ class ProductChooser {
   bool has_registers_for(const Gemm& plan, const Scope& scope) const {
     const int threads = kernel_.thread_count() * std::max(kernel_.min_blocks_per_sm, 1);
     const int bits = plan.acc.buffer()->type == kFloat16 && plan.a.buffer()->type == kFloat16 ? 16 : 32;
-    const int held = ProductTiling(plan, scope.team).wgmma_columns() / 2 * bits / 32;
+    const int held = MmaTiling(plan, scope.team).wgmma_columns() / 2 * bits / 32;
     return fits(held, Headroom::Working, kRegistersPerSm / threads / kRegisterStep * kRegisterStep);
   }
 
@@ -212,7 +212,7 @@ class ProductChooser {
     }
     if (!scope.team.is_made_of(kWarpGroupSize))
       return {format("{} threads are not whole warpgroups", scope.team.count), "use a multiple of 128 threads"};
-    if (m % ProductTiling::kWgmmaRows != 0)
+    if (m % MmaTiling::kWgmmaRows != 0)
       return {format("it takes 64 rows at a time, and M is {}", m), "make M a multiple of 64"};
     if (!is_shared(gemm.b)) return {format("`{}` is not in shared memory", b), "allocate it with T.alloc_shared"};
     if (!suits_wgmma(gemm, context_.target)) {
@@ -240,9 +240,8 @@ class ProductChooser {
     Gemm plan = gemm;
     for (plan.warps_m = warps; plan.warps_m >= 1; --plan.warps_m) {
       for (plan.warps_n = warps / plan.warps_m; plan.warps_n >= 1; --plan.warps_n) {
-        if (warps % (plan.warps_m * plan.warps_n) != 0 ||
-            shape.m % (int64_t{plan.warps_m} * ProductTiling::kRows) != 0 ||
-            shape.n % (int64_t{plan.warps_n} * ProductTiling::kColumns) != 0) {
+        if (warps % (plan.warps_m * plan.warps_n) != 0 || shape.m % (int64_t{plan.warps_m} * MmaTiling::kRows) != 0 ||
+            shape.n % (int64_t{plan.warps_n} * MmaTiling::kColumns) != 0) {
           continue;
         }
         plan.instruction = Gemm::Instruction::Mma;
@@ -274,7 +273,7 @@ class ProductChooser {
 
   /// An instruction pairs A's registers with B's columns, whichever k they stand for. Where B is ours to order, bytes
   /// that come from an accumulator can therefore stay in their threads.
-  Table a_table(const Gemm& gemm, const ProductTiling& tiling) {
+  Table a_table(const Gemm& gemm, const MmaTiling& tiling) {
     Table table = tiling.a_operand(tiling.steps());
     const Buffer& a = storage_of(gemm.a.buffer());
     if (a->type.bits() != 8 || gemm.metadata || gemm.transpose_a || kernel_.placement(a).table ||
@@ -288,7 +287,7 @@ class ProductChooser {
 
   /// Fixes the operands' layouts. One that cannot take the instruction's is copied to or from a fragment that does.
   Stmt anchor(SourceLoc loc, Gemm gemm, Type sum_type, const Scope& scope) {
-    const ProductTiling tiling(gemm, scope.team);
+    const MmaTiling tiling(gemm, scope.team);
     Stmts before, after;
     const auto claim = [&](Region& region, Type type, Table table) {
       const Buffer& buffer = region.buffer();

@@ -1,4 +1,4 @@
-#include "target/products.h"
+#include "target/mma.h"
 
 #include "layout/tables.h"
 
@@ -28,8 +28,8 @@ bool has_whole_tiles(const Gemm& gemm) {
   const auto [m, n, k] = shape_of(gemm);
   const int bits = gemm.a.buffer()->type.bits();
   if (gemm.metadata && (bits < 8 || bits > 32)) return false;
-  return m % ProductTiling::kRows == 0 && n % ProductTiling::kColumns == 0 &&
-         k * bits % (ProductTiling::kDepthBits << (gemm.metadata ? 1 : 0)) == 0;
+  return m % MmaTiling::kRows == 0 && n % MmaTiling::kColumns == 0 &&
+         k * bits % (MmaTiling::kDepthBits << (gemm.metadata ? 1 : 0)) == 0;
 }
 
 bool suits_wgmma(const Gemm& gemm, const Target& target) {
@@ -37,8 +37,7 @@ bool suits_wgmma(const Gemm& gemm, const Target& target) {
   const bool is_k_major = gemm.transpose_b && !(gemm.transpose_a && a->space == Space::Shared);
   return target.has(Feature::Wgmma) && accumulator_type(target, a->type, b->type, gemm.acc.buffer()->type) &&
          a->type.bits() >= 8 && a->type.bits() <= 32 && b->space == Space::Shared &&
-         (is_k_major || a->type.bits() == 16) && has_whole_tiles(gemm) &&
-         shape_of(gemm).m % ProductTiling::kWgmmaRows == 0;
+         (is_k_major || a->type.bits() == 16) && has_whole_tiles(gemm) && shape_of(gemm).m % MmaTiling::kWgmmaRows == 0;
 }
 
 Type operand_type(const Expr& operand) {
@@ -46,10 +45,10 @@ Type operand_type(const Expr& operand) {
 }
 
 int instruction_depth(const Expr& call) {
-  return ProductTiling::kDepthBits / operand_type(call->args[1]).bits() * (is_sparse(call) ? 2 : 1);
+  return MmaTiling::kDepthBits / operand_type(call->args[1]).bits() * (is_sparse(call) ? 2 : 1);
 }
 
-ProductTiling::ProductTiling(const Gemm& gemm, Team team)
+MmaTiling::MmaTiling(const Gemm& gemm, Team team)
     : shape_(shape_of(gemm)),
       team_(team),
       warps_m_(gemm.warps_m),
@@ -63,25 +62,25 @@ ProductTiling::ProductTiling(const Gemm& gemm, Team team)
   TW_CHECK(warps_m_ > 0 && warps_n_ > 0);
 }
 
-int ProductTiling::wgmma_columns() const {
+int MmaTiling::wgmma_columns() const {
   const int columns = column_tiles() * kColumns;
   int n = std::min(columns, 256);
   while (columns % n != 0 || (integers_ && n > 32 && n % 16 != 0)) n -= kColumns;
   return n;
 }
 
-int64_t ProductTiling::first_row(int thread, int tile) const {
+int64_t MmaTiling::first_row(int thread, int tile) const {
   const int warp = thread / kWarpSize % warps_m_;
   // The four warps of a wgmma take 64 adjacent rows.
   const int together = wgmma_ ? kWarpGroupSize / kWarpSize : 1;
   return int64_t{(warp / together * row_tiles() + tile) * together + warp % together} * kRows;
 }
 
-int64_t ProductTiling::first_column(int thread, int tile) const {
+int64_t MmaTiling::first_column(int thread, int tile) const {
   return int64_t{thread / kWarpSize / warps_m_ % warps_n_ * column_tiles() + tile} * kColumns;
 }
 
-Table ProductTiling::accumulator() const {
+Table MmaTiling::accumulator() const {
   const int across = column_tiles();
   return tabulate(team_, row_tiles() * across * 4, [&](int thread, int value) {
     const int64_t row = first_row(thread, value / 4 / across) + quad_of(thread) + (value & 2) * 4;
@@ -89,7 +88,7 @@ Table ProductTiling::accumulator() const {
   });
 }
 
-Table ProductTiling::a_operand(int steps) const {
+Table MmaTiling::a_operand(int steps) const {
   const int per_word = std::max(32 / operand_bits_, 1), words = a_values() / per_word;
   return tabulate(team_, row_tiles() * steps * a_values(), [&](int thread, int value) {
     const int word = value / per_word;
@@ -100,7 +99,7 @@ Table ProductTiling::a_operand(int steps) const {
   });
 }
 
-Table ProductTiling::b_operand(int steps) const {
+Table MmaTiling::b_operand(int steps) const {
   const int per_word = std::max(32 / operand_bits_, 1), words = b_values() / per_word, across = column_tiles();
   return tabulate(team_, steps * across * b_values(), [&](int thread, int value) {
     const int word = value / per_word;
@@ -111,7 +110,7 @@ Table ProductTiling::b_operand(int steps) const {
   });
 }
 
-Table ProductTiling::metadata() const {
+Table MmaTiling::metadata() const {
   const int across = operand_bits_ == 8 ? 4 : 2, count = steps();
   return tabulate(team_, row_tiles() * count * 2, [&](int thread, int value) {
     // A quad has a word for each of its lanes of 8-bit operands. Of wider ones it has two, which the others repeat.
