@@ -36,8 +36,8 @@ bool rewrites(const Stmt& s, const Buffer& operand) {
   const auto multiplies = [&](const Stmt& one) {
     return as<Gemm>(one) && storage_of(as<Gemm>(one)->a.buffer()) == operand;
   };
-  if (as_call(s, Op::PinRegisters) || as_call(s, Op::WgmmaWait) || (as<If>(s) != nullptr && !any_stmt(s, multiplies)))
-    return false;
+  if (as_call(s, Op::PinRegisters)) return false;
+  if (as<If>(s) != nullptr && !any_stmt(s, multiplies)) return false;
   if (as<Seq>(s) == nullptr && !any_stmt(s, multiplies)) return effects_of(s).writes.contains(operand);
   bool found = false;
   for_bodies(s, [&](const Stmt& body) { found = found || rewrites(body, operand); });
@@ -97,7 +97,7 @@ class TileLowering {
       return copy->block ? with_remote_stores(code, copy->block) : code;
     }
     if (const Expr wait = as_call(s, Op::WgmmaWait)) return await_products(s->loc, wait, scope.team);
-    if (const Expr pin = as_call(s, Op::PinRegisters); pin && pin->args.size() == 2)
+    if (const Expr pin = as_call(s, Op::PinRegisters); pin.get() != nullptr && pin->args.size() == 2)
       return pin_registers(s->loc, pin->args[0]->buffer, lowering_.memory);
     if (as<Seq>(s)) return {};
     Stmt inside = thread_level(
