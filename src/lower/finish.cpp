@@ -62,7 +62,7 @@ Stmt with_guards_merged(const Stmt& s) {
            equal(as_guard(*next)->condition, guard->condition);
          ++next)
       bodies.push_back(as_guard(*next)->then_body);
-    merged.push_back(bodies.size() == 1 ? *first : when((*first)->loc, guard->condition, seq(std::move(bodies))));
+    merged.push_back(bodies.size() == 1 ? *first : when((*first)->loc, guard->condition, seq(bodies)));
   }
   return merged.size() == members.size() ? s : seq(std::move(merged));
 }
