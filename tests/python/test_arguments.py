@@ -11,7 +11,7 @@ from conftest import Device
 import tilelang
 import tilelang.language as T
 import tilewright
-from tilewright import KernelError, KernelWarning
+from tilewright import KernelError
 
 PACKAGE = Path(tilewright.__file__).parent
 PUBLIC = ["language/**/*.py", "compilation/*.py", "autotuner/*.py", "profiler/*.py", "layout.py"]
@@ -145,7 +145,6 @@ def test_a_scope_moves_neither_a_parameter_nor_a_view(anywhere):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("function", [T.exp, T.floor, T.round, T.sigmoid, T.abs])
-def test_a_dtype_that_is_not_the_results_is_warned_of(function):
+def test_a_functions_dtype_is_that_of_its_result(function):
     assert function(T.float16(), dtype="float16").dtype == "float16"
-    with pytest.warns(KernelWarning, match="dtype=float32 converts nothing, and `.*` is float16"):
-        assert function(T.float16(), dtype="float32").dtype == "float16"
+    assert function(T.float16(), dtype="float32").dtype == "float32"

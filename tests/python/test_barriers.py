@@ -32,7 +32,8 @@ def test_removing_any_barrier_is_reported(name, arch, monkeypatch):
     load = _core.load_in_simulator
     for number in barriers:
         mutant = _core.parse_function("\n".join(lines[:number] + lines[number + 1 :]))
-        monkeypatch.setattr(_core, "load_in_simulator", lambda _, *rest, mutant=mutant: load(mutant, *rest))
+        # The mutant has tensors of its own, so it cannot run beside the program with the author's blocks.
+        monkeypatch.setattr(_core, "load_in_simulator", lambda _, *rest, mutant=mutant: load(mutant, *rest[:3]))
         with pytest.raises(tilewright.SimulationError):
             kernel.simulate(*problem.inputs)
 

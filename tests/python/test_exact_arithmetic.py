@@ -247,7 +247,7 @@ def test_doubles_that_are_drawn_in_pairs_take_two_words_each(device):
                 for i in T.Parallel(count):
                     Y[i] = draw()
 
-        return device.compile(main, out_idx=0)()
+        return np.asarray(device.compile(main, out_idx=0)())
 
     words = draws(T.rng_rand, "uint32", 4).astype(np.uint64)
     expected = (words[0::2] ^ words[1::2] << 21) * 2.0**-53 + 2.0**-54

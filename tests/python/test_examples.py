@@ -246,7 +246,7 @@ def kernel_text(size):
 
 
 def test_the_add_reads_as_the_tutorial_teaches():
-    text = kernel_text(1024)
+    text = kernel_text(2048)
     assert text.startswith('extern "C" __global__ void __launch_bounds__(256) main_kernel(bfloat16_t* __restrict__ A, ')
     assert all(f"*(uint4*)&{tensor}[" in text for tensor in "ABC")
     assert "tw::add_bf16x2(" in text

@@ -427,7 +427,9 @@ def test_a_tile_whose_address_is_taken_is_no_ring(device):
         T.import_source(PEEK)
         T.call_extern("handle", "peek", T.access_ptr(k.a, "r"), T.access_ptr(k.b, "r"))
 
-    assert not choices(device.kernel(pipelined(each_step=peek)), device) & {"pipeline", "producer"}
+    ring = re.compile(r"channel (a|b)\b")
+    assert ring.search(device.kernel(pipelined()).schedule)
+    assert not ring.search(device.kernel(pipelined(each_step=peek)).schedule)
 
 
 def test_a_safe_value_other_than_zero_fills_a_pipelined_tile(device):

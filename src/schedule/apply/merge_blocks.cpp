@@ -75,6 +75,11 @@ class Merger {
     for_own_exprs(s, [&](const Expr& own) { differs |= varies(own, member); });
     if (const Parallel* loop = as<Parallel>(s)) {
       if (!std::all_of(loop->extents.begin(), loop->extents.end(), as_int)) refuse(s, "has a run-time extent");
+      // The simulator then reports the author's race, and none among our threads.
+      const Store* write = as<Store>(loop->body);
+      if (write != nullptr && write->target->buffer->space == Space::Global && !member.is_guarded &&
+          !varies(write->target, member) && effects_of(write->value).reads.contains(storage_of(write->target->buffer)))
+        refuse(s, "updates the same elements in every block");
       return for_members(s->loc, *loop, member);
     }
     if (const Copy* copy = as<Copy>(s)) return merge_one(as_loops(s->loc, *copy), member);
