@@ -174,6 +174,11 @@ Code ExprPrinter::arithmetic(const Expr& e) {
       return numbers_.apply(divides ? Op::Shr : Op::BitAnd, type, {print(e->args[0]), integer_literal(bits)});
     }
   }
+  for (size_t at = 0; e->op == Op::Min && type == kFloat32 && at < 2; ++at) {
+    const Expr &bound = e->args[at], &value = e->args[1 - at];
+    if (bound->op == Op::Float && bound->real == 1 && value->op != Op::Max)
+      return invoke(type, "tw::min_with_one", {operand(value)});
+  }
   if (comparisons_.may_lose_a_nan(e))
     return invoke(type, e->op == Op::Lt ? "tw::less" : "tw::at_most", print_all(e->args));
   if (library_.target().sm() == 90 && comparisons_.may_test_a_clamp(e)) {

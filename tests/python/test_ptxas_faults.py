@@ -162,3 +162,14 @@ def test_an_operand_in_registers_outlasts_the_other_gemm(device):
     q, *keys = np.random.default_rng(0).integers(-2, 3, (4, 64, 64)).astype(np.float32)
     found = device.compile(two_operands_in_registers(), out_idx=-1)(q.astype(np.float16), np.float16(keys))
     np.testing.assert_array_equal(found, sum(q @ k.T @ k for k in keys))
+
+
+def test_a_nan_is_bounded_above_first(device):
+    @T.prim_func
+    def main(X: T.Tensor((4,), "float32"), Y: T.Tensor((4,), "float32")):
+        with T.Kernel(4, threads=1) as b:
+            Y[b] = T.max(0, T.min(X[b] * 3, 1))
+
+    kernel = device.kernel(main, out_idx=-1)
+    assert device.run(kernel, np.float32([np.nan, -1, 0.25, 2])).tolist() == [1, 0, 0.75, 1]
+    assert "tw::min_with_one(" in kernel.get_kernel_source()
