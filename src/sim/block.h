@@ -121,7 +121,7 @@ class Block {
   void store_bulk(Warp& warp, const Instruction& in, int lane, const Box& box);
   void await_stores(Warp& warp, const Instruction& in, Lanes lanes);
 
-  // products.cpp
+  // tensor_cores.cpp
   void move_matrices(Warp& warp, const Instruction& in);
   void describe(Warp& warp, const Instruction& in, Lanes lanes);
   void gather_fragment(Warp& warp, const Instruction& in, const Place& place, Operand& operand);
